@@ -22,47 +22,67 @@
 //! With default features off, only the [`arena`] module is left, which is `no_std` and needs no `alloc`.
 #![cfg_attr(not(feature = "std"), no_std)]
 
-pub mod arena;
-#[cfg_attr(stepped, path = "../progress-tests/sync.rs")]
+// The layers, each of which uses only those above it. docs/architecture.md says what each owns.
 mod sync;
 
-#[cfg(feature = "std")]
-mod buffer;
-#[cfg(feature = "std")]
-pub mod driver;
+pub mod arena;
+
 #[cfg(feature = "std")]
 mod error;
+
+#[cfg(feature = "std")]
+pub mod driver;
+
+#[cfg(feature = "sim")]
+pub mod sim;
+
+#[cfg(feature = "std")]
+mod meter;
+
+#[cfg(feature = "std")]
+mod stream;
+
+#[cfg(feature = "std")]
+mod block;
+
+#[cfg(feature = "std")]
+mod graph;
+
+#[cfg(feature = "std")]
+mod backing;
+
+#[cfg(feature = "std")]
+mod lane;
+
+#[cfg(feature = "std")]
+mod policy;
+
 #[cfg(feature = "std")]
 mod pool;
+
 #[cfg(feature = "std")]
-mod recorder;
+mod inspect;
+
 #[cfg(feature = "std")]
-pub mod sim;
-#[cfg(feature = "std")]
-pub mod slab;
-#[cfg(feature = "snapshot")]
-mod snapshot;
-#[cfg(feature = "std")]
-mod text;
+mod api;
 
 #[cfg(feature = "f16")]
 pub use half;
 #[cfg(feature = "std")]
 pub use {
-    buffer::{
-        Buffer, Growable, HostBuffer, Imported, IpcHandle, KernelArg, Launch, Plain, RawBuffer,
-        View, ViewMut,
+    api::{
+        Buffer, Builder, Graph, Growable, HostBuffer, Imported, IpcHandle, KernelArg, Lane, Launch,
+        Plain, Pool, RawBuffer, View, ViewMut, slab, slab::Slab,
     },
+    backing::Checking,
+    block::{ALIGN, Access},
     cudarc,
-    driver::{Backing, Cuda, Driver, DriverError, Host, HostStream, context},
-    error::{Error, Limit, OutOfMemory},
-    pool::{
-        ALIGN, Access, BlockInfo, BlockState, Builder, Checking, Dump, Event, Graph, GraphGroup,
-        Holder, Label, Lane, Pool, Stats,
-    },
-    recorder::{Action, Record, Recorder},
-    slab::Slab,
-    text::{Bytes, Name},
+    driver::{Backing, Cuda, Driver, Host, HostStream, context},
+    error::{Bytes, DriverError, Error, Limit, Name, OutOfMemory},
+    graph::GraphGroup,
+    inspect::{BlockInfo, BlockState, Dump, Holder},
+    meter::{Action, Label, Record, Recorder, Stats},
+    pool::Event,
 };
 
 /// 2^10 bytes.
@@ -72,10 +92,10 @@ pub const MIB: u64 = 1 << 20;
 /// 2^30 bytes.
 pub const GIB: u64 = 1 << 30;
 
-#[cfg(all(doctest, feature = "std"))]
+#[cfg(all(doctest, feature = "sim"))]
 #[doc = include_str!("../docs/migrating.md")]
 mod migrating {}
 
-#[cfg(all(doctest, feature = "std"))]
+#[cfg(all(doctest, feature = "sim"))]
 #[doc = include_str!("../README.md")]
 mod readme {}

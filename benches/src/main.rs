@@ -16,6 +16,7 @@ usage: cupool-bench cupool|driver|simulated TRACES_DIR MEASURE...   print result
        cupool-bench prepare TRACES_DIR EVENTS_DIR                   write the peers' input
        cupool-bench report FILE                                     make tables of result rows
        cupool-bench scaling LIVE_BLOCKS OPERATIONS                  see scaling.sh
+       cupool-bench counted TRACE                                   see scaling.sh
 MEASURE is traces, legacy, foreign, budget, threads, ceilings, costs or slab.";
 
 /// Runs each measure, and goes on after one fails.
@@ -77,6 +78,7 @@ fn run(arguments: &[&str]) -> Result {
         ["prepare", traces, events] => prepare(traces, Path::new(events)),
         ["report", file] => report(file),
         ["scaling", live, operations] => scaling::run(live.parse()?, operations.parse()?),
+        ["counted", trace] => scaling::run_trace(&Workload::load(Path::new(trace))?),
         _ => Err(USAGE.into()),
     }
 }

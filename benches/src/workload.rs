@@ -44,6 +44,11 @@ impl Workload {
         TRACES.iter().map(load).collect()
     }
 
+    /// Reads any one trace, for which PyTorch's budget is not known.
+    pub fn load(file: &Path) -> Result<Self> {
+        Ok(Self::new(&file.to_string_lossy(), Trace::open(file)?, 0.0))
+    }
+
     fn new(name: &str, trace: Trace, torch_budget: f64) -> Self {
         let mut events = trace.events;
         let mut live = vec![None; trace.max_live_blocks];

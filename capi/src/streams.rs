@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use cupool::cudarc::driver::sys;
 use cupool::driver::{DriverResult, RawStream};
+#[cfg(feature = "sim")]
 use cupool::sim::{Sim, SimStream};
 use cupool::{Cuda, Driver, DriverError, Host, HostStream};
 
@@ -85,6 +86,7 @@ impl BorrowStream for Host {
     }
 }
 
+#[cfg(feature = "sim")]
 impl BorrowStream for Sim {
     unsafe fn borrow(&self, handle: u64) -> Arc<SimStream> {
         self.borrow_stream(RawStream(handle))

@@ -43,7 +43,7 @@ pub fn explore<Case: Copy + Send + Sync + 'static>(
 }
 
 fn spawn_roomy<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> JoinHandle<T> {
-    loom::thread::Builder::new().stack_size(1 << 15).spawn(work).unwrap()
+    loom::thread::Builder::new().stack_size(1 << 16).spawn(work).unwrap()
 }
 
 thread_local! {

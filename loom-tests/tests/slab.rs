@@ -4,9 +4,9 @@
 //! ledger that is leaked, or freed while another thread may still use it, fails the model.
 #![allow(dead_code, reason = "the models use a part of the slab's code")]
 
-#[path = "../../src/slab/ledger.rs"]
+#[path = "../../src/api/slab/ledger.rs"]
 mod ledger;
-#[path = "../../src/slab/tokens.rs"]
+#[path = "../../src/api/slab/tokens.rs"]
 mod tokens;
 
 use std::sync::Arc;

@@ -3,9 +3,9 @@
 //! Nothing here is timed. A thread counts as held up when it has taken far more steps than its work
 //! needs, and the paused one is then let go.
 
-#[cfg(not(stepped))]
+#[cfg(not(loom))]
 compile_error!(
-    "run cargo in progress-tests/ with RUSTFLAGS unset, so that it passes --cfg stepped"
+    "run cargo in progress-tests/ with RUSTFLAGS unset, so that it passes --cfg loom"
 );
 
 use std::cell::RefCell;

@@ -167,30 +167,29 @@ fn lane_and_buffer() -> (Lane<Sim>, Bytes) {
     (lane, buffer)
 }
 
-/// Allocates while a free of the same lane is paused at each step. Returns the lane's misses.
-fn allocate_beside_a_free(here: Here) -> u64 {
-    let mut misses = 0;
+/// Tries to allocate while a free of the same lane is paused at each step. Returns the refusals.
+fn try_beside_a_free(here: Here) -> usize {
+    let mut refusals = 0;
     for step in 0.. {
         let (mut lane, buffer) = lane_and_buffer();
-        let before = lane.stats().misses;
-        match race(step, here, || drop(buffer), || drop(written(&mut lane, 256))) {
+        let allocate = || refusals += usize::from(lane.try_alloc::<u8>(256).is_err());
+        match race(step, here, || drop(buffer), allocate) {
             Outcome::NeverPaused => break,
             outcome => assert_eq!(outcome, Outcome::OtherFinished, "at step {step}"),
         }
-        misses += lane.stats().misses - before;
     }
-    misses
+    refusals
 }
 
 #[test]
 fn a_warm_allocation_passes_a_free_from_another_thread() {
-    assert_eq!(allocate_beside_a_free(Here::Other), 0);
+    assert_eq!(try_beside_a_free(Here::Other), 0);
 }
 
-/// The lane's last thread frees inside its heaps, so the new one misses, and is served all the same.
+/// The lane's last thread frees inside its heaps, so the new one finds the claim taken.
 #[test]
-fn an_allocation_passes_a_free_by_the_lanes_last_thread() {
-    assert!(allocate_beside_a_free(Here::Paused) > 0);
+fn a_free_by_the_lanes_last_thread_makes_an_allocation_miss() {
+    assert!(try_beside_a_free(Here::Paused) > 0);
 }
 
 #[test]

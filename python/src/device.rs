@@ -2,6 +2,7 @@
 
 use cupool::cudarc::driver::sys;
 use cupool::driver::{Capture, DriverResult, RawStream};
+#[cfg(feature = "sim")]
 use cupool::sim::Sim;
 use cupool::{Cuda, Driver, DriverError, Host};
 use cupool_capi::{Result, entered, open_device};
@@ -82,6 +83,7 @@ impl Device for Cuda {
     }
 }
 
+#[cfg(feature = "sim")]
 impl Device for Sim {
     fn as_caller<T>(&self, calls: impl FnOnce(&Self) -> DriverResult<T>) -> DriverResult<T> {
         match self.current().filter(|current| current.ordinal() == self.ordinal()) {

@@ -429,6 +429,12 @@ impl<D: Device> FrameworkPool<D> {
         Ok(())
     }
 
+    /// See [`Pool::audit`].
+    #[cfg(feature = "sim")]
+    pub fn audit(&self) {
+        self.pool.audit();
+    }
+
     /// A readable account of the pool and its streams.
     pub fn dump(&self) -> Result<String> {
         let state = self.lock()?;

@@ -40,10 +40,6 @@ pub struct Heap {
     pub(super) bins: Bins,
 }
 
-/// How many blocks of the request's own bin are tried. Tensor sizes repeat, and the textbook
-/// search, which starts one bin up, would pass over their exact fits.
-const OWN_BIN_TRIES: usize = 2;
-
 impl Heap {
     /// A heap with no addresses and no nodes.
     pub const fn new() -> Self {
@@ -130,19 +126,12 @@ impl Heap {
         fits: impl Fn(u32) -> bool,
         sure_bytes: u64,
     ) -> Option<u32> {
-        let mut index = self.bins.head(bin_of(bytes));
-        for _ in 0..OWN_BIN_TRIES {
-            if index == NIL {
-                break;
-            }
-            if fits(index) {
-                return Some(index);
-            }
-            index = nodes.node(index).next.get();
+        if let Some(index) = self.bins.find_in(nodes, bin_of(bytes), &fits) {
+            return Some(index);
         }
-        match self.bins.first_from(bin_of(sure_bytes) + 1) {
-            Some(bin) => Some(self.bins.head(bin)),
+        match self.bins.first_above(bin_of(sure_bytes)) {
             None => (self.tail != NIL && fits(self.tail)).then_some(self.tail),
+            found => found,
         }
     }
 
@@ -212,9 +201,7 @@ impl Heap {
         nodes: &'a (impl Nodes + ?Sized),
         min_bytes: u64,
     ) -> impl Iterator<Item = u32> + 'a {
-        let first = self.bins.first_from(bin_of(min_bytes));
-        let binned = iter::successors(first, |bin| self.bins.first_from(bin + 1))
-            .flat_map(|bin| chain(nodes, self.bins.head(bin)))
+        let binned = (self.bins.blocks_from(nodes, bin_of(min_bytes)))
             .filter(move |&index| nodes.node(index).bytes() >= min_bytes);
         some(self.tail).into_iter().chain(binned)
     }
@@ -226,7 +213,7 @@ impl Heap {
 
     /// The same, looking at no more than `count` blocks of the top bin, whose sizes are within 3%.
     pub(crate) fn largest_of_first(&self, nodes: &(impl Nodes + ?Sized), count: usize) -> u64 {
-        let top = chain(nodes, self.bins.last().map_or(NIL, |bin| self.bins.head(bin))).take(count);
+        let top = self.bins.blocks_from(nodes, self.bins.last()).take(count);
         top.chain(some(self.tail)).map(|index| nodes.node(index).bytes()).max().unwrap_or(0)
     }
 

@@ -101,6 +101,7 @@ impl List {
     }
 
     /// An empty list whose tag starts at the low 31 bits of `tag`, for testing wrap-around.
+    #[doc(hidden)]
     pub fn with_tag(tag: u32) -> Self {
         Self { head: AtomicU64::new(u64::from(tag).wrapping_mul(TAG_ONE) | INDEX) }
     }

@@ -1,8 +1,7 @@
 //! The pool's data structures, over storage that the caller supplies. They need neither `std` nor
 //! `alloc`, and hold no `unsafe`.
 //!
-//! [`Arena`] allocates offsets from one range. [`Heap`] is the allocator under it, which also
-//! takes and gives up ranges. [`List`] is a lock-free list of indices.
+//! [`Arena`] allocates offsets from one range, and [`List`] is a lock-free list of indices.
 #![forbid(unsafe_code)]
 
 mod bins;
@@ -14,7 +13,9 @@ mod ranges;
 
 pub use bins::MAX_BYTES;
 pub use checked::{Arena, Block};
-pub use heap::{Heap, Shortage};
+pub use heap::Shortage;
 pub use list::{Link, Links, List, NIL};
-pub use node::{Node, Nodes};
-pub use ranges::Joins;
+pub use node::Node;
+// The heap under `Arena` and the pool. Only its own tests and fuzzer use it from outside.
+#[doc(hidden)]
+pub use {heap::Heap, node::Nodes, ranges::Joins};

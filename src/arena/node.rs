@@ -5,8 +5,10 @@ use core::cell::Cell;
 use super::bins::BIN_COUNT;
 use super::list::NIL;
 
-/// Free, and kept out of the bins so that it is used last. Lower states are bin numbers.
-pub(super) const TAIL: u32 = BIN_COUNT as u32;
+/// Free, and the first of its bin, though not yet linked there. Lower states are bin numbers.
+pub(super) const NEWEST: u32 = BIN_COUNT as u32;
+/// Free, and kept out of the bins so that it is used last.
+pub(super) const TAIL: u32 = NEWEST + 1;
 pub(super) const USED: u32 = TAIL + 1;
 /// Addresses that the heap does not own.
 pub(super) const GAP: u32 = TAIL + 2;

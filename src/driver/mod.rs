@@ -4,20 +4,19 @@
 //! calls one to one, so the simulated device can refuse exactly what a real one refuses.
 
 mod cuda;
-mod error;
 mod fork;
 mod host;
 mod os;
+mod scope;
 
-use std::marker::PhantomData;
 use std::sync::Arc;
 
 pub use cuda::{Cuda, context};
-pub use error::{DriverError, DriverResult};
 pub(crate) use fork::ForkWatch;
 pub use host::{Host, HostStream};
+pub(crate) use scope::{Capturing, Event, Executable, OwnStream, Scope, SharedEvent, StreamRef};
 
-use crate::Error;
+pub use crate::error::{DriverError, DriverResult};
 use crate::sync::{AtomicBool, Ordering};
 
 /// The kind of memory behind a pool. docs/memory.md compares them.
@@ -302,33 +301,3 @@ pub unsafe trait Addressable: Driver {}
 unsafe impl Addressable for Cuda {}
 // SAFETY: its addresses are the operating system's.
 unsafe impl Addressable for Host {}
-
-/// Proof that this thread has entered a driver's context. Dropping it leaves.
-pub(crate) struct Scope<'a, D: Driver> {
-    driver: &'a D,
-    token: u32,
-    not_send: PhantomData<*const ()>,
-}
-
-impl<'a, D: Driver> Scope<'a, D> {
-    pub(crate) fn enter(driver: &'a D) -> Result<Self, Error> {
-        if driver.forked() {
-            return Err(Error::Forked);
-        }
-        Ok(Self { driver, token: driver.enter()?, not_send: PhantomData })
-    }
-}
-
-impl<D: Driver> std::ops::Deref for Scope<'_, D> {
-    type Target = D;
-
-    fn deref(&self) -> &D {
-        self.driver
-    }
-}
-
-impl<D: Driver> Drop for Scope<'_, D> {
-    fn drop(&mut self) {
-        self.driver.leave(self.token);
-    }
-}

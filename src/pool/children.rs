@@ -1,124 +1,145 @@
-//! Lending part of a budget to a child pool.
+//! Where a pool's budget comes from, and lending part of it to a child.
 
+use std::any::Any;
 use std::ops::Range;
-use std::time::Duration;
 
-use super::shared::{Handle, Locked, Origin, State};
-use super::survey::{Reach, Taker};
-use super::tracks::Fence;
-use super::waiting::while_pending;
-use crate::Error;
+use super::dedicated::free_budget;
+use super::free_map::Recipient;
+use super::reclaim::reclaim_all;
+use super::search::search;
+use super::{Failure, Handle, Locked};
 use crate::driver::Driver;
+use crate::error::Error;
+use crate::policy::{Goal, Request};
+use crate::stream::Fence;
 
-/// How long building a child waits for work on the parent's freed memory.
-const PATIENCE: Duration = Duration::from_secs(10);
+pub(crate) enum Origin<D: Driver> {
+    Driver,
+    /// The caller's memory, with whatever keeps it valid.
+    Region(Range<u64>, #[allow(dead_code, reason = "it is only dropped")] Box<dyn Any + Send>),
+    Parent(Share<D>),
+}
 
-/// A child's hold on its parent. Dropping it gives the budget back.
-pub(super) struct Loan<D: Driver> {
-    pub(super) parent: Handle<D>,
-    serial: u64,
+impl<D: Driver> Origin<D> {
+    /// The memory that the pool is given, unless it asks the driver.
+    pub(super) fn region(&self) -> Option<Range<u64>> {
+        match self {
+            Self::Driver => None,
+            Self::Region(range, _) => Some(range.clone()),
+            Self::Parent(share) => share.region.clone(),
+        }
+    }
+
+    pub(super) fn parents_peers(&self) -> u64 {
+        if let Self::Parent(share) = self { share.parent.peers() } else { 0 }
+    }
+}
+
+#[derive(Default)]
+pub(crate) struct Children {
+    /// Each one's number, name and budget.
+    list: Vec<(u64, String, u64)>,
+    last_number: u64,
+}
+
+impl Children {
+    /// Each one's name and budget.
+    pub(crate) fn all(&self) -> impl Iterator<Item = (&str, u64)> {
+        self.list.iter().map(|(_, name, bytes)| (name.as_str(), *bytes))
+    }
+
+    pub(crate) fn bytes(&self) -> u64 {
+        self.all().map(|(_, bytes)| bytes).sum()
+    }
+
+    fn add(&mut self, name: &str, bytes: u64) -> u64 {
+        self.last_number += 1;
+        self.list.push((self.last_number, name.into(), bytes));
+        self.last_number
+    }
+
+    /// Forgets a child that has gone, unless it has left `kept_bytes` to its graphs.
+    fn remove(&mut self, number: u64, kept_bytes: u64) {
+        self.list
+            .iter_mut()
+            .filter(|child| child.0 == number)
+            .for_each(|child| child.2 = kept_bytes);
+        self.list.retain(|child| child.2 > 0);
+    }
+}
+
+/// A child's share of its parent's budget. Dropping it gives the share back.
+pub(crate) struct Share<D: Driver> {
+    parent: Handle<D>,
+    number: u64,
     bytes: u64,
     /// The parent's own memory, if the parent is fixed. Otherwise the child asks the driver.
-    pub(super) region: Option<Range<u64>>,
+    region: Option<Range<u64>>,
     /// What stays with graphs that outlive the child, and the rest of the region.
     kept: Option<(u64, Vec<Range<u64>>)>,
 }
 
-impl<D: Driver> Loan<D> {
+impl<D: Driver> Share<D> {
     /// Says that `bytes` will never come back. Of a region, only the `free` runs will.
     pub(super) fn keep(&mut self, bytes: u64, free: Vec<Range<u64>>) {
         self.kept = Some((bytes, free));
     }
 }
 
-impl<D: Driver> Handle<D> {
-    pub(super) fn lend(self, name: &str, bytes: u64, as_region: bool) -> Result<Origin<D>, Error> {
-        let lend = |pool: &mut Locked<D>| -> Result<_, Error> {
-            let region = if as_region {
-                Some(pool.lend_region(bytes)?)
-            } else {
-                pool.lend_budget(bytes).map(|()| None)?
-            };
-            let serial = pool.state.graphs.next_serial();
-            pool.state.children.push((serial, name.into(), bytes));
-            Ok(Loan { parent: self.clone(), serial, bytes, region, kept: None })
-        };
-        let lend_with_rescue = |pool: &mut Locked<D>| match lend(pool) {
-            Err(error) if error.is_pending() && pool.outwait_lost_streams()? => lend(pool),
-            result => result,
-        };
-        while_pending(PATIENCE, || self.locked(lend_with_rescue)).map(Origin::Parent)
-    }
-
-    /// Runs `work` on each ancestor whose memory this pool lives in, and then on this pool.
-    pub(super) fn with_lenders(
-        &self,
-        work: &impl Fn(&mut Locked<D>) -> Result<(), Error>,
-    ) -> Result<(), Error> {
-        let lender = self.with_state(|state| match &state.origin {
-            Origin::Parent(loan) if loan.region.is_some() => Some(loan.parent.clone()),
-            _ => None,
-        })?;
-        lender.map_or(Ok(()), |parent| parent.with_lenders(work))?;
-        self.locked(work)
-    }
-}
-
-impl<D: Driver> Locked<'_, D> {
-    fn lend_budget(&mut self, bytes: u64) -> Result<(), Error> {
-        if !self.free_budget(bytes)? {
-            return Err(self.shortage(bytes, self.limit_on(bytes)));
-        }
-        self.state.lent_bytes += bytes;
-        Ok(())
-    }
-
-    fn lend_region(&mut self, bytes: u64) -> Result<Range<u64>, Error> {
-        self.tidy_all()?;
-        let attempt = |pool: &mut Self| {
-            pool.survey(&Taker::OUTSIDER, Reach::Finished)?;
-            let fits = pool.state.survey.spans.iter().filter(|span| span.bytes() >= bytes);
-            let Some(span) = fits.min_by_key(|span| span.bytes()) else { return Ok(None) };
-            let range = span.end - bytes..span.end;
-            Ok(pool.secure(&range, &Taker::OUTSIDER, false)?.then_some(range))
-        };
-        let Some(range) = self.contest(&Taker::OUTSIDER, bytes, attempt)? else {
-            return Err(self.shortage(bytes, self.limit_on(bytes)));
-        };
-        self.state.idle.remove(&range);
-        Ok(range)
-    }
-}
-
-impl<D: Driver> State<D> {
-    /// The budgets of all its children.
-    pub(super) fn child_bytes(&self) -> u64 {
-        self.children.iter().map(|&(.., bytes)| bytes).sum()
-    }
-
-    /// The pool's own memory that its children have.
-    pub(super) fn region_loan_bytes(&self) -> u64 {
-        self.child_bytes() - self.lent_bytes
-    }
-}
-
-impl<D: Driver> Drop for Loan<D> {
+impl<D: Driver> Drop for Share<D> {
     fn drop(&mut self) {
-        // It fails only in a forked child, where the parent pool is of no more use.
+        // This fails only in a forked child, where the parent pool is of no more use.
         _ = self.parent.with_state(|state| {
             let (kept_bytes, runs) = match &self.kept {
                 Some((bytes, free)) => (*bytes, &free[..]),
                 None => (0, self.region.as_slice()),
             };
-            state.children.retain_mut(|(serial, _, bytes)| {
-                *bytes = if *serial == self.serial { kept_bytes } else { *bytes };
-                *bytes > 0
-            });
+            state.children.remove(self.number, kept_bytes);
             // The child's teardown has waited for its work.
-            runs.iter().for_each(|run| state.make_idle(run.clone(), Fence::PASSED));
+            runs.iter().for_each(|run| state.memory.disown(run.clone(), Fence::PASSED));
             if self.region.is_none() {
-                state.lent_bytes -= self.bytes - kept_bytes;
+                state.memory.budget_mut().take_back(self.bytes - kept_bytes);
             }
         });
     }
+}
+
+/// Sets `bytes` aside for a child: a run of the pool's memory with `as_region`, or else budget.
+pub(crate) fn lend<D: Driver>(
+    pool: &mut Locked<D>,
+    name: &str,
+    bytes: u64,
+    as_region: bool,
+) -> Result<Origin<D>, Failure> {
+    let set_aside = |pool: &mut Locked<D>| {
+        if !as_region {
+            return free_budget(pool, bytes).map(|()| None);
+        }
+        reclaim_all(pool)?;
+        search(pool, Recipient::OUTSIDER, Request::new(Goal::Run, bytes)).map(Some)
+    };
+    let region = match set_aside(pool) {
+        Err(failure)
+            if failure.is_unfinished() && pool.shared.streams.wait_for_lost(pool.scope)? =>
+        {
+            set_aside(pool)
+        }
+        region => region,
+    }?;
+    match &region {
+        Some(region) => pool.state.memory.assign(region),
+        None => pool.state.memory.budget_mut().lend(bytes),
+    }
+    let number = pool.state.children.add(name, bytes);
+    Ok(Origin::Parent(Share { parent: pool.shared.keep(), number, bytes, region, kept: None }))
+}
+
+/// Lets a peer use a pool's memory, and first that of each ancestor whose memory the pool lives in.
+pub(crate) fn enable_peer<D: Driver>(pool: &Handle<D>, peer: &D) -> Result<(), Error> {
+    let lender = pool.with_state(|state| match &state.origin {
+        Origin::Parent(share) if share.region.is_some() => Some(share.parent.clone()),
+        _ => None,
+    })?;
+    lender.map_or(Ok(()), |parent| enable_peer(&parent, peer))?;
+    pool.locked(|pool| pool.state.memory.enable_peer(pool.scope, peer))
 }

@@ -2,29 +2,12 @@
 
 use std::sync::{Arc, Weak};
 
-use super::family::Family;
-use crate::driver::Backing;
-use crate::{OutOfMemory, Recorder};
-
-/// How a pool looks for its users' bugs. docs/inspecting.md has the details.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum Checking {
-    /// It does not, and that costs nothing.
-    #[default]
-    Off,
-    /// Each buffer has a guard zone at either end, which is checked when its block is reclaimed.
-    /// The block is then filled with [`Checking::POISON`].
-    Guards,
-    /// Each buffer is a driver allocation of its own, whose bounds compute-sanitizer knows.
-    PassThrough,
-}
-
-impl Checking {
-    /// The byte that fills a reclaimed block. Read as any floating-point type, it is a NaN.
-    pub const POISON: u8 = 0xFF;
-    /// The byte that fills guard zones.
-    pub const GUARD: u8 = 0xA5;
-}
+use crate::backing::{Checking, Setup};
+use crate::error::OutOfMemory;
+use crate::meter::{Labels, Recorder};
+use crate::policy::Sizes;
+use crate::stream::CaptureGate;
+use crate::sync::Mutex;
 
 /// Something that a pool has just done, for [`Builder::on_event`](crate::Builder::on_event).
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -44,52 +27,41 @@ type OutOfMemoryHandler = dyn Fn(&OutOfMemory) -> bool + Send + Sync;
 /// The caller's closures. Each `Pool` and `Lane` keeps them alive, and the pool itself does not: a
 /// closure may own buffers, which keep the pool alive in turn.
 #[derive(Clone, Default)]
-pub(super) struct Handlers {
-    pub(super) on_out_of_memory: Option<Arc<OutOfMemoryHandler>>,
-    pub(super) on_event: Option<Arc<dyn Fn(Event) + Send + Sync>>,
+pub(crate) struct Handlers {
+    pub(crate) on_out_of_memory: Option<Arc<OutOfMemoryHandler>>,
+    pub(crate) on_event: Option<Arc<dyn Fn(Event) + Send + Sync>>,
 }
 
-#[derive(Clone, Copy, Debug)]
-pub(super) struct Capacities {
-    pub(super) blocks: u32,
-    pub(super) lanes: u32,
-    pub(super) graphs: u32,
-    pub(super) pages: u32,
+#[derive(Clone, Copy)]
+pub(crate) struct Capacities {
+    pub(crate) lanes: u32,
+    pub(crate) graphs: u32,
 }
 
-pub(super) struct Config {
-    pub(super) name: String,
-    pub(super) backing: Backing,
-    /// What its memory is, which differs from `backing` in a child that lives in its parent's.
-    pub(super) kind: Backing,
-    pub(super) budget_bytes: u64,
+pub(crate) struct Config {
+    pub(crate) name: String,
+    pub(crate) memory: Setup,
+    pub(crate) budget_bytes: u64,
     /// Whether the caller chose the budget.
-    pub(super) has_budget: bool,
-    pub(super) release_threshold_bytes: u64,
-    /// What the backing gives is a multiple of this.
-    pub(super) unit_bytes: u64,
-    /// The largest page that growth makes.
-    pub(super) page_bytes: u64,
-    /// Whether the pool may go over to smaller pages.
-    pub(super) adapts_pages: bool,
-    /// The least that a lane is given at a time, while there is room. Half of it is a small block.
-    pub(super) step_bytes: u64,
-    pub(super) capacities: Capacities,
-    pub(super) take_from_lanes: bool,
-    pub(super) checking: Checking,
-    pub(super) host_visible: bool,
-    /// The ordinals of the devices that its pages are open to without `Pool::enable_peer`.
-    pub(super) guests: u64,
-    pub(super) recorder: Option<Arc<Recorder>>,
-    pub(super) handlers: Weak<Handlers>,
-    pub(super) family: Arc<Family>,
+    pub(crate) has_budget: bool,
+    pub(crate) release_threshold_bytes: u64,
+    pub(crate) sizes: Sizes,
+    pub(crate) capacities: Capacities,
+    pub(crate) may_steal: bool,
+    pub(crate) checking: Checking,
+    pub(crate) is_host_visible: bool,
+    pub(crate) recorder: Option<Arc<Recorder>>,
+    pub(crate) handlers: Weak<Handlers>,
+    /// These two are shared with the pool's parent and children.
+    pub(crate) labels: Arc<Mutex<Labels>>,
+    pub(crate) capture_gate: Arc<CaptureGate>,
 }
 
 impl Config {
-    /// Whether a block is handed out only once all work on it has finished, since its next user
-    /// need not be a stream.
-    pub(super) fn hands_out_idle(&self) -> bool {
-        (self.host_visible && matches!(self.kind, Backing::Pinned | Backing::Managed))
-            || self.checking != Checking::Off
+    /// Whether a freed block may go to its own stream again while work on it is still queued there.
+    /// It may not if its next user need not be a stream, but the host or the pool's own checks.
+    #[inline]
+    pub(crate) fn reuses_in_stream_order(&self) -> bool {
+        !(self.is_host_visible && self.memory.kind.is_host_memory) && self.checking == Checking::Off
     }
 }

@@ -1,265 +1,258 @@
 //! Blocks with driver memory of their own: exportable, growable and pass-through ones.
 
-use super::core::ALIGN;
-use super::miss::{Placement, Request};
-use super::shared::{Locked, State};
-use super::survey::{Reach, Taker};
-use super::tracks::User;
-use super::uses::{Access, DEDICATED, EXPORTABLE};
-use crate::arena::NIL;
-use crate::driver::{Backing, Driver, RawPage};
-use crate::{Error, Limit, MIB};
+use std::ops::Range;
+
+use super::free_map::Recipient;
+use super::lane_table::LaneTable;
+use super::miss::{count_driver_work, with_rescue};
+use super::reclaim::{self, fences_of, reclaim_all};
+use super::search::search;
+use super::transfer::Transfer;
+use super::{Failure, Lane, Locked, Order, Placement, Refusal, Shared, State};
+use crate::MIB;
+use crate::backing::{Memory, Supply, Traits};
+use crate::block::{ALIGN, Access, Flags, OwnedBlock};
+use crate::driver::Driver;
+use crate::error::Error;
+use crate::lane::LaneId;
+use crate::meter::Action;
+use crate::policy::{self, Cause, Goal, Request};
+use crate::stream::User;
 
 /// An IPC handle shows the whole of the driver's page, so an exportable buffer fills its pages.
 const EXPORT_UNIT_BYTES: u64 = 2 * MIB;
 
-#[derive(Clone, Copy, Debug)]
-pub(super) enum Kind {
-    Segment(Backing),
-    /// A page that is not mapped.
-    Page(RawPage),
-    /// A growable block's addresses, with the pages that `Space` lists in them.
-    Addresses,
-}
-
-/// Something that the pool has from the driver.
-#[derive(Clone, Copy, Debug)]
-pub(super) struct Resource {
-    /// The block that it is for. With `NIL`, it is waiting to be released.
-    pub(super) slot: u32,
-    pub(super) kind: Kind,
-    pub(super) address: u64,
-    pub(super) bytes: u64,
-}
-
-impl<D: Driver> Locked<'_, D> {
-    /// Returns the block's slot and the buffer's address.
-    pub(super) fn allocate_dedicated(
-        &mut self,
-        taker: &Taker,
-        request: &Request,
-    ) -> Result<(u32, u64), Error> {
-        let (config, slots) = (&self.shared.config, &self.shared.slots);
-        let is_growable = matches!(request.placement, Placement::Growable { .. });
-        if self.shared.is_frozen() {
-            return Err(Error::Invalid(
-                "a fixed or frozen pool never asks the driver for memory, as exportable and growable buffers must",
-            ));
+/// Returns the block and its buffer's address.
+pub(super) fn allocate<D: Driver>(
+    pool: &mut Locked<D>,
+    recipient: Recipient,
+    lane: LaneId,
+    order: &Order,
+) -> Result<(OwnedBlock, u64), Failure> {
+    let (shared, supply) = (pool.shared, pool.state.memory.supply());
+    let refusal = match order.placement {
+        _ if supply == Supply::Nothing => Some(
+            "a fixed or frozen pool never asks the driver for memory, as exportable and growable buffers must",
+        ),
+        Placement::Growable { .. } if supply != Supply::Pages => {
+            Some("a growable buffer needs `Backing::Virtual`")
         }
-        if is_growable && config.backing != Backing::Virtual {
-            return Err(Error::Invalid("a growable buffer needs `Backing::Virtual`"));
+        Placement::Exportable if shared.config.is_host_visible => {
+            Some("only device memory can be exported")
         }
-        if request.placement == Placement::Exportable && config.host_visible {
-            return Err(Error::Invalid("only device memory can be exported"));
-        }
-        self.check_pages(1)?;
-        // SAFETY: this thread holds the pool's lock.
-        let slot = slots
-            .take()
-            .or_else(|| unsafe { slots.extend() }.then(|| slots.take())?)
-            .ok_or(self.out_of_blocks())?;
-        slots.slot(slot).node.set_range(0, 0);
-        slots.uses(slot).lane.set(taker.lane.into());
-        self.state.lanes[taker.lane as usize].dedicated_blocks += 1;
-        let address = match request.placement {
-            Placement::Growable { max_bytes } => {
-                self.reserve_growable(taker, slot, request.bytes, max_bytes)
+        _ => None,
+    };
+    refusal.map_or(Ok(()), |reason| Err(Error::Invalid(reason)))?;
+    let block = shared.blocks.take_dedicated()?;
+    let uses = shared.blocks.uses(block.id());
+    uses.set_lane_number(lane.0);
+    pool.state.lanes.count_dedicated(lane, 1, 0);
+    let address = match order.placement {
+        Placement::Growable { max_bytes } => pool
+            .state
+            .memory
+            .reserve_growable(pool.scope, block.id(), max_bytes)
+            .map_err(Failure::from)
+            .and_then(|address| {
+                set_range(shared, &mut pool.state.lanes, lane, &block, address..address);
+                map_growable(pool, recipient, (lane, &block), order.bytes).map(|()| address)
+            }),
+        _ => allocate_segment(pool, (lane, &block), order),
+    };
+    match address {
+        Ok(address) => {
+            uses.insert(Flags::DEDICATED);
+            if order.placement == Placement::Exportable {
+                uses.insert(Flags::EXPORTABLE);
             }
-            _ => self.allocate_segment(taker, slot, request),
-        };
-        let address = address.inspect_err(|_| {
-            self.release_dedicated(taker.lane, slot);
+            shared.blocks.record(block.id()).set_tracked(true);
+            Ok((block, address))
+        }
+        Err(failure) => {
+            release(shared, &mut pool.state.lanes, &mut pool.state.memory, lane, block);
+            Err(failure)
+        }
+    }
+}
+
+fn allocate_segment<D: Driver>(
+    pool: &mut Locked<D>,
+    (lane, block): (LaneId, &OwnedBlock),
+    order: &Order,
+) -> Result<u64, Failure> {
+    let config = &pool.shared.config;
+    let traits = if config.is_host_visible { config.memory.kind } else { Traits::DEDICATED };
+    let asked_bytes = match order.placement {
+        Placement::Exportable => order.bytes.next_multiple_of(EXPORT_UNIT_BYTES),
+        _ => order.bytes + (order.align - ALIGN),
+    };
+    let bytes = asked_bytes.next_multiple_of(ALIGN);
+    let refused = |cause| {
+        Failure::Refused(Refusal { requested_bytes: order.bytes, needed_bytes: bytes, cause })
+    };
+    // If the driver refuses, the second round gives it all that is free first.
+    for _ in 0..2 {
+        free_budget(pool, bytes).map_err(|failure| match failure {
+            Failure::Refused(refusal) => refused(refusal.cause),
+            error => error,
         })?;
-        slots.uses(slot).flags.insert(
-            DEDICATED | if request.placement == Placement::Exportable { EXPORTABLE } else { 0 },
-        );
-        slots.slot(slot).set_tracked(true);
-        Ok((slot, address))
+        if let Some(address) = pool.state.memory.allocate_dedicated(
+            pool.scope,
+            block.id(),
+            traits,
+            (asked_bytes, bytes),
+        )? {
+            set_range(pool.shared, &mut pool.state.lanes, lane, block, address..address + bytes);
+            return Ok(address.next_multiple_of(order.align));
+        }
     }
+    let State { map, memory, .. } = &*pool.state;
+    Err(refused(policy::cause(bytes, map, memory.budget(), memory.supply())))
+}
 
-    fn allocate_segment(
-        &mut self,
-        taker: &Taker,
-        slot: u32,
-        request: &Request,
-    ) -> Result<u64, Error> {
-        let config = &self.shared.config;
-        let backing = if config.host_visible { config.kind } else { Backing::Plain };
-        let asked_bytes = match request.placement {
-            Placement::Exportable => request.bytes.next_multiple_of(EXPORT_UNIT_BYTES),
-            _ => request.bytes + (request.align - ALIGN),
-        };
-        let bytes = asked_bytes.next_multiple_of(ALIGN);
-        for _ in 0..2 {
-            if !self.free_budget(bytes)? {
-                break;
-            }
-            // SAFETY: these backings ignore the stream.
-            match unsafe { self.scope.allocate(backing, asked_bytes, self.own_stream()) }
-                .map_err(Error::from)
-            {
-                Err(error) if error.is_driver_out_of_memory() => self.obtainable_bytes = 0,
-                result => {
-                    let address = result?;
-                    self.count_growth(bytes);
-                    self.state.resources.push(Resource {
-                        slot,
-                        kind: Kind::Segment(backing),
-                        address,
-                        bytes,
-                    });
-                    self.resize_dedicated(taker.lane, slot, address, bytes);
-                    return Ok(address.next_multiple_of(request.align));
-                }
-            }
-        }
-        Err(self.shortage(request.bytes, self.limit_on(bytes)))
+/// Releases free memory until `bytes` of the budget are unspent.
+pub(super) fn free_budget<D: Driver>(pool: &mut Locked<D>, bytes: u64) -> Result<(), Failure> {
+    if pool.state.memory.budget().room_bytes() < bytes {
+        reclaim_all(pool)?;
+        search(pool, Recipient::OUTSIDER, Request::new(Goal::Budget, bytes))?;
     }
+    Ok(())
+}
 
-    fn resize_dedicated(&mut self, lane: u32, slot: u32, address: u64, bytes: u64) {
-        let node = &self.shared.slots.slot(slot).node;
-        self.core(lane).counters.dedicated_bytes.bump(bytes.wrapping_sub(node.bytes()));
-        node.set_range(address, bytes);
+fn set_range<D: Driver>(
+    shared: &Shared<D>,
+    lanes: &mut LaneTable,
+    lane: LaneId,
+    block: &OwnedBlock,
+    range: Range<u64>,
+) {
+    let change = (range.end - range.start).wrapping_sub(shared.blocks.record(block.id()).bytes());
+    shared.core(lane).counters().0.set_dedicated_bytes(lanes.count_dedicated(
+        lane,
+        0,
+        change.cast_signed(),
+    ));
+    shared.blocks.set_dedicated_range(block, range);
+}
+
+/// Maps pages at a growable block's end until it has `bytes`.
+fn map_growable<D: Driver>(
+    pool: &mut Locked<D>,
+    recipient: Recipient,
+    (lane, block): (LaneId, &OwnedBlock),
+    bytes: u64,
+) -> Result<(), Failure> {
+    let (shared, budget) = (pool.shared, pool.state.memory.budget());
+    let Range { start, end } = shared.blocks.record(block.id()).range();
+    let short_bytes = bytes.saturating_sub(end - start).next_multiple_of(budget.unit_bytes());
+    if short_bytes == 0 {
+        return Ok(());
+    } else if budget.is_frozen() {
+        return Err(Error::Invalid(
+            "a buffer of a frozen pool cannot grow past the pages that it has",
+        )
+        .into());
+    } else if bytes > budget.limit_bytes() {
+        return Err(Failure::refused(bytes, Cause::Oversized));
+    } else if budget.room_bytes() < short_bytes {
+        reclaim_all(pool)?;
     }
-
-    fn reserve_growable(
-        &mut self,
-        taker: &Taker,
-        slot: u32,
-        first_bytes: u64,
-        max_bytes: u64,
-    ) -> Result<u64, Error> {
-        let config = &self.shared.config;
-        // The last page that moves in may reach past the maximum.
-        let bytes = (max_bytes.min(config.budget_bytes) + config.page_bytes)
-            .next_multiple_of(config.unit_bytes);
-        let address = self.reserve_range(bytes, "max_len")?;
-        self.state.resources.push(Resource { slot, kind: Kind::Addresses, address, bytes });
-        self.resize_dedicated(taker.lane, slot, address, 0);
-        self.map_growable(taker, slot, first_bytes).map(|()| address)
+    let mapped = search(pool, recipient, Request::new(Goal::Pages { at: end }, short_bytes))?;
+    let is_busy = pool
+        .state
+        .memory
+        .unowned()
+        .within(&mapped)
+        .iter()
+        .any(|run| !shared.streams.has_passed(run.fence));
+    if let Some(stream) = recipient.stream.filter(|_| is_busy) {
+        // Only the lane's stream is behind the work on the pages that have moved in.
+        shared.blocks.uses(block.id()).add_writers(stream);
+        shared.launches().note_use(block.id(), Access::Write, User::Known(stream));
     }
+    pool.state.memory.assign(&mapped);
+    set_range(shared, &mut pool.state.lanes, lane, block, start..mapped.end);
+    Ok(())
+}
 
-    /// Maps pages at a growable block's end until it has `bytes`.
-    fn map_growable(&mut self, taker: &Taker, slot: u32, bytes: u64) -> Result<(), Error> {
-        let (config, node) = (&self.shared.config, &self.shared.slots.slot(slot).node);
-        let short_bytes = bytes.saturating_sub(node.bytes()).next_multiple_of(config.unit_bytes);
-        if short_bytes == 0 {
-            return Ok(());
-        }
-        if self.shared.is_frozen() {
-            return Err(Error::Invalid(
-                "a buffer of a frozen pool cannot grow past the pages that it has",
-            ));
-        }
-        if bytes > config.budget_bytes {
-            return Err(self.shortage(bytes, Limit::Budget));
-        }
-        if self.room_bytes() < short_bytes {
-            self.tidy_all()?;
-        }
-        let site = node.end()..node.end();
-        let attempt = |pool: &mut Self| {
-            for reach in [Reach::Finished, Reach::Busy] {
-                if pool.room_bytes() < short_bytes {
-                    pool.survey(taker, if pool.can_wait(taker) { reach } else { Reach::Finished })?;
-                }
-                let fresh_bytes = short_bytes.min(pool.room_bytes());
-                match pool.extend(taker, &site, short_bytes, fresh_bytes)? {
-                    None if !pool.raced => {}
-                    end => return Ok(end),
-                }
-            }
-            Ok(None)
-        };
-        let Some(end) = self.contest(taker, short_bytes, attempt)? else {
-            return Err(self.shortage(short_bytes, self.limit_on(short_bytes)));
-        };
-        let (mapped, tracks) = (site.end..end, &self.shared.tracks);
-        if self.state.idle.within(&mapped).iter().any(|run| !tracks.has_passed(run.fence)) {
-            self.shared.slots.uses(slot).add_writer(taker.track);
-            self.shared.launches().note_use(slot, Access::Write, User::Track(taker.track));
-        }
-        self.state.idle.remove(&mapped);
-        self.resize_dedicated(taker.lane, slot, node.start(), end - node.start());
-        Ok(())
-    }
+/// Makes a live growable block hold `bytes`, which is more than it was asked for.
+pub(crate) fn grow<D: Driver>(
+    pool: &mut Locked<D>,
+    lane: Lane<D>,
+    block: &OwnedBlock,
+    bytes: u64,
+) -> Result<(), Failure> {
+    pool.state.guards.finish((pool.scope, pool.state.memory.own_stream()))?;
+    let record = pool.shared.blocks.record(block.id());
+    let (requested_bytes, block_bytes) = (record.requested_bytes(), record.bytes());
+    let mapped = with_rescue(pool, lane, Placement::Heap, |pool| {
+        map_growable(pool, Recipient::of(pool.scope, lane)?, (lane.id(), block), bytes)
+    });
+    count_driver_work(pool, lane);
+    mapped?;
+    let (counters, remote) = lane.counters();
+    // The request falls if a handler's panic kept the buffer from learning of its last growth.
+    lane.edit(|_| {
+        counters.count_bytes(
+            remote,
+            bytes.wrapping_sub(requested_bytes),
+            record.bytes() - block_bytes,
+        )
+    });
+    // The log's format has no row for growth, and a free must have its allocation's size.
+    lane.log(Action::Free, record.range().start, requested_bytes);
+    lane.log(Action::Allocate, record.range().start, bytes);
+    record.set_requested_bytes(bytes);
+    Ok(())
+}
 
-    /// Makes a live growable block of `lane` hold `bytes`, which is more than it was asked for.
-    pub(super) fn grow_block(&mut self, lane: u32, slot: u32, bytes: u64) -> Result<(), Error> {
-        self.finish_fills()?;
-        let (core, before_bytes) = (self.core(lane), self.bytes_of(slot));
-        let result = self.with_rescue(lane, Placement::Heap, |pool| {
-            pool.taker_for(lane).and_then(|taker| pool.map_growable(&taker, slot, bytes))
-        });
-        self.count_work(lane);
-        result?;
-        let requested = &self.shared.slots.slot(slot).requested_bytes;
-        core.visit(|heaps| {
-            core.counters.count_bytes(
-                core.returned(),
-                // It falls if a handler's panic kept the buffer from learning of its last growth.
-                bytes.wrapping_sub(requested.get()),
-                self.bytes_of(slot) - before_bytes,
+/// Gives up a dedicated block that nothing uses. The next reclaim returns its memory to the driver.
+pub(super) fn release<D: Driver>(
+    shared: &Shared<D>,
+    lanes: &mut LaneTable,
+    memory: &mut Memory,
+    lane: LaneId,
+    block: OwnedBlock,
+) {
+    memory.abandon(block.id());
+    set_range(shared, lanes, lane, &block, 0..0);
+    lanes.count_dedicated(lane, -1, 0);
+    shared.blocks.return_dedicated(block);
+}
+
+/// Moves the pages of growable blocks in quarantine into unowned memory, behind their work. Says
+/// whether there were any.
+pub(super) fn move_freed_growables<D: Driver>(
+    pool: &mut Locked<D>,
+    recipient: Recipient,
+) -> Result<bool, Error> {
+    let (shared, device, State { lanes, memory, quarantine, .. }) =
+        (pool.shared, pool.device(), &mut *pool.state);
+    let (transfer, mut any_moved) =
+        (Transfer::new(recipient, recipient.can_wait(&shared.config)), false);
+    for position in quarantine.positions().rev() {
+        let entry = quarantine.at(position);
+        let (uses, range) =
+            (shared.blocks.uses(entry.block), shared.blocks.record(entry.block).range());
+        let mut is_movable = memory.supply() == Supply::Pages
+            && uses.has(Flags::DEDICATED)
+            && !uses.has_graphs()
+            && !range.is_empty()
+            && memory.dedicated().any(|it| it == (entry.block, None))
+            && recipient.may_take_from(&shared.config, lanes, entry.lane);
+        for fence in fences_of(shared, entry) {
+            is_movable = is_movable && transfer.pass(device, fence)?;
+        }
+        if is_movable && memory.move_growable(device, range, recipient.stream)? {
+            release(
+                shared,
+                lanes,
+                memory,
+                entry.lane,
+                reclaim::release(shared, quarantine, position),
             );
-            core.publish(heaps);
-        });
-        // The log's format has no row for growth, and a free must have its allocation's size.
-        let address = self.shared.slots.slot(slot).node.start();
-        core.record(crate::Action::Free, address, requested.get());
-        core.record(crate::Action::Allocate, address, bytes);
-        requested.set(bytes);
-        Ok(())
-    }
-
-    /// Gives up a dedicated block that nothing uses. `retry_releases` returns its memory.
-    pub(super) fn release_dedicated(&mut self, lane: u32, slot: u32) {
-        self.state
-            .resources
-            .iter_mut()
-            .filter(|resource| resource.slot == slot)
-            .for_each(|resource| resource.slot = NIL);
-        self.resize_dedicated(lane, slot, 0, 0);
-        self.state.lanes[lane as usize].dedicated_blocks -= 1;
-        self.shared.slots.give_back(slot);
-    }
-
-    /// Gives the driver all that is waiting to go back to it.
-    pub(super) fn retry_releases(&mut self) -> Result<(), Error> {
-        self.unmap_stale()?;
-        // The addresses of a rescued growable block stay until its old mappings have gone.
-        let is_due = |state: &State<D>, resource: &Resource| {
-            let range = resource.address..resource.address + resource.bytes;
-            resource.slot == NIL && state.space.inside(&range).iter().all(|it| it.stale.is_none())
-        };
-        while let Some(position) = self.state.resources.iter().position(|it| is_due(self.state, it))
-        {
-            self.release_resource(position)?;
+            any_moved = true;
         }
-        Ok(())
     }
-
-    pub(super) fn release_resource(&mut self, position: usize) -> Result<(), Error> {
-        let Resource { kind, address, bytes, .. } = self.state.resources[position];
-        // SAFETY: the resource is the pool's, and the work of its block has finished.
-        unsafe {
-            match kind {
-                Kind::Segment(backing) => {
-                    self.free_segment(backing, address).map(|()| self.count_release(bytes))?
-                }
-                Kind::Page(handle) => {
-                    self.scope.release_page(handle).map(|()| self.count_release(bytes))?
-                }
-                Kind::Addresses => {
-                    while let Some(&page) =
-                        self.state.space.inside(&(address..address + bytes)).last()
-                    {
-                        self.release_page(page)?;
-                    }
-                    self.scope.free_addresses(address, bytes)?;
-                }
-            }
-        }
-        self.state.resources.swap_remove(position);
-        Ok(())
-    }
+    Ok(any_moved)
 }

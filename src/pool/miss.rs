@@ -1,287 +1,375 @@
 //! An allocation that the warm path could not serve.
 
-use super::checking::Layout;
-use super::config::Checking;
-use super::core::ALIGN;
-use super::graphs::GraphGroup;
-use super::lanes::Role;
-use super::scratch::Captured;
-use super::shared::Locked;
-use super::survey::Taker;
-use super::tracks::User;
-use super::visitor::Visitor;
-use crate::arena::{NIL, Shortage};
-use crate::buffer::Block;
-use crate::driver::{Capture, Driver, RawStream};
-use crate::{Error, Limit};
+use super::capture::{self, Captured};
+use super::children::Origin;
+use super::free_map::Recipient;
+use super::lanes::{edit, find_or_occupy, strip};
+use super::reclaim::{collect, reclaim, reclaim_all};
+use super::search::search;
+use super::transfer::grant;
+use super::{Failure, HeldBlock, Lane, Locked, Open, Role, State, dedicated};
+use crate::arena::{Heap, Shortage};
+use crate::backing::{Checking, Layout, Run, Supply};
+use crate::block::{ALIGN, OwnedBlock};
+use crate::driver::Driver;
+use crate::error::Error;
+use crate::graph::{GraphGroup, ScratchOwner};
+use crate::lane::{Class, Heaps, LaneId};
+use crate::policy::{Cause, Goal, Request, Source};
+use crate::stream::{Fence, Progress};
 
 /// Where a block's memory comes from.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Placement {
     Heap,
     Exportable,
     Growable { max_bytes: u64 },
 }
 
-#[derive(Clone, Copy, Debug)]
-pub(super) struct Request {
-    pub(super) bytes: u64,
+/// What the caller has asked for.
+pub(crate) struct Order {
+    pub(crate) bytes: u64,
     /// At least [`ALIGN`].
-    pub(super) align: u64,
-    pub(super) placement: Placement,
-    pub(super) label: u64,
-    pub(super) group: Option<GraphGroup>,
+    pub(crate) align: u64,
+    pub(crate) placement: Placement,
+    pub(crate) label: u64,
+    pub(crate) group: Option<GraphGroup>,
 }
 
-impl<D: Driver> Locked<'_, D> {
-    fn queue_of(&self, lane: u32) -> Result<RawStream, Error> {
-        let queue = self.shared.tracks.queue(self.core(lane).track());
-        queue.ok_or(Error::Invalid("this lane's stream has been forgotten"))
-    }
-
-    /// The taker for a lane's stream, which another thread may be capturing.
-    pub(super) fn taker_for(&self, lane: u32) -> Result<Taker, Error> {
-        let stream = self.queue_of(lane)?;
-        // SAFETY: the track keeps its stream alive.
-        let is_capturing = unsafe { self.scope.is_capturing(stream)? };
-        // Memory that is handed out idle must be so whatever stream used it.
-        let track = if self.shared.config.hands_out_idle() { NIL } else { self.core(lane).track() };
-        Ok(Taker { lane, class: None, track, stream: (!is_capturing).then_some(stream) })
-    }
-
-    /// Joins the capture that the allocating thread's stream is in, if any.
-    fn capture_of(
-        &mut self,
-        taker: &Taker,
-        group: Option<GraphGroup>,
-    ) -> Result<Option<Captured>, Error> {
-        if taker.stream.is_some() {
-            return Ok(None);
-        }
-        let stream = self.queue_of(taker.lane)?;
-        // SAFETY: the track keeps its stream alive, and whoever allocates takes part in its capture.
-        let Capture::Active(id) = (unsafe { self.scope.capture(stream)? }) else { return Ok(None) };
-        let track = self.core(taker.lane).track();
-        self.shared.tracks.note_capture(Some(track), id);
-        let visitor = Visitor { foreign: None, handle: stream, user: User::Track(track) };
-        self.join_capture(&visitor, id, group)
-    }
-
-    /// Serves a request of the open lane `lane`.
-    pub(super) fn serve(&mut self, lane: u32, request: &Request) -> Result<Block<D>, Error> {
-        let core = self.core(lane);
-        core.counters.misses.bump(1);
-        let has_heaps = core.exclude_frees();
-        let serve = |pool: &mut Self| pool.serve_with(lane, has_heaps, request);
-        let mut result = self.with_rescue(lane, request.placement, serve);
-        if matches!(result, Err(Error::Capacity { setting: "blocks", .. })) {
-            self.recall_slots()?;
-            result = self.with_rescue(lane, request.placement, serve);
-        }
-        self.count_work(lane);
-        self.restore_reservation(lane);
-        core.welcome_frees();
-        result
-    }
-
-    pub(super) fn count_work(&mut self, lane: u32) {
-        let counters = &self.core(lane).counters;
-        counters.growths.bump(self.tally.growths);
-        counters.page_moves.bump(self.tally.moved_pages);
-        counters.takes.bump(self.has_taken.into());
-    }
-
-    fn serve_with(
-        &mut self,
-        lane: u32,
-        has_heaps: bool,
-        request: &Request,
-    ) -> Result<Block<D>, Error> {
-        let taker = self.taker_for(lane)?;
-        let captured = self.capture_of(&taker, request.group)?;
-        if has_heaps {
-            self.collect(lane, true);
-        }
-        let is_dedicated = request.placement != Placement::Heap
-            || self.shared.config.checking == Checking::PassThrough;
-        let scratch = captured
-            .filter(|captured| !is_dedicated && !captured.is_lasting)
-            .map(|captured| self.scratch_lane(lane, captured))
-            .transpose()?;
-        if let Some(scratch) = scratch {
-            self.core(lane).set_detour(true);
-            self.collect(scratch, true);
-        }
-        self.tidy()?;
-        self.state.overrun.take().map_or(Ok(()), Err)?;
-        if is_dedicated {
-            let (slot, address) = self.allocate_dedicated(&taker, request)?;
-            return Ok(self.hand_out(lane, slot, address, request, None));
-        }
-        if let Some(slot) = captured
-            .filter(|it| !it.is_lasting)
-            .and_then(|captured| self.reuse_early_block(lane, captured, request))
-        {
-            return Ok(self.hand_out(
-                lane,
-                slot,
-                self.shared.slots.slot(slot).node.start(),
-                request,
-                captured,
-            ));
-        }
-        let target = match (scratch, captured) {
-            // The capture may have been given up on another thread, and its lane tidied away.
-            (Some(_), Some(captured)) => self.scratch_lane(lane, captured)?,
-            _ if has_heaps => lane,
-            // A free is inside the lane's heaps, and its thread may be paused. Do not wait for it.
-            _ => self.stand_in(lane),
-        };
-        let layout = Layout::new(self.shared.config.checking, request);
-        let is_group = scratch.and(captured).is_some_and(|it| it.owner != it.serial);
-        let (bytes, align) = (layout.block_bytes, request.align);
-        let has_reservation = self.state.lanes[lane as usize].reservation_bytes > 0;
-        let (target, slot) =
-            match self.find_block(Taker { lane: target, ..taker }, bytes, align, is_group) {
-                // The lane's reservation is out of reach of its scratch lane and of a stand-in.
-                Err(Error::OutOfMemory(_)) if target != lane && has_reservation => {
-                    self.core(lane).await_exclusion();
-                    (lane, self.find_block(taker, bytes, align, false)?)
-                }
-                found => (target, found?),
-            };
-        let core = self.core(target);
-        let address = self
-            .set_guards(slot, &layout)
-            .inspect_err(|_| core.visit(|heaps| core.merge(heaps, slot)))?;
-        Ok(self.hand_out(target, slot, address, request, captured))
-    }
-
-    /// A closed lane on the same stream. With no slot for one, the lane itself, once it is free.
-    fn stand_in(&mut self, lane: u32) -> u32 {
-        let core = self.core(lane);
-        self.find_lane(Role::Closed, core.track())
-            .or_else(|| self.occupy(core.stream(), core.track(), Role::Closed).ok())
-            .unwrap_or_else(|| {
-                core.await_exclusion();
-                lane
+pub(crate) fn serve<D: Driver>(
+    pool: &mut Locked<D>,
+    open: &Open<D>,
+    order: &Order,
+) -> Result<HeldBlock<D>, Failure> {
+    let lane = open.lane();
+    lane.counters().0.count_miss();
+    lane.exclude_frees();
+    let serve = |pool: &mut Locked<D>| {
+        with_rescue(pool, lane, order.placement, |pool| serve_once(pool, lane, order))
+    };
+    let served = match serve(pool) {
+        Err(Failure::Error(Error::Capacity { setting: "blocks", .. })) => {
+            reclaim_all(pool).map_err(Failure::from).and_then(|()| {
+                pool.shared.cores().iter().for_each(|core| core.edit(Heaps::return_spares));
+                serve(pool)
             })
-    }
-
-    fn hand_out(
-        &mut self,
-        lane: u32,
-        slot: u32,
-        address: u64,
-        request: &Request,
-        captured: Option<Captured>,
-    ) -> Block<D> {
-        let core = self.core(lane);
-        if let Some(captured) = captured {
-            self.mark_captured(lane, slot, captured);
         }
-        core.visit(|heaps| {
-            core.adopt(slot, request.bytes, self.bytes_of(slot), request.label);
-            if heaps.closed {
-                self.shared.add_references(1);
+        served => served,
+    };
+    count_driver_work(pool, lane);
+    restore_reservation(pool, lane);
+    open.admit_frees();
+    served
+}
+
+/// Reclaims what it can, chooses the lane that serves the order, and finds that lane a block.
+fn serve_once<D: Driver>(
+    pool: &mut Locked<D>,
+    lane: Lane<D>,
+    order: &Order,
+) -> Result<HeldBlock<D>, Failure> {
+    let (shared, recipient) = (pool.shared, Recipient::of(pool.scope, lane)?);
+    let captured =
+        if recipient.queue.is_none() { capture::join(pool, lane, order.group)? } else { None };
+    let is_dedicated =
+        order.placement != Placement::Heap || shared.config.checking == Checking::PassThrough;
+    let scratch = captured.filter(|it| !is_dedicated && !it.is_lasting);
+    let State { lanes, quarantine, .. } = &mut *pool.state;
+    let batch = collect(shared, lanes, quarantine, lane.id(), true);
+    if let Some(scratch) =
+        scratch.and_then(|it| lanes.find(Role::Scratch(it.owner), lane.stream_id()))
+    {
+        collect(shared, lanes, quarantine, scratch, true);
+    }
+    reclaim(pool)?;
+    pool.state.guards.take_overrun()?;
+    if is_dedicated {
+        let (block, address) = dedicated::allocate(pool, recipient, lane.id(), order)?;
+        return Ok(HeldBlock::new(lane.core(), block, address, order.bytes, order.label));
+    }
+    let layout = Layout::new(shared.config.checking, order.bytes, order.align);
+    let (target, block) = match scratch {
+        Some(scratch) => {
+            from_scratch(pool, (recipient, lane), scratch, layout.block_bytes(), order.align)?
+        }
+        None => (
+            lane.id(),
+            from_heap(pool, (recipient, lane.id()), layout.block_bytes(), order.align, batch)?,
+        ),
+    };
+    let (core, State { guards, memory, lanes, .. }) = (shared.core(target), &mut *pool.state);
+    let address =
+        match guards.write((pool.scope, memory.own_stream()), &shared.blocks, &block, &layout) {
+            Ok(address) => address,
+            Err(error) => {
+                edit(core, lanes, |heaps| heaps.merge(core.records(), block));
+                return Err(error.into());
             }
-            core.publish(heaps);
+        };
+    captured.inspect(|&captured| capture::note_allocation(pool, target, block.id(), captured));
+    Ok(HeldBlock::new(core, block, address, order.bytes, order.label))
+}
+
+/// A block from the caller's own lane, which has just put a `batch` of so many blocks and bytes in quarantine.
+fn from_heap<D: Driver>(
+    pool: &mut Locked<D>,
+    (recipient, lane): (Recipient, LaneId),
+    bytes: u64,
+    align: u64,
+    batch: (u64, u64),
+) -> Result<OwnedBlock, Failure> {
+    let heap_bytes = pool.state.lanes.heap_bytes(lane);
+    let block = allocate(pool, (recipient, lane), bytes, |request| Request { align, ..request })?;
+    let is_reuse = recipient.stream.is_some() && pool.state.lanes.heap_bytes(lane) == heap_bytes;
+    let (blocks, batch_bytes) = if is_reuse { batch } else { (0, 0) };
+    if let Some(bytes) =
+        pool.state.lanes.history(lane).note_batch(blocks, batch_bytes, pool.shared.config.sizes)
+    {
+        // The caller's request is served, and a real failure will be met again by a later one.
+        _ = add_hole(pool, (recipient, lane), bytes, |it| Request {
+            is_optional: true,
+            steals_first: false,
+            ..it
         });
-        core.record(crate::Action::Allocate, address, request.bytes);
-        // SAFETY: the lane has just counted this block as handed out.
-        unsafe { Block::new(core, slot, address) }
     }
+    Ok(block)
+}
 
-    /// Allocates from the taker's heap, after bringing it the memory if need be.
-    fn find_block(
-        &mut self,
-        mut taker: Taker,
-        bytes: u64,
-        align: u64,
-        is_group: bool,
-    ) -> Result<u32, Error> {
-        // No heap is asked for more than a budget can be, which guard zones could make it.
-        if bytes > self.shared.config.budget_bytes {
-            return Err(self.shortage(bytes, Limit::Budget));
-        }
-        let core = self.core(taker.lane);
-        let class = core.class_of(bytes);
-        (taker.class, self.served_lane) = (Some(class), Some(taker.lane));
-        let allocate = |pool: &Self, hole: Option<u32>| {
-            core.visit(|heaps| {
-                let heap = &mut heaps.by_class[class];
-                pool.supply(heap);
-                match hole {
-                    Some(hole) => heap.allocate_from(&core.slots, hole, bytes, align),
-                    None => core.allocate(heap, bytes, align),
-                }
+/// A block for a capture, and its lane.
+///
+/// A graph keeps the addresses that it was captured with, so a capture allocates from a scratch
+/// lane, whose memory nobody else gets until the graph is gone.
+fn from_scratch<D: Driver>(
+    pool: &mut Locked<D>,
+    (recipient, lane): (Recipient, Lane<D>),
+    captured: Captured,
+    bytes: u64,
+    align: u64,
+) -> Result<(LaneId, OwnedBlock), Failure> {
+    lane.set_slow_path(true);
+    if let Some(block) = capture::reuse_early_block(pool, lane.id(), captured, bytes, align) {
+        return Ok((lane.id(), block));
+    }
+    let role = Role::Scratch(captured.owner);
+    let scratch = find_or_occupy(
+        pool.shared,
+        &mut pool.state.lanes,
+        role,
+        (lane.stream(), lane.stream_id()),
+    )?;
+    let is_contiguous = matches!(captured.owner, ScratchOwner::Group { .. })
+        && pool.state.memory.supply() == Supply::Pages;
+    match allocate(pool, (recipient, scratch), bytes, |request| Request {
+        align,
+        is_contiguous,
+        ..request
+    }) {
+        // The lane's reservation is out of the scratch lane's reach.
+        Err(Failure::Refused(_)) if pool.state.lanes.reserved_bytes(lane.id()) > 0 => Ok((
+            lane.id(),
+            allocate(pool, (recipient, lane.id()), bytes, |request| Request { align, ..request })?,
+        )),
+        block => Ok((scratch, block?)),
+    }
+}
+
+/// Allocates from a lane's heap, after a search for the memory if need be. `adjust` completes the request.
+fn allocate<D: Driver>(
+    pool: &mut Locked<D>,
+    (recipient, lane): (Recipient, LaneId),
+    bytes: u64,
+    adjust: impl Fn(Request) -> Request,
+) -> Result<OwnedBlock, Failure> {
+    let (shared, core) = (pool.shared, pool.shared.core(lane));
+    // No heap is asked for more than a budget can be, which guard zones could make it.
+    if bytes > shared.config.budget_bytes {
+        return Err(Failure::refused(bytes, Cause::Oversized));
+    }
+    let (class, is_scratch) =
+        (core.heaps().class_of(bytes), pool.state.lanes.role(lane) != Some(Role::Open));
+    let request = adjust(Request {
+        steals_first: true,
+        ..Request::new(Goal::Hole { class, is_scratch }, bytes)
+    });
+    let take = |hole| {
+        let mut heaps = core.heaps();
+        heaps.heap_mut(class).stock(Heap::RANGE_SPARES, true);
+        heaps.allocate(bytes, request.align, hole)
+    };
+    match take(None) {
+        Err(Shortage::Bytes) => {}
+        block => return Ok(block.map_err(|_| shared.blocks.exhausted())?),
+    }
+    let State { lanes, memory, .. } = &mut *pool.state;
+    let steals_first = request.steals_first
+        && !lanes.history(lane).pays_for_growth(core.handed_out(), bytes, memory.budget());
+    let recipient = Recipient { lane: Some(lane), class: Some(class), ..recipient };
+    let range = search(pool, recipient, Request { steals_first, ..request })?;
+    let State { lanes, memory, map, .. } = &mut *pool.state;
+    let own =
+        map.pieces().get(map.positions(&range)).into_iter().flatten().find_map(|piece| match piece
+            .source
+        {
+            Source::Own(block) => Some(block),
+            _ => None,
+        });
+    let block = take(grant(shared, (lanes, memory), &range, (lane, class))?.or(own));
+    debug_assert!(!matches!(block, Err(Shortage::Bytes)));
+    Ok(block.map_err(|_| shared.blocks.exhausted())?)
+}
+
+/// Sees to it that a lane's heap has a free block of `bytes`.
+fn add_hole<D: Driver>(
+    pool: &mut Locked<D>,
+    (recipient, lane): (Recipient, LaneId),
+    bytes: u64,
+    adjust: impl Fn(Request) -> Request,
+) -> Result<(), Failure> {
+    let (core, block) = (pool.shared.core(lane), allocate(pool, (recipient, lane), bytes, adjust)?);
+    edit(core, &mut pool.state.lanes, |heaps| heaps.merge(core.records(), block));
+    Ok(())
+}
+
+pub(super) fn count_driver_work<D: Driver>(pool: &Locked<D>, lane: Lane<D>) {
+    let changes = pool.state.memory.budget().changes();
+    lane.counters().0.count_driver_work(changes.growths, changes.moved_pages);
+}
+
+/// Gives a lane `bytes` that no other lane can steal.
+pub(crate) fn reserve<D: Driver>(
+    pool: &mut Locked<D>,
+    open: &Open<D>,
+    bytes: u64,
+) -> Result<(), Failure> {
+    if bytes > pool.shared.config.budget_bytes {
+        return Err(Failure::refused(bytes, Cause::Oversized));
+    }
+    let (lane, bytes) = (open.lane(), bytes.next_multiple_of(ALIGN));
+    if bytes > pool.state.lanes.heap_bytes(lane.id()) {
+        lane.exclude_frees();
+        let added = with_rescue(pool, lane, Placement::Heap, |pool| {
+            collect(
+                pool.shared,
+                &mut pool.state.lanes,
+                &mut pool.state.quarantine,
+                lane.id(),
+                true,
+            );
+            reclaim(pool)?;
+            // What the lane has free may end up in this block, so ask for all that is not in use.
+            let wanted_bytes =
+                bytes.saturating_sub(pool.state.lanes.used_bytes(lane.id())).max(ALIGN);
+            add_hole(pool, (Recipient::of(pool.scope, lane)?, lane.id()), wanted_bytes, |request| {
+                request
             })
-        };
-        let mut found = allocate(self, None);
-        if found == Err(Shortage::Bytes) {
-            let hole = self.make_hole(&taker, bytes, align, is_group)?;
-            found = allocate(self, Some(hole));
-            debug_assert_ne!(found, Err(Shortage::Bytes));
-        }
-        found.map_err(|_| self.out_of_blocks())
+        });
+        count_driver_work(pool, lane);
+        open.admit_frees();
+        added?;
     }
+    pool.state.lanes.set_reserved_bytes(lane.id(), bytes);
+    Ok(())
+}
 
-    /// Frees every slot that no block needs.
-    fn recall_slots(&mut self) -> Result<(), Error> {
-        self.tidy_all()?;
-        for core in self.shared.cores.entries() {
-            core.visit(|heaps| {
-                heaps.by_class.iter_mut().for_each(|heap| self.shared.slots.recall(heap))
-            });
-        }
-        Ok(())
-    }
+/// A miss that fails midway can leave some of a lane's own memory unowned. This takes as much back.
+fn restore_reservation<D: Driver>(pool: &mut Locked<D>, lane: Lane<D>) {
+    let (shared, State { lanes, memory, .. }) = (pool.shared, &mut *pool.state);
+    let is_safe =
+        |run: &&Run| shared.streams.has_passed(run.fence) || run.fence.stream == lane.stream_id();
+    while let short_bytes @ 1.. =
+        lanes.reserved_bytes(lane.id()).saturating_sub(lanes.heap_bytes(lane.id()))
+        && let Some(run) = memory.unowned().runs().iter().find(is_safe)
+        && let range = (run.start..run.end.min(run.start + short_bytes))
+        && grant(shared, (lanes, memory), &range, (lane.id(), Class::Large)).is_ok()
+    {}
+}
 
-    /// Gives a lane `bytes` that no other lane can take.
-    pub(super) fn reserve_for(&mut self, lane: u32, bytes: u64) -> Result<(), Error> {
-        let (core, config) = (self.core(lane), &self.shared.config);
-        if bytes > config.budget_bytes {
-            return Err(self.shortage(bytes, Limit::Budget));
-        }
-        let bytes = bytes.next_multiple_of(ALIGN);
-        let mut result = Ok(());
-        if bytes > core.counters.heap_bytes() {
-            core.await_exclusion();
-            result = self.taker_for(lane).and_then(|taker| {
-                self.collect(lane, true);
-                self.tidy()?;
-                // What the lane has free may end up in this block, so ask for all that is not in use.
-                let dedicated_bytes = core.counters.dedicated_bytes.get();
-                let used_bytes = core.figures().allocated_bytes.saturating_sub(dedicated_bytes);
-                let wanted_bytes = bytes.saturating_sub(used_bytes).max(ALIGN);
-                let find = |pool: &mut Self| pool.find_block(taker, wanted_bytes, ALIGN, false);
-                let slot = self.with_rescue(lane, Placement::Heap, find)?;
-                core.visit(|heaps| core.merge(heaps, slot));
-                Ok(())
-            });
-            self.count_work(lane);
-            core.welcome_frees();
-        }
-        result.map(|()| self.state.lanes[lane as usize].reservation_bytes = bytes)
-    }
-
-    /// A miss that fails midway can leave some of a lane's own memory idle. Takes it back.
-    fn restore_reservation(&mut self, lane: u32) {
-        let (core, tracks) = (self.core(lane), &self.shared.tracks);
-        loop {
-            let short_bytes = self.state.lanes[lane as usize]
-                .reservation_bytes
-                .saturating_sub(core.counters.heap_bytes());
-            let is_safe = |run: &&super::idle::Run| {
-                tracks.has_passed(run.fence) || run.fence.track == core.track()
-            };
-            let Some(run) = self.state.idle.runs().iter().find(is_safe).filter(|_| short_bytes > 0)
-            else {
-                return;
-            };
-            if self.grant(&(run.start..run.end.min(run.start + short_bytes)), lane, 0).is_err() {
-                return;
+/// Makes an attempt for a lane, and another if it lacked only unfinished memory and some of that can
+/// be had by a dearer way.
+pub(super) fn with_rescue<D: Driver, R>(
+    pool: &mut Locked<D>,
+    lane: Lane<D>,
+    placement: Placement,
+    mut attempt: impl FnMut(&mut Locked<D>) -> Result<R, Failure>,
+) -> Result<R, Failure> {
+    match attempt(pool) {
+        Err(failure) if failure.is_unfinished() => {
+            let recipient = Recipient::of(pool.scope, lane)?;
+            let has_moved = placement != Placement::Exportable
+                && dedicated::move_freed_growables(pool, recipient)?;
+            if wait_if_stuck(pool, lane, recipient, placement)? || has_moved {
+                attempt(pool)
+            } else {
+                Err(failure)
             }
         }
+        result => result,
     }
+}
+
+/// Waits for the device, if memory is behind a stream that no event can be recorded on: a lost one,
+/// or the lane's own, whose capture cannot end while its caller waits. Says whether it did.
+fn wait_if_stuck<D: Driver>(
+    pool: &mut Locked<D>,
+    lane: Lane<D>,
+    recipient: Recipient,
+    placement: Placement,
+) -> Result<bool, Error> {
+    let (shared, (scope, streams), own) = (pool.shared, pool.device(), lane.stream_id());
+    let State { lanes, memory, .. } = &mut *pool.state;
+    // Otherwise a stream may have its own freed memory as it is.
+    let needs_it_idle = recipient.stream.is_none()
+        || placement == Placement::Exportable
+        || (memory.supply() == Supply::Segments && !shared.config.memory.traits.is_stream_ordered);
+    if !needs_it_idle
+        || recipient.queue.is_some()
+        || streams.progress(scope, streams.fence(own))? != Progress::Unfenceable
+    {
+        return streams.wait_for_lost(scope);
+    }
+    // A heap's free blocks are fenced anew at each look, but unowned memory keeps its fence.
+    for other in lanes.ids() {
+        if matches!(lanes.role(other), Some(Role::Open | Role::Closed))
+            && lanes.stream(other) == own
+            && lanes.reserved_bytes(other) == 0
+        {
+            strip(shared, lanes, memory, other);
+        }
+    }
+    streams.wait_for_device(scope).map(|()| true)
+}
+
+/// Gives a new pool its addresses, and its first `bytes`.
+pub(crate) fn start<D: Driver>(
+    pool: &mut Locked<D>,
+    usable_bytes: u64,
+    bytes: u64,
+    is_fixed: bool,
+) -> Result<(), Error> {
+    let (config, device, State { memory, origin, .. }) =
+        (&pool.shared.config, pool.device(), &mut *pool.state);
+    memory.start(
+        pool.scope,
+        (usable_bytes, config.release_threshold_bytes),
+        is_fixed,
+        config.checking != Checking::Off,
+    )?;
+    let first = match (Origin::region(origin), memory.supply()) {
+        (Some(region), _) => {
+            Some(region).inspect(|region| memory.adopt(region.clone(), Fence::PASSED))
+        }
+        _ if bytes == 0 => Some(0..0),
+        (None, Supply::Pages) => {
+            memory.map(device, memory.pages().addresses().start, (&[], bytes), None)?
+        }
+        (None, _) => memory.add_segment(device, (bytes, bytes), None)?,
+    };
+    let available_bytes = memory.budget().obtainable_bytes();
+    first.ok_or(Error::ReservationTooLarge {
+        bytes,
+        available_bytes,
+        limit: "what the driver gave",
+    })?;
+    memory.budget_mut().set_frozen(is_fixed);
+    Ok(())
 }

@@ -1,339 +1,38 @@
-//! The pool and its lanes. docs/architecture.md says how the parts fit.
+//! The pool: it holds the one lock, and carries out what the policy plans.
+//!
+//! [`Shared`] has the parts that any thread may use, and [`State`] the ones under the lock. Both are
+//! only bundles of owners. The other files are the operations that span several of those owners.
 
-mod block;
-mod builder;
-mod captured;
-mod checking;
+mod capture;
 mod children;
 mod config;
-mod contest;
-mod core;
 mod dedicated;
-mod dump;
-mod family;
-mod graphs;
-mod host_access;
-mod idle;
-mod labels;
-mod lane;
+mod free_map;
+mod host;
+mod lane_table;
 mod lanes;
-mod loans;
-mod mapping;
 mod miss;
 mod ordering;
 mod owned;
-mod pending;
-mod placement;
-mod region;
-mod report;
-mod rescue;
-mod scratch;
-mod segments;
+mod reclaim;
+mod search;
 mod shared;
-mod slots;
-mod space;
-mod start;
-mod stats;
-mod survey;
-mod table;
 mod teardown;
-mod tracks;
-mod trading;
 mod transfer;
-mod trim;
-mod uses;
-mod visitor;
-mod waiting;
 
-use std::sync::Arc;
-
-use cudarc::driver::CudaContext;
-
-pub use self::builder::Builder;
-use self::config::Handlers;
-pub use self::config::{Checking, Event};
-pub use self::core::ALIGN;
-pub(crate) use self::core::Core;
-pub use self::dump::{BlockInfo, BlockState, Dump, Holder};
-pub use self::graphs::GraphGroup;
-pub use self::labels::Label;
-pub use self::lane::Lane;
-pub(crate) use self::lane::bytes_of;
-pub use self::owned::Graph;
-use self::shared::Handle;
-pub use self::stats::Stats;
-use self::trim::Aim;
-pub use self::uses::Access;
-pub(crate) use self::uses::Intent;
-use crate::Error;
-use crate::buffer::{Block, Buffer};
-use crate::driver::{Backing, Cuda, Driver, Host, HostStream};
-
-/// A budget of one device's memory. Clones share it, and it lives until they, its lanes, its
-/// graphs, its children and its buffers are all gone.
-///
-/// ```no_run
-/// use cupool::{GIB, Pool};
-///
-/// let context = cupool::context(0)?;
-/// let stream = context.new_stream()?;
-/// let pool = Pool::device(&context).budget(8 * GIB).build()?;
-/// let mut lane = pool.lane(&stream)?;
-/// let mut x = lane.alloc_zeros::<f32>(1 << 20)?;
-/// x.upload(&stream, &vec![1.0; 1 << 20])?;
-/// std::thread::spawn(move || drop(x));
-/// # Ok::<(), Box<dyn std::error::Error>>(())
-/// ```
-pub struct Pool<D: Driver = Cuda> {
-    handlers: Arc<Handlers>,
-    handle: Handle<D>,
-}
-
-impl Pool<Cuda> {
-    /// A pool of device memory.
-    pub fn device(context: &Arc<CudaContext>) -> Builder<Cuda> {
-        Builder::new(Cuda::new(context))
-    }
-
-    /// A pool of page-locked host memory, which every context can use.
-    pub fn pinned(context: &Arc<CudaContext>) -> Builder<Cuda> {
-        Self::device(context).backing(Backing::Pinned)
-    }
-
-    /// A pool of managed memory, whose budget may exceed the card's memory.
-    pub fn managed(context: &Arc<CudaContext>) -> Builder<Cuda> {
-        Self::device(context).backing(Backing::Managed)
-    }
-}
-
-impl Pool<Host> {
-    /// A pool of ordinary host memory. It needs no GPU and no driver.
-    pub fn host() -> Builder<Host> {
-        Self::builder(Host)
-    }
-
-    /// A fixed pool over bytes that the caller owns, such as a `Vec<u8>` or a `&'static mut [u8]`.
-    /// They are dropped with the pool. Up to 255 bytes at each end are lost to alignment.
-    pub fn region(bytes: impl AsMut<[u8]> + Send + 'static) -> Builder<Host> {
-        let (address, len, owner) = region::pin(bytes);
-        Self::host().over(address, len, Box::new(owner))
-    }
-
-    /// Opens a lane. Host memory has no streams to choose from.
-    pub fn host_lane(&self) -> Result<Lane<Host>, Error> {
-        self.lane(&Arc::new(HostStream))
-    }
-}
-
-impl<D: Driver> Pool<D> {
-    /// A pool on any driver, such as the [simulated device](crate::sim).
-    pub fn builder(driver: D) -> Builder<D> {
-        Builder::new(Ok(driver))
-    }
-
-    /// A fixed pool over `bytes` of the driver's memory at `address`.
-    ///
-    /// # Safety
-    /// The range must be one allocation, with no work queued on it and, on the host, initialised.
-    /// It must stay valid, and be left alone, until the pool and all its buffers are gone.
-    pub unsafe fn raw_region(driver: D, address: u64, bytes: u64) -> Builder<D> {
-        Self::builder(driver).over(address, bytes, Box::new(()))
-    }
-
-    /// A pool whose budget is taken out of this one's when it is built, and returns when its last
-    /// buffer drops. Building it waits, for up to 10 s, for work on memory that this pool must give
-    /// up. The child of a fixed or frozen pool is fixed, in one run of its parent's memory.
-    ///
-    /// It shares this pool's labels, and starts with its recorder and handlers.
-    pub fn child(&self, name: &str, budget_bytes: u64) -> Builder<D> {
-        Builder::child_of(self).name(name).budget(budget_bytes)
-    }
-
-    /// Opens a lane on a stream of the pool's context. The pool keeps the stream alive for as long
-    /// as it may have to fence it.
-    pub fn lane(&self, stream: &Arc<D::Stream>) -> Result<Lane<D>, Error> {
-        Lane::open(self, stream)
-    }
-
-    /// Its name.
-    pub fn name(&self) -> &str {
-        &self.handle.config.name
-    }
-
-    /// Its kind of memory.
-    pub fn backing(&self) -> Backing {
-        self.handle.config.backing
-    }
-
-    /// Its driver.
-    pub fn driver(&self) -> &D {
-        &self.handle.driver
-    }
-
-    /// Makes a growing pool a fixed one, with the memory that it has now.
-    pub fn freeze(&self) -> Result<(), Error> {
-        if self.handle.config.checking == Checking::PassThrough {
-            return Err(Error::Invalid("a pass-through pool has no memory of its own to freeze"));
-        }
-        self.handle.with_state(|_| self.handle.set_frozen(true))
-    }
-
-    /// Whether it is fixed or frozen.
-    pub fn is_fixed(&self) -> bool {
-        self.handle.is_frozen()
-    }
-
-    /// Gives free pages back to the driver, keeping at least the release threshold, and returns
-    /// the bytes given. It skips memory whose work has not finished, and fixed pools give nothing.
-    pub fn trim(&self) -> Result<u64, Error> {
-        self.trim_with(self.handle.config.release_threshold_bytes, Aim::AtLeast)
-    }
-
-    /// As [`trim`](Self::trim), until no more than `level_bytes` are reserved.
-    pub fn trim_to(&self, level_bytes: u64) -> Result<u64, Error> {
-        self.trim_with(level_bytes, Aim::AtMost)
-    }
-
-    fn trim_with(&self, level_bytes: u64, aim: Aim) -> Result<u64, Error> {
-        self.handle.locked(|pool| {
-            pool.trim(level_bytes, aim)?;
-            pool.seal_unused().map(|()| pool.tally.trimmed_bytes)
-        })
-    }
-
-    /// Takes back every freed block whose streams and graphs are done with it, without waiting.
-    /// Misses do this as needed, so call it for current statistics, or for checking mode's findings.
-    pub fn reclaim(&self) -> Result<(), Error> {
-        self.handle.locked(|pool| {
-            pool.tidy_all()?;
-            pool.seal_unused()?;
-            pool.state.overrun.take().map_or(Ok(()), Err)
-        })
-    }
-
-    /// Its figures.
-    pub fn stats(&self) -> Stats {
-        self.handle.cores.entries().iter().for_each(Core::refresh);
-        self.handle.figures()
-    }
-
-    /// Restarts the peaks, its lanes' too, from the present figures.
-    pub fn reset_peaks(&self) {
-        self.handle.reset_peaks();
-    }
-
-    /// Lists its pages and blocks. This takes the pool's lock, and holds up each lane in turn.
-    pub fn dump(&self) -> Result<Dump, Error> {
-        self.handle.with_state(|state| self.handle.dump(state))
-    }
-
-    /// The label with this name, for [`Lane::set_label`] and [`Buffer::set_label`]. It takes a
-    /// lock and keeps the name, so make labels beforehand.
-    pub fn label(&self, name: &str) -> Result<Label, Error> {
-        self.handle.check_not_forked().map(|()| self.handle.labels().intern(name))
-    }
-
-    /// A new group for [`Lane::capture_in`].
-    pub fn graph_group(&self) -> Result<GraphGroup, Error> {
-        self.handle.with_state(|state| GraphGroup(state.graphs.next_serial()))
-    }
-
-    /// Sets whether a group keeps its scratch memory while the pool knows no graph of it. It is for
-    /// an adapter whose host can capture without the pool's seeing it.
-    #[doc(hidden)]
-    pub fn keep_group(&self, group: GraphGroup, is_kept: bool) -> Result<(), Error> {
-        self.handle.with_state(|state| {
-            state.graphs.kept_groups.retain(|&other| other != group);
-            state.graphs.kept_groups.extend(is_kept.then_some(group));
-        })
-    }
-
-    /// How many graphs hold its memory. The driver reports the end of a graph that the pool does not
-    /// own from a thread of its own, so such a graph can count for a moment after it is gone and idle.
-    pub fn live_graphs(&self) -> Result<usize, Error> {
-        self.handle.locked(|pool| pool.forget_graphs().map(|()| pool.state.graphs.count()))
-    }
-
-    /// Lets the device of `peer` use the pool's memory, present and future. Children that are built
-    /// afterwards inherit this. For a child of a fixed pool, it covers all of the parent.
-    pub fn enable_peer(&self, peer: &D) -> Result<(), Error> {
-        self.handle.with_lenders(&|pool| pool.enable_peer(peer))
-    }
-
-    /// Whether this process is a fork of the one that built the pool. There, every call that would
-    /// take a lock or reach the driver gives [`Error::Forked`].
-    #[inline]
-    pub fn is_forked(&self) -> bool {
-        self.handle.check_not_forked().is_err()
-    }
-
-    /// Fences a stream for the last time. Call it before destroying a stream that the pool was only
-    /// lent, as by `wrap_borrowed_stream`: the pool cannot keep that alive. Its buffers stay valid.
-    ///
-    /// # Safety
-    /// No more work that uses the pool's memory may be queued on the stream, and its lanes may
-    /// only be dropped.
-    pub unsafe fn forget_stream(&self, stream: &D::Stream) -> Result<(), Error> {
-        self.handle.locked(|pool| pool.forget_stream(stream))
-    }
-
-    /// Turns an address from [`Buffer::into_address`] back into a buffer, of as many `T` as fit.
-    /// It searches the block slots; [`Buffer::into_raw`] gives a token that needs no search.
-    ///
-    /// # Safety
-    /// The bytes must be valid as `T`, and aligned for it. The call that gave up the address must
-    /// happen before this one, and no other call may be taking back the same address.
-    ///
-    /// # Errors
-    /// If the pool has no buffer given up at that address.
-    pub unsafe fn from_address<T>(&self, address: u64) -> Result<Buffer<T, D>, Error> {
-        let found = self.handle.claim_address(address);
-        let (core, slot, bytes) =
-            found.ok_or(Error::Invalid("no buffer of this pool was given up at that address"))?;
-        // SAFETY: `into_address` gave the block up, and it has just been unlisted.
-        Ok(Buffer::new(
-            unsafe { Block::new(core, slot, address) },
-            bytes as usize / size_of::<T>().max(1),
-        ))
-    }
-
-    /// Waits for the pool's work, gives all its memory back, and reports what a drop cannot.
-    ///
-    /// # Errors
-    /// [`Error::InUse`] if anything else keeps the pool alive: it then goes with the last of them.
-    /// Otherwise the driver's first error, graphs that outlive it, or checking mode's findings.
-    pub fn close(self) -> Result<(), Error> {
-        drop(self.handlers);
-        self.handle.close().unwrap_or_else(|(handle, references)| {
-            let stats = handle.figures();
-            let count_orphans = |state: &mut shared::State<D>| {
-                let lanes = state.lanes.iter().zip(handle.cores.entries());
-                lanes
-                    .filter(|(lane, _)| lane.role != lanes::Role::Open)
-                    .map(|(_, core)| core.figures().live_buffers())
-                    .sum::<u64>()
-            };
-            let handles = references.saturating_sub(handle.with_state(count_orphans)? as usize);
-            Err(Error::InUse {
-                buffers: stats.live_buffers(),
-                bytes: stats.requested_bytes,
-                handles,
-            })
-        })
-    }
-}
-
-impl<D: Driver> Clone for Pool<D> {
-    fn clone(&self) -> Self {
-        Self { handlers: self.handlers.clone(), handle: self.handle.clone() }
-    }
-}
-
-impl<D: Driver> std::fmt::Debug for Pool<D> {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_struct("Pool")
-            .field("name", &self.name())
-            .field("backing", &self.backing())
-            .finish_non_exhaustive()
-    }
-}
+pub(crate) use self::capture::forget_graphs;
+pub(crate) use self::children::{Origin, enable_peer, lend};
+pub use self::config::Event;
+pub(crate) use self::config::{Capacities, Config, Handlers};
+pub(crate) use self::dedicated::grow;
+pub(crate) use self::host::{give_to_host, lend_to_host, wait_for_host};
+pub(crate) use self::lane_table::Role;
+pub(crate) use self::lanes::{forget_stream, open_lane};
+pub(crate) use self::miss::{Order, Placement, reserve, serve, start};
+pub(crate) use self::ordering::{Target, add_borrowers, lend_to_stream, order, order_once};
+pub(crate) use self::owned::{OwnedGraph, Run};
+pub(crate) use self::reclaim::reclaim_and_report;
+pub(crate) use self::search::trim;
+pub(crate) use self::shared::{
+    Core, Failure, Handle, HeldBlock, Lane, Locked, Open, Refusal, Shared, State,
+};

@@ -1,141 +1,228 @@
-//! Ordering a new use of a block after its earlier ones.
-//!
-//! cudarc asks for an address before it queues the work, and says nothing afterwards. So a use only
-//! sets its stream's bit. The next conflicting use, or the block's reclaim, fences that stream. By
-//! then the borrow has ended, and the work is queued. A graph's launch borrows nothing, and has a rule
-//! of its own in `owned/launches.rs`.
+//! Ordering a stream's use of a block after the block's earlier uses.
 
-use super::core::Core;
-use super::shared::{Locked, Shared};
-use super::slots::EMPTY;
-use super::tracks::{User, bit};
-use super::uses::{Access, Intent, ON_SCRATCH, TRAVELLED, Uses};
-use super::visitor::Visitor;
-use crate::Error;
-use crate::driver::{Capture, Driver, Place, Scope};
+use super::{Lane, capture};
+use crate::block::{Access, BlockId, Flags, Intent};
+use crate::driver::{Capture, Driver, Place, Scope, StreamRef};
+use crate::error::Error;
+use crate::stream::{StreamId, StreamSet, User, Waiter};
 
-impl<D: Driver> Shared<D> {
-    /// Puts a stream that is not capturing behind all that the others of `tracks` have queued.
-    pub(super) fn put_behind(
+/// The stream of one operation, such as a launch or a copy. However many buffers the operation
+/// takes, the stream is checked for capture once, and waits for another stream of a pool once.
+pub(crate) struct Target<'a, D: Driver> {
+    stream: &'a D::Stream,
+    /// The answers to the quick check and to the full one, once they have been asked for.
+    is_eager: Option<bool>,
+    capture: Option<Capture>,
+    /// The address of the pool that it last waited in, and the streams that it waited for.
+    waited: (usize, StreamSet),
+}
+
+impl<'a, D: Driver> Target<'a, D> {
+    #[inline]
+    pub(crate) fn new(stream: &'a D::Stream) -> Self {
+        Self { stream, is_eager: None, capture: None, waited: (0, StreamSet::EMPTY) }
+    }
+
+    #[inline]
+    fn is_eager(&mut self, driver: &D) -> bool {
+        *self.is_eager.get_or_insert_with(|| driver.is_eager(self.stream))
+    }
+
+    /// Makes calls in the stream's own context, in a mode that spares other streams' captures.
+    pub(crate) fn call<R>(
         &self,
-        scope: &Scope<D>,
-        visitor: &Visitor<D>,
-        tracks: impl IntoIterator<Item = u32>,
-    ) -> Result<(), Error> {
-        let mut others = tracks.into_iter().filter(|&track| User::Track(track) != visitor.user);
-        others.try_for_each(|track| {
-            self.tracks.insist(scope, self.tracks.fence(track), |event| visitor.wait(scope, event))
-        })
+        driver: &D,
+        calls: impl FnOnce(&Scope<D>, StreamRef) -> Result<R, Error>,
+    ) -> Result<R, Error> {
+        let (stream, place) = StreamRef::locate(driver, self.stream);
+        let foreign = (place != Place::Here).then(|| driver.for_stream(self.stream));
+        calls(&Scope::enter(foreign.as_ref().unwrap_or(driver))?, stream)
+    }
+
+    /// Whether work queued on the stream now runs, or goes into a graph.
+    #[inline]
+    pub(crate) fn capture(&mut self, driver: &D) -> Result<Capture, Error> {
+        match (self.is_eager(driver), self.capture) {
+            (false, Some(capture)) => Ok(capture),
+            (true, _) => Ok(Capture::None),
+            (false, None) => Ok(*self
+                .capture
+                .insert(self.call(driver, |scope, stream| Ok(scope.capture(stream)?))?)),
+        }
     }
 }
 
-impl<D: Driver> Core<D> {
-    /// Orders `stream` after the block's conflicting uses, and records the use. Returns whether the
-    /// caller must synchronise the stream once its work is queued.
-    #[inline(always)]
-    pub(crate) fn order(
-        &self,
-        index: u32,
-        stream: &D::Stream,
-        intent: Intent,
-    ) -> Result<bool, Error> {
-        let slot = self.slots.slot(index);
-        if self.is_home(stream) && !slot.is_tracked() && self.shared().driver.is_eager(stream) {
-            slot.set_touched(true);
-            return Ok(false);
-        }
-        self.order_tracked(index, stream, intent)
+/// As [`order`], for an operation on one buffer.
+#[inline(always)]
+pub(crate) fn order_once<D: Driver>(
+    lane: Lane<D>,
+    block: BlockId,
+    stream: &D::Stream,
+    intent: Intent,
+) -> Result<bool, Error> {
+    let record = lane.core().records().get(block);
+    if lane.is_home(stream) && !record.is_tracked() && lane.driver().is_eager(stream) {
+        record.note_eager_use();
+        return Ok(false);
     }
+    order_slowly(lane, block, stream, intent)
+}
 
-    #[inline(never)]
-    fn order_tracked(&self, index: u32, stream: &D::Stream, intent: Intent) -> Result<bool, Error> {
-        if index == EMPTY {
-            return Ok(false);
-        }
-        let (shared, slot, home) = (self.shared(), self.slots.slot(index), self.track());
-        let (handle, place) = shared.driver.locate(stream);
-        shared.check_reach(place)?;
-        let foreign = (place != Place::Here).then(|| shared.driver.for_stream(stream));
-        let user = if foreign.is_some() {
-            User::Unknown
-        } else {
-            shared.tracks.user(stream, handle, home)
-        };
-        let visitor = Visitor { foreign: foreign.as_ref(), handle, user };
-        let (uses, at_home) = (shared.slots.uses(index), user == User::Track(home));
-        let sure_eager = shared.driver.is_eager(stream);
-        if !slot.is_tracked() {
-            if !shared.config.hands_out_idle() {
-                if at_home && sure_eager {
-                    slot.set_touched(true);
-                    return Ok(false);
-                }
-                // Its lane's stream may have work queued on these bytes, from this buffer or the last.
-                uses.writers.insert(bit(home));
-            }
-            slot.set_tracked(true);
-        }
-        if !at_home {
-            uses.flags.insert(TRAVELLED);
-        }
-        if !sure_eager {
-            let scope = Scope::enter(&shared.driver)?;
-            // SAFETY: the stream is borrowed.
-            match visitor.call(&scope, |driver| unsafe { driver.capture(handle) })? {
-                Capture::None => {}
-                Capture::Active(id) => {
-                    let captured =
-                        |pool: &mut Locked<D>| pool.use_in_capture(index, &visitor, id, intent);
-                    return shared.locked(captured).map(|()| false);
-                }
-                Capture::Blocked => return Err(Error::Capturing),
-            }
-        }
-        self.check_eager(index, &visitor, intent)?;
-        let conflicts = shared.tracks.members(uses.conflicts(intent.access, user));
-        let mut earlier = conflicts.filter(|&track| User::Track(track) != user).peekable();
-        if earlier.peek().is_some() {
-            shared.put_behind(&Scope::enter(&shared.driver)?, &visitor, earlier)?;
-        }
-        if let Some(access) = intent.access.filter(|&it| uses.conflicts_with_launches(it)) {
-            let mut launches = shared.launches();
-            launches.put_behind(&shared.driver, &visitor, index, access)?;
-            launches.note_use(index, access, user);
-        }
-        slot.set_touched(true);
-        uses.note(intent, user);
-        if at_home && self.is_home_again(uses, intent) {
-            uses.clear();
-            slot.set_tracked(false);
-        }
-        Ok(user == User::Unknown)
-    }
+#[inline(never)]
+fn order_slowly<D: Driver>(
+    lane: Lane<D>,
+    block: BlockId,
+    stream: &D::Stream,
+    intent: Intent,
+) -> Result<bool, Error> {
+    order_tracked(lane, block, &mut Target::new(stream), intent)
+}
 
-    fn check_eager(&self, index: u32, visitor: &Visitor<D>, intent: Intent) -> Result<(), Error> {
-        if visitor.user == User::Unknown && !intent.can_synchronize {
-            return Err(visitor.foreign.map_or(Error::UnknownStream, |_| {
-                Error::Invalid(
-                    "the pool cannot follow a bare address on a stream of another context or device: use `Launch` or a copy, which wait for their work",
-                )
-            }));
-        }
-        let uses = self.shared().slots.uses(index);
-        if intent.access == Some(Access::Write) && uses.flags.has(ON_SCRATCH) {
-            if self.shared().locked(|pool| pool.is_scratch_in_use(self.index, uses))? {
-                return Err(Error::Invalid(
-                    "this buffer was allocated during a capture, on memory that the graph uses as scratch, so a replay would overwrite it: allocate a graph's inputs before the capture, or capture with `Lane::capture`",
-                ));
-            }
-            uses.flags.remove(ON_SCRATCH);
-        }
-        Ok(())
+/// Orders a stream after a block's conflicting uses, and records the use. Returns whether the
+/// caller must synchronise the stream once its work is queued.
+#[inline]
+pub(crate) fn order<D: Driver>(
+    lane: Lane<D>,
+    block: BlockId,
+    target: &mut Target<D>,
+    intent: Intent,
+) -> Result<bool, Error> {
+    let record = lane.core().records().get(block);
+    if lane.is_home(target.stream) && !record.is_tracked() && target.is_eager(lane.driver()) {
+        record.note_eager_use();
+        return Ok(false);
     }
+    order_tracked(lane, block, target, intent)
+}
 
-    /// Whether this use by the lane's own stream has come after all others, so the record can go.
-    fn is_home_again(&self, uses: &Uses, intent: Intent) -> bool {
-        let is_plain = !uses.has_graphs()
-            && !uses.flags.has(!TRAVELLED)
-            && !self.shared().config.hands_out_idle();
-        is_plain && intent.whole && intent.access == Some(Access::Write)
+#[inline(never)]
+fn order_tracked<D: Driver>(
+    lane: Lane<D>,
+    block: BlockId,
+    target: &mut Target<D>,
+    intent: Intent,
+) -> Result<bool, Error> {
+    if block == BlockId::EMPTY {
+        return Ok(false);
     }
+    let (shared, home) = (lane.core().owner(), lane.stream_id());
+    let (stream, place) = StreamRef::locate(&shared.driver, target.stream);
+    shared.check_reach(place)?;
+    let foreign = (place != Place::Here).then(|| shared.driver.for_stream(target.stream));
+    let user = if foreign.is_some() {
+        User::Unknown
+    } else {
+        shared.streams.identify(target.stream, stream.raw(), home)
+    };
+    let (waiter, is_at_home) =
+        (Waiter { stream, user, foreign: foreign.as_ref() }, user == User::Known(home));
+    let (record, uses) = (lane.core().records().get(block), shared.blocks.uses(block));
+    if !record.is_tracked() {
+        if shared.config.reuses_in_stream_order() {
+            if is_at_home && target.is_eager(&shared.driver) {
+                record.note_eager_use();
+                return Ok(false);
+            }
+            // Its lane's stream may have work queued on these bytes, from this buffer or the last.
+            uses.begin_on(home);
+        }
+        record.set_tracked(true);
+    }
+    if !is_at_home {
+        uses.insert(Flags::OTHER_STREAM);
+    }
+    match target.capture(&shared.driver)? {
+        Capture::None => check_eager_use(lane, block, &waiter, intent)?,
+        Capture::Active(id) => {
+            return shared
+                .locked(|pool| capture::note_use(pool, block, (&waiter, id), intent))
+                .map(|()| false);
+        }
+        Capture::Blocked => return Err(Error::Capturing),
+    }
+    let (pool, conflicts) = (shared.pointer().addr().get(), uses.conflicts(intent.access, user));
+    let waited = if target.waited.0 == pool { target.waited.1 } else { StreamSet::EMPTY };
+    shared.streams.put_behind(
+        &shared.driver,
+        &waiter,
+        shared.streams.members(conflicts.without(waited)),
+    )?;
+    target.waited = (pool, waited | conflicts);
+    if let Some(access) = intent.access.filter(|&access| uses.conflicts_with_owned(access)) {
+        let mut launches = shared.launches();
+        launches.put_behind(&shared.driver, &waiter, block, access)?;
+        launches.note_use(block, access, user);
+    }
+    record.note_eager_use();
+    uses.note(intent, user);
+    // A write of the whole block by its lane's stream has come after all other uses, so they can be forgotten.
+    let is_whole_write = intent.is_whole && intent.access == Some(Access::Write);
+    if is_at_home
+        && is_whole_write
+        && uses.has_only_streams()
+        && shared.config.reuses_in_stream_order()
+    {
+        uses.clear();
+        record.set_tracked(false);
+    }
+    Ok(user == User::Unknown)
+}
+
+/// Refuses a use outside a capture that the pool could not make safe.
+fn check_eager_use<D: Driver>(
+    lane: Lane<D>,
+    block: BlockId,
+    waiter: &Waiter<D>,
+    intent: Intent,
+) -> Result<(), Error> {
+    if waiter.user == User::Unknown && !intent.can_synchronize {
+        return Err(waiter.foreign.map_or(Error::UnknownStream, |_| {
+            Error::Invalid(
+                "the pool cannot follow a bare address on a stream of another context or device: use `Launch` or a copy, which wait for their work",
+            )
+        }));
+    }
+    let uses = lane.owner().blocks.uses(block);
+    if intent.access == Some(Access::Write) && uses.has(Flags::ON_SCRATCH) {
+        if lane.owner().locked(|pool| capture::is_scratch_in_use(pool, lane.id(), block))? {
+            return Err(Error::Invalid(
+                "this buffer was allocated during a capture, on memory that the graph uses as scratch, so a replay would overwrite it: allocate a graph's inputs before the capture, or capture with `Lane::capture`",
+            ));
+        }
+        uses.remove(Flags::ON_SCRATCH);
+    }
+    Ok(())
+}
+
+/// Puts a stream that borrows part of a slab's block behind all uses of the block so far, without
+/// ordering later ones after it. The slab keeps the result, and passes it to `add_borrowers`.
+pub(crate) fn lend_to_stream<D: Driver>(
+    lane: Lane<D>,
+    block: BlockId,
+    object: &D::Stream,
+) -> Result<StreamId, Error> {
+    let (shared, home) = (lane.core().owner(), lane.stream_id());
+    shared.check_not_forked()?;
+    let stream = StreamRef::local(&shared.driver, object)?;
+    let waiter = Waiter::local(stream, shared.streams.identify(object, stream.raw(), home));
+    let (borrower, uses) =
+        (waiter.user.fenced_by().ok_or(Error::UnknownStream)?, shared.blocks.uses(block));
+    if !shared.driver.is_eager(object) {
+        return Err(Error::Capturing);
+    }
+    let earlier = uses.conflicts(Some(Access::Write), waiter.user) | home;
+    shared.streams.put_behind(&shared.driver, &waiter, shared.streams.members(earlier))?;
+    if uses.conflicts_with_owned(Access::Write) {
+        shared.launches().put_behind(&shared.driver, &waiter, block, Access::Write)?;
+    }
+    Ok(borrower)
+}
+
+/// Has the reuse of a block, which is about to be freed, wait for these streams too.
+pub(crate) fn add_borrowers<D: Driver>(lane: Lane<D>, block: BlockId, borrowers: StreamSet) {
+    let (record, uses) = (lane.core().records().get(block), lane.core().owner().blocks.uses(block));
+    uses.add_writers(borrowers | lane.stream_id());
+    uses.insert(Flags::OTHER_STREAM);
+    record.set_tracked(true);
+    record.note_eager_use();
 }

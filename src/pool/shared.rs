@@ -1,218 +1,251 @@
-//! Everything that a pool owns, the references that keep it alive, and its one lock.
+//! Everything that a pool owns, and its one lock.
 
-use std::any::Any;
-use std::mem::MaybeUninit;
-use std::ops::{Deref, Range};
-use std::ptr::NonNull;
+use std::sync::Arc;
 
-use super::children::Loan;
-use super::config::{Config, Event};
-use super::core::Core;
-use super::dedicated::Resource;
-use super::graphs::Graphs;
-use super::idle::Idle;
-use super::labels::Labels;
-use super::lanes::LaneState;
-use super::owned::Launches;
-use super::pending::PendingList;
-use super::slots::Slots;
-use super::space::{Page, Space};
-use super::stats::{Counter, PoolCounters};
-use super::survey::Survey;
-use super::table::{Table, roomy};
-use super::tracks::{Fence, Tracks};
-use super::uses::Bits;
-use crate::Error;
-use crate::driver::{Driver, ForkWatch, Place, RawStream, Scope};
-use crate::sync::{AtomicBool, AtomicUsize, Mutex, MutexGuard, Ordering, fence, lock};
+use super::children::{Children, Origin};
+use super::lane_table::LaneTable;
+use super::{Config, Event, lanes, teardown};
+use crate::backing::{Budget, Changes, Checking, Guards, Memory};
+use crate::block::Blocks;
+use crate::driver::{Driver, DriverError, ForkWatch, Place, Scope};
+use crate::error::{Error, NO_HOST_MEMORY};
+use crate::graph::{Graphs, Launches};
+use crate::lane::{Held, LaneCore, LaneId, LaneRef, OpenLane, Owner, Quarantine};
+use crate::meter::{LaneCounters, PoolCounters, PoolFigures, RemoteCounters};
+use crate::policy::{Cause, FreeMap};
+use crate::stream::Streams;
+use crate::sync::{Counted, Kept, Mutex, MutexGuard, Table, Teardown, Word, lock};
 
-/// Where a pool's budget comes from.
-pub(super) enum Origin<D: Driver> {
-    Driver,
-    Region { range: Range<u64>, _owner: Box<dyn Any + Send> },
-    Parent(Loan<D>),
-}
+/// One reference to a pool. Each `Pool`, `Lane`, `Graph` and child has one, and so has each buffer
+/// of a closed lane.
+pub(crate) type Handle<D> = Kept<Shared<D>>;
+pub(crate) type Core<D> = LaneCore<D, Shared<D>>;
+pub(crate) type Lane<'a, D> = LaneRef<'a, D, Shared<D>>;
+pub(crate) type Open<D> = OpenLane<D, Shared<D>>;
+pub(crate) type HeldBlock<D> = Held<D, Shared<D>>;
 
+/// The parts that any thread may use.
 pub(crate) struct Shared<D: Driver> {
     pub(crate) driver: D,
-    pub(super) config: Config,
-    pub(super) slots: Slots,
-    pub(super) cores: Table<Core<D>>,
-    pub(super) tracks: Tracks<D>,
+    pub(crate) config: Config,
+    pub(crate) streams: Streams<D>,
+    pub(crate) blocks: Arc<Blocks>,
+    pub(crate) counters: PoolCounters,
+    cores: Table<Core<D>>,
     launches: Mutex<Launches<D>>,
-    /// The owned captures that it is enrolled in. A stale value costs such a capture an error.
-    pub(super) owned_captures: Counter,
-    pub(super) counters: PoolCounters,
-    /// The ordinals of the devices that may use its memory.
-    pub(super) peers: Bits,
-    frozen: AtomicBool,
+    /// How many owned captures it takes part in. A stale value costs such a capture an error.
+    owned_captures: Word,
+    /// Copies of two facts about the memory, made each time that the lock is released.
+    peers: Word,
+    is_frozen: Word,
     /// For a driver that a fork does no harm, and that therefore does not notice one.
     fork: Option<ForkWatch>,
-    /// One for each `Pool`, `Lane`, `Graph` and child, and for each buffer that has no `Lane`.
-    references: AtomicUsize,
-    /// Where it lives, with the right to free it.
-    address: NonNull<Self>,
-    pub(super) state: Mutex<State<D>>,
+    state: Mutex<State<D>>,
 }
 
-// SAFETY: `address` is only this value's own address, and the other fields are `Send` and `Sync`.
-unsafe impl<D: Driver> Send for Shared<D> {}
-// SAFETY: as for `Send`.
-unsafe impl<D: Driver> Sync for Shared<D> {}
-
-/// What the pool's lock guards. No vector here grows after the pool is built, but `children`.
-pub(super) struct State<D: Driver> {
+/// The parts that the pool's lock guards.
+pub(crate) struct State<D: Driver> {
+    pub(crate) memory: Memory,
+    pub(crate) lanes: LaneTable,
+    pub(crate) quarantine: Quarantine,
+    pub(crate) graphs: Graphs,
+    pub(crate) children: Children,
+    pub(super) guards: Guards,
+    pub(super) map: FreeMap,
     pub(super) origin: Origin<D>,
-    pub(super) space: Space,
-    pub(super) idle: Idle,
-    /// One for each of `Shared::cores`.
-    pub(super) lanes: Vec<LaneState>,
-    pub(super) pending: PendingList,
-    pub(super) graphs: Graphs,
-    /// What the pool has from the driver outside `space`.
-    pub(super) resources: Vec<Resource>,
-    /// Each child's serial number, name and budget.
-    pub(super) children: Vec<(u64, String, u64)>,
-    /// The part of the budget that children spend from the driver themselves.
-    pub(super) lent_bytes: u64,
-    pub(super) reserved_bytes: u64,
-    /// The size of new pages.
-    pub(super) page_bytes: u64,
-    /// The most that was live, with the request, at any miss that found no surplus to fit.
-    pub(super) most_needed_bytes: u64,
-    /// The pool's own stream, for the backings and modes that need one.
-    pub(super) own_stream: Option<RawStream>,
-    /// The stream of `add_to_prelude`, if the driver refused to destroy it.
-    pub(super) relay: Option<RawStream>,
-    /// Whether checking mode has queued fills on it that are not known to have finished.
-    pub(super) is_filling: bool,
-    /// What checking mode has found, and not yet reported.
-    pub(super) overrun: Option<Error>,
-    pub(super) survey: Survey,
-    /// Working storage for the pages that one miss maps.
-    pub(super) incoming: Vec<Page>,
-}
-
-/// What one holder of the lock has done.
-#[derive(Clone, Copy, Default)]
-pub(super) struct Tally {
-    pub(super) growths: u64,
-    pub(super) grown_bytes: u64,
-    pub(super) moved_pages: u64,
-    pub(super) moved_bytes: u64,
-    pub(super) trimmed_bytes: u64,
 }
 
 /// A pool whose lock this thread holds, with its context entered.
-pub(super) struct Locked<'a, D: Driver> {
-    pub(super) shared: &'a Shared<D>,
-    pub(super) scope: &'a Scope<'a, D>,
-    pub(super) state: &'a mut State<D>,
-    pub(super) tally: Tally,
-    /// What the driver was last found able to give, which limits growth until the lock is released.
-    pub(super) obtainable_bytes: u64,
-    /// The lane that a miss is finding a block for, which must stay even if it is closed and empty.
-    pub(super) served_lane: Option<u32>,
-    /// Whether a lane's owner took memory between a survey and its use.
-    pub(super) raced: bool,
-
-    /// Whether memory has been taken from another heap, and whether from another lane's.
-    pub(super) has_traded: bool,
-    pub(super) has_taken: bool,
+pub(crate) struct Locked<'a, D: Driver> {
+    pub(crate) shared: &'a Counted<Shared<D>>,
+    pub(crate) scope: &'a Scope<'a, D>,
+    pub(crate) state: &'a mut State<D>,
 }
 
 impl<'a, D: Driver> Locked<'a, D> {
-    pub(super) fn new(
-        shared: &'a Shared<D>,
-        scope: &'a Scope<'a, D>,
-        state: &'a mut State<D>,
-    ) -> Self {
-        Self {
-            shared,
-            scope,
-            state,
-            tally: Tally::default(),
-            obtainable_bytes: u64::MAX,
-            served_lane: None,
-            raced: false,
-
-            has_traded: false,
-            has_taken: false,
-        }
-    }
-
-    pub(super) fn core(&self, lane: u32) -> &'a Core<D> {
-        &self.shared.cores.entries()[lane as usize]
-    }
-
-    /// How much more the budget allows.
-    pub(super) fn unspent_bytes(&self) -> u64 {
-        let spent = self.state.lent_bytes + self.state.reserved_bytes;
-        if self.shared.is_frozen() {
-            0
-        } else {
-            self.shared.config.budget_bytes.saturating_sub(spent)
-        }
-    }
-
-    /// How much more the pool can expect to get.
-    pub(super) fn room_bytes(&self) -> u64 {
-        let unit = self.shared.config.unit_bytes;
-        self.unspent_bytes().min(self.obtainable_bytes) / unit * unit
-    }
-
-    pub(super) fn count_growth(&mut self, bytes: u64) {
-        self.state.reserved_bytes += bytes;
-        self.tally.grown_bytes += bytes;
-        self.tally.growths += 1;
-        self.obtainable_bytes = self.obtainable_bytes.saturating_sub(bytes);
-        self.shared.counters.peak_reserved_bytes.raise(self.state.reserved_bytes);
-    }
-
-    pub(super) fn count_release(&mut self, bytes: u64) {
-        self.state.reserved_bytes -= bytes;
-        self.tally.trimmed_bytes += bytes;
-        self.obtainable_bytes = self.obtainable_bytes.saturating_add(bytes);
-    }
-
-    pub(super) fn out_of_blocks(&self) -> Error {
-        Error::Capacity { setting: "blocks", capacity: self.shared.config.capacities.blocks }
+    /// What it takes to ask about fences.
+    pub(super) fn device(&self) -> (&'a Scope<'a, D>, &'a Streams<D>) {
+        (self.scope, &self.shared.streams)
     }
 }
 
-impl<D: Driver> State<D> {
-    pub(super) fn make_idle(&mut self, range: Range<u64>, fence: Fence) {
-        self.idle.insert(range, fence, |address| self.space.joins(address));
+/// A request for which the pool found no memory.
+#[derive(Clone, Copy)]
+pub(crate) struct Refusal {
+    /// What the error should name, and what that takes with its rounding.
+    pub(crate) requested_bytes: u64,
+    pub(crate) needed_bytes: u64,
+    pub(crate) cause: Cause,
+}
+
+/// Why an operation under the lock failed. A refusal becomes an error once figures are added to it.
+pub(crate) enum Failure {
+    Refused(Refusal),
+    Error(Error),
+}
+
+impl Failure {
+    pub(super) fn refused(bytes: u64, cause: Cause) -> Self {
+        Self::Refused(Refusal { requested_bytes: bytes, needed_bytes: bytes, cause })
+    }
+
+    pub(super) fn is_unfinished(&self) -> bool {
+        matches!(self, Self::Refused(Refusal { cause: Cause::Unfinished(_), .. }))
+    }
+}
+
+impl From<Error> for Failure {
+    fn from(error: Error) -> Self {
+        Self::Error(error)
+    }
+}
+
+impl From<DriverError> for Failure {
+    fn from(error: DriverError) -> Self {
+        Self::Error(error.into())
     }
 }
 
 impl<D: Driver> Shared<D> {
-    pub(super) fn address(&self) -> NonNull<Self> {
-        self.address
+    pub(crate) fn create(
+        driver: D,
+        config: Config,
+        unit_bytes: u64,
+        origin: Origin<D>,
+    ) -> Result<Handle<D>, Error> {
+        let (setup, capacities) = (config.memory, config.capacities);
+        // Each graph may need a lane for its scratch memory. One more leaves room for a closed lane.
+        let lanes = capacities.lanes + capacities.graphs + 1;
+        let state = State {
+            memory: Memory::new(
+                setup,
+                Budget::new(config.budget_bytes, unit_bytes),
+                origin.parents_peers(),
+            )?,
+            lanes: LaneTable::new(lanes)?,
+            quarantine: Quarantine::new(setup.blocks)?,
+            graphs: Graphs::new(capacities.graphs)?,
+            children: Children::default(),
+            guards: Guards::default(),
+            map: FreeMap::new((2 * setup.blocks + setup.pages + 8) as usize, setup.pages as usize)?,
+            origin,
+        };
+        Ok(Kept::new(Self {
+            streams: Streams::new(capacities.lanes, config.capture_gate.clone()),
+            blocks: Arc::new(Blocks::new(setup.blocks)?),
+            counters: PoolCounters::default(),
+            cores: Table::new(lanes).ok_or(NO_HOST_MEMORY)?,
+            launches: Mutex::new(Launches::new()),
+            owned_captures: Word::default(),
+            peers: Word::default(),
+            is_frozen: Word::default(),
+            fork: driver.capabilities().synchronous.then(ForkWatch::new),
+            state: Mutex::new(state),
+            driver,
+            config,
+        }))
     }
 
-    /// Runs `work` under the lock, then tells the caller's handler what it did.
-    pub(super) fn locked<R>(
+    pub(crate) fn cores(&self) -> &[Core<D>] {
+        self.cores.entries()
+    }
+
+    pub(crate) fn core(&self, lane: LaneId) -> &Core<D> {
+        &self.cores()[lane.0 as usize]
+    }
+
+    pub(crate) fn lane_counters(&self) -> impl Iterator<Item = (&LaneCounters, &RemoteCounters)> {
+        self.cores().iter().map(Core::counters)
+    }
+
+    /// Its lock is taken after the pool's, and before a stream's.
+    pub(crate) fn launches(&self) -> MutexGuard<'_, Launches<D>> {
+        lock(&self.launches)
+    }
+
+    /// Whether the pool must see every allocation, on any lane.
+    pub(crate) fn needs_slow_path(&self) -> bool {
+        self.owned_captures.get() > 0
+            || self.config.checking != Checking::Off
+            || self.config.recorder.is_some()
+    }
+
+    pub(super) fn count_owned_captures(&self, change: i64) {
+        self.owned_captures.add(change.cast_unsigned());
+    }
+
+    pub(crate) fn is_frozen(&self) -> bool {
+        self.is_frozen.get() != 0
+    }
+
+    pub(super) fn peers(&self) -> u64 {
+        self.peers.get()
+    }
+
+    /// Fails unless a stream in that place can use the pool's memory.
+    #[inline]
+    pub(super) fn check_reach(&self, place: Place) -> Result<(), Error> {
+        let is_peer = |device| self.peers() & 1u64.checked_shl(device).unwrap_or(0) != 0;
+        match place {
+            Place::OtherDevice(device) if !self.config.is_host_visible && !is_peer(device) => {
+                Err(Error::ForeignStream { device: Some(device) })
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// A forked child must keep off the pool's locks, since their holders did not come along.
+    #[inline]
+    pub(crate) fn check_not_forked(&self) -> Result<(), Error> {
+        if self.is_forked() { Err(Error::Forked) } else { Ok(()) }
+    }
+
+    /// Runs `work`, which calls no driver, under the lock.
+    pub(crate) fn with_state<R>(&self, work: impl FnOnce(&mut State<D>) -> R) -> Result<R, Error> {
+        self.check_not_forked()?;
+        let mut state = lock(&self.state);
+        let result = work(&mut state);
+        self.publish(&mut state);
+        Ok(result)
+    }
+
+    /// Ends one hold of the lock.
+    fn publish(&self, state: &mut State<D>) -> Changes {
+        let (changes, memory) = (state.memory.budget_mut().take_changes(), &state.memory);
+        self.peers.set(memory.peers());
+        self.is_frozen.set(memory.budget().is_frozen().into());
+        self.counters.publish(&PoolFigures {
+            reserved_bytes: memory.budget().reserved_bytes(),
+            peak_reserved_bytes: changes.peak_reserved_bytes,
+            growths: changes.growths,
+            child_bytes: state.children.bytes(),
+            largest_unowned_bytes: memory.unowned().largest_bytes(),
+            address_bytes: memory.pages().open_bytes(),
+            pages_used: memory.entries_used() as u64,
+        });
+        changes
+    }
+}
+
+impl<D: Driver> Counted<Shared<D>> {
+    /// Runs `work` under the lock, and then tells the caller's handler what it did.
+    pub(crate) fn locked<R>(
         &self,
         work: impl FnOnce(&mut Locked<D>) -> Result<R, Error>,
     ) -> Result<R, Error> {
-        let (result, tally) = {
-            self.check_not_forked()?;
-            let scope = Scope::enter(&self.driver)?;
-            let mut state = lock(&self.state);
-            let mut pool = Locked::new(self, &scope, &mut state);
-            let result = work(&mut pool);
-            self.counters.growths.bump(pool.tally.growths);
-            self.publish(pool.state);
-            (result, pool.tally)
-        };
-        let events = [
-            (tally.trimmed_bytes, Event::Trimmed { bytes: tally.trimmed_bytes }),
-            (tally.grown_bytes, Event::Grew { bytes: tally.grown_bytes }),
+        self.check_not_forked()?;
+        let (result, changes) = {
+            let (scope, mut state) = (Scope::enter(&self.driver)?, lock(&self.state));
             (
-                tally.moved_bytes,
-                Event::Moved { pages: tally.moved_pages, bytes: tally.moved_bytes },
-            ),
+                work(&mut Locked { shared: self, scope: &scope, state: &mut state }),
+                self.publish(&mut state),
+            )
+        };
+        let Changes { trimmed_bytes, grown_bytes, moved_pages, moved_bytes, .. } = changes;
+        let events = [
+            (trimmed_bytes, Event::Trimmed { bytes: trimmed_bytes }),
+            (grown_bytes, Event::Grew { bytes: grown_bytes }),
+            (moved_bytes, Event::Moved { pages: moved_pages, bytes: moved_bytes }),
         ];
         for (_, event) in events.into_iter().filter(|&(bytes, _)| bytes > 0) {
             if let Some(handler) = self.config.handlers.upgrade().and_then(|it| it.on_event.clone())
@@ -222,208 +255,34 @@ impl<D: Driver> Shared<D> {
         }
         result
     }
+}
 
-    /// A forked child must keep off the pool's locks: their holders did not come along.
+impl<D: Driver> Owner<D> for Shared<D> {
+    fn lanes(&self) -> &Table<Core<D>> {
+        &self.cores
+    }
+
     #[inline]
-    pub(super) fn check_not_forked(&self) -> Result<(), Error> {
-        let has_forked = self.fork.as_ref().is_some_and(ForkWatch::has_forked);
-        if has_forked || self.driver.forked() { Err(Error::Forked) } else { Ok(()) }
+    fn is_forked(&self) -> bool {
+        self.fork.as_ref().is_some_and(ForkWatch::has_forked) || self.driver.forked()
     }
 
-    /// Another reference to the pool. The caller holds one.
-    pub(super) fn handle(&self) -> Handle<D> {
-        self.add_references(1);
-        Handle(self.address)
-    }
-
-    pub(super) fn launches(&self) -> MutexGuard<'_, Launches<D>> {
-        lock(&self.launches)
-    }
-
-    pub(super) fn labels(&self) -> MutexGuard<'_, Labels> {
-        lock(&self.config.family.labels)
-    }
-
-    /// Runs `work`, which calls no driver, under the lock.
-    pub(super) fn with_state<R>(&self, work: impl FnOnce(&mut State<D>) -> R) -> Result<R, Error> {
-        self.check_not_forked()?;
-        let mut state = lock(&self.state);
-        let result = work(&mut state);
-        self.publish(&state);
-        Ok(result)
-    }
-
-    fn publish(&self, state: &State<D>) {
-        let counters = &self.counters;
-        counters.reserved_bytes.set(state.reserved_bytes);
-        counters.peak_reserved_bytes.raise(state.reserved_bytes);
-        counters.child_bytes.set(state.child_bytes());
-        counters.largest_idle_bytes.set(state.idle.largest_bytes());
-        counters.address_bytes.set(state.space.open_bytes());
-        counters.pages_used.set((state.space.pages().len() + state.resources.len()) as u64);
-    }
-
-    pub(super) fn is_frozen(&self) -> bool {
-        // Relaxed: set under the lock, which is held wherever the answer must be current.
-        self.frozen.load(Ordering::Relaxed)
-    }
-
-    pub(super) fn set_frozen(&self, frozen: bool) {
-        // Relaxed: see `is_frozen`.
-        self.frozen.store(frozen, Ordering::Relaxed);
-    }
-
-    /// The handle of a stream, which must be of the pool's own context.
-    pub(super) fn own_handle(&self, stream: &D::Stream) -> Result<RawStream, Error> {
-        match self.driver.locate(stream) {
-            (handle, Place::Here) => Ok(handle),
-            (_, Place::OtherContext) => Err(Error::ForeignStream { device: None }),
-            (_, Place::OtherDevice(device)) => Err(Error::ForeignStream { device: Some(device) }),
-        }
-    }
-
-    /// Whether a stream in that place can use the pool's memory.
-    pub(super) fn check_reach(&self, place: Place) -> Result<(), Error> {
-        match place {
-            Place::OtherDevice(device)
-                if !self.config.host_visible && (device >= 64 || !self.peers.has(1 << device)) =>
-            {
-                Err(Error::ForeignStream { device: Some(device) })
-            }
-            _ => Ok(()),
-        }
-    }
-
-    /// A stream's handle as logs spell it.
-    pub(super) fn logged_handle(&self, stream: &D::Stream) -> u64 {
-        Some(self.driver.locate(stream).0)
-            .filter(|&handle| handle != RawStream::LEGACY)
-            .map_or(0, |handle| handle.0)
-    }
-
-    /// The caller holds a reference.
-    pub(super) fn add_references(&self, count: u64) {
-        // Relaxed: the caller's own reference keeps the count above zero, as in `Arc::clone`.
-        self.references.fetch_add(count as usize, Ordering::Relaxed);
-    }
-
-    /// The caller holds one more.
-    pub(super) fn remove_references(&self, count: u64) {
-        // Relaxed: the caller's later Release of its own reference covers this.
-        self.references.fetch_sub(count as usize, Ordering::Relaxed);
+    fn lane_closed(this: &Counted<Self>, lane: LaneId) {
+        // This step needs no driver, so it cannot fail. What the next cannot do, a later miss does.
+        _ = this.with_state(|state| state.lanes.close(lane));
+        _ = this.locked(lanes::tidy_up);
     }
 }
 
-/// One reference to a pool. Unlike an `Arc`, a lane can add many at once when it closes.
-pub(super) struct Handle<D: Driver>(NonNull<Shared<D>>);
+impl<D: Driver> Teardown for Shared<D> {
+    type Report = Result<(), Error>;
 
-// SAFETY: it gives only shared access to a `Shared`, which is `Send` and `Sync`.
-unsafe impl<D: Driver> Send for Handle<D> {}
-// SAFETY: as for `Send`.
-unsafe impl<D: Driver> Sync for Handle<D> {}
-
-impl<D: Driver> Handle<D> {
-    pub(super) fn new(driver: D, config: Config, origin: Origin<D>) -> Result<Self, Error> {
-        let capacities = config.capacities;
-        let (blocks, pages) = (capacities.blocks as usize, capacities.pages as usize);
-        // Each graph may need a lane for its scratch. One more serves an owner that finds its own claimed.
-        let lanes = capacities.lanes + capacities.graphs + 1;
-        let state = State {
-            origin,
-            space: Space::new(pages)?,
-            idle: Idle::new(blocks + pages)?,
-            lanes: roomy(lanes as usize)?,
-            pending: PendingList::new(blocks)?,
-            graphs: Graphs::new(capacities.graphs)?,
-            resources: roomy(pages)?,
-            children: Vec::new(),
-            lent_bytes: 0,
-            reserved_bytes: 0,
-            page_bytes: config.page_bytes,
-            most_needed_bytes: 0,
-            own_stream: None,
-            relay: None,
-            is_filling: false,
-            overrun: None,
-            survey: Survey::new(2 * blocks + pages + 8)?,
-            incoming: roomy(pages)?,
-        };
-        let (slots, cores) = (Slots::new(capacities.blocks)?, Table::new(lanes)?);
-        let address = NonNull::from(Box::leak(Box::new(MaybeUninit::<Shared<D>>::uninit()))).cast();
-        let shared = Shared {
-            fork: driver.capabilities().synchronous.then(ForkWatch::new),
-            tracks: Tracks::new(capacities.lanes, config.family.capture_gate.clone()),
-            driver,
-            config,
-            slots,
-            cores,
-            launches: Mutex::new(Launches::new()),
-            owned_captures: Counter::default(),
-            counters: PoolCounters::default(),
-            peers: Bits::default(),
-            frozen: AtomicBool::new(false),
-            references: AtomicUsize::new(1),
-            address,
-            state: Mutex::new(state),
-        };
-        // SAFETY: the box was made for this value, and nothing else has seen it.
-        unsafe { address.write(shared) };
-        Ok(Self(address))
-    }
-
-    /// # Safety
-    /// The caller gives up a reference that it holds to this pool.
-    pub(super) unsafe fn adopt(shared: NonNull<Shared<D>>) -> Self {
-        Self(shared)
-    }
-
-    /// Tears the pool down if this is its only reference. Otherwise returns how many others it has.
-    pub(super) fn close(self) -> Result<Result<(), Error>, (Self, usize)> {
-        // Acquire: as in `drop`. Nobody can add a reference without holding one.
-        match self.references.load(Ordering::Acquire) {
-            // SAFETY: that was the last reference, and it is not dropped again.
-            1 => Ok(unsafe { destroy(std::mem::ManuallyDrop::new(self).0) }),
-            count => Err((self, count - 1)),
-        }
-    }
-}
-
-/// # Safety
-/// No reference to the pool is left.
-unsafe fn destroy<D: Driver>(shared: NonNull<Shared<D>>) -> Result<(), Error> {
-    // SAFETY: the pool is still whole.
-    let result = unsafe { shared.as_ref() }.teardown();
-    // Its streams and context call the driver when dropped, which a forked child must not do.
-    if result != Err(Error::Forked) {
-        // SAFETY: `new` made it with a box of this layout, and nothing refers to it now.
-        drop(unsafe { Box::from_raw(shared.as_ptr()) });
-    }
-    result
-}
-
-impl<D: Driver> Deref for Handle<D> {
-    type Target = Shared<D>;
-
-    fn deref(&self) -> &Shared<D> {
-        // SAFETY: this reference keeps it alive.
-        unsafe { self.0.as_ref() }
-    }
-}
-
-impl<D: Driver> Clone for Handle<D> {
-    fn clone(&self) -> Self {
-        self.handle()
-    }
-}
-
-impl<D: Driver> Drop for Handle<D> {
-    fn drop(&mut self) {
-        // Release: pairs with the Acquire below, so every use of the pool precedes its teardown.
-        if self.references.fetch_sub(1, Ordering::Release) == 1 {
-            // Acquire: see above.
-            fence(Ordering::Acquire);
-            // SAFETY: that was the last reference. A drop has nobody to report to.
-            _ = unsafe { destroy(self.0) };
+    fn tear_down(this: &Counted<Self>) -> (Self::Report, bool) {
+        // Its streams and context call the driver when they are dropped, which a forked child must not do.
+        if this.is_forked() {
+            (Err(Error::Forked), false)
+        } else {
+            (teardown::run(this, &this.state), true)
         }
     }
 }

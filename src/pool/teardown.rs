@@ -1,13 +1,17 @@
-//! A pool's end.
+//! A pool's end. Memory that work or a graph may still use stays with the process.
 
 use std::time::{Duration, Instant};
 
-use super::shared::{Locked, Origin, Shared};
-use super::survey::{Reach, Taker};
-use super::trim::Aim;
-use crate::Error;
-use crate::driver::{Backing, Driver, Scope};
-use crate::sync::{lock, pause};
+use super::capture::forget_graphs;
+use super::free_map::{self, Recipient};
+use super::reclaim::reclaim_all;
+use super::search::trim;
+use super::{Locked, Origin, Role, Shared, State};
+use crate::backing::Supply;
+use crate::driver::{Driver, Scope};
+use crate::error::Error;
+use crate::policy::{Aim, Reach};
+use crate::sync::{Counted, Mutex, lock, pause};
 
 /// The driver reports a destroyed graph from a thread of its own, mostly within 0.1 ms.
 const GRAPH_PATIENCE: Duration =
@@ -26,142 +30,130 @@ enum Left {
 struct Outcome(Result<(), Error>);
 
 impl Outcome {
-    fn attempt(&mut self, mut step: impl FnMut() -> Result<(), Error>) -> bool {
-        let first = step();
+    fn attempt<E: Into<Error>>(&mut self, mut step: impl FnMut() -> Result<(), E>) -> bool {
+        let first = step().map_err(E::into);
         self.0 = self.0.and(first);
         first.is_ok() || step().is_ok()
     }
 }
 
-impl<D: Driver> Shared<D> {
-    /// Waits for the pool's own work, and gives everything back. Memory that work or a graph may
-    /// still use stays with the process.
-    pub(super) fn teardown(&self) -> Result<(), Error> {
-        self.check_not_forked()?;
-        let mut outcome = Outcome(Ok(()));
-        let scope = Scope::enter(&self.driver).or_else(|error| {
-            outcome.0 = Err(error);
-            Scope::enter(&self.driver)
+/// Waits for the pool's own work, and gives everything back. No handle and no buffer is left.
+pub(super) fn run<D: Driver>(
+    shared: &Counted<Shared<D>>,
+    state: &Mutex<State<D>>,
+) -> Result<(), Error> {
+    let mut outcome = Outcome(Ok(()));
+    let scope = Scope::enter(&shared.driver).or_else(|error| {
+        outcome.0 = Err(error);
+        Scope::enter(&shared.driver)
+    });
+    let mut state = lock(state);
+    let left = scope.as_ref().map_or(Left::Anything, |scope| {
+        let pool = &mut Locked { shared, scope, state: &mut state };
+        let left = release_memory(pool, &mut outcome);
+        release_streams(pool, &mut outcome);
+        left
+    });
+    let origin = std::mem::replace(&mut state.origin, Origin::Driver);
+    drop(state);
+    match (left, origin) {
+        (Left::Nothing, origin) | (Left::GraphMemory, origin @ Origin::Parent(_)) => drop(origin),
+        // A region's bytes, or a parent's budget, must not be used again.
+        (_, origin) => std::mem::forget(origin),
+    }
+    outcome.0
+}
+
+fn release_memory<D: Driver>(pool: &mut Locked<D>, outcome: &mut Outcome) -> Left {
+    let ((scope, streams), mut is_idle) = (pool.device(), true);
+    for stream in streams.all() {
+        is_idle &= outcome.attempt(|| {
+            streams.finish(scope, streams.fence(stream)).or_else(|_| streams.wait_for_device(scope))
         });
-        let mut state = lock(&self.state);
-        let left = scope.as_ref().map_or(Left::Anything, |scope| {
-            Locked::new(self, scope, &mut state).dismantle(&mut outcome)
-        });
-        let origin = std::mem::replace(&mut state.origin, Origin::Driver);
-        drop(state);
-        match (left, origin) {
-            (Left::Nothing, origin) | (Left::GraphMemory, origin @ Origin::Parent(_)) => {
-                drop(origin)
-            }
-            // A region's bytes, or a parent's budget, must not be used again.
-            (_, origin) => std::mem::forget(origin),
-        }
-        outcome.0
+    }
+    is_idle &= outcome.attempt(|| await_graphs(pool));
+    outcome.attempt(|| reclaim_all(pool));
+    let State { guards, memory, graphs, children, lanes, quarantine, .. } = &mut *pool.state;
+    is_idle &= outcome.attempt(|| guards.finish((scope, memory.own_stream())));
+    outcome.0 = outcome.0.and(guards.take_overrun());
+    // A child that is still listed has left memory to its own graphs.
+    let holders = graphs.count() + children.all().count();
+    let is_held = children.bytes() > 0
+        || quarantine.all().any(|entry| graphs.holds(pool.shared.blocks.uses(entry.block)))
+        || (graphs.count() > 0
+            && lanes
+                .with_role(|it| matches!(it, Role::Scratch(_)))
+                .any(|it| lanes.heap_bytes(it) > 0));
+    if is_idle && !is_held {
+        // SAFETY: no buffer is left, all work has been waited for, and no graph holds a block.
+        let is_empty = unsafe { memory.release_all(scope, |step| _ = outcome.attempt(step)) };
+        return if is_empty { Left::Nothing } else { Left::Anything };
+    }
+    let mut bytes = memory.budget().reserved_bytes() + memory.budget().lent_bytes();
+    let is_released =
+        outcome.attempt(|| release_free_memory(pool).map(|kept_bytes| bytes = kept_bytes));
+    outcome.0 = outcome.0.and(Err(Error::GraphsAlive { graphs: holders, bytes }));
+    if is_idle && is_released { Left::GraphMemory } else { Left::Anything }
+}
+
+fn release_streams<D: Driver>(pool: &mut Locked<D>, outcome: &mut Outcome) {
+    // Streams are dropped here, since cudarc binds their context to the thread as it does so.
+    pool.shared.cores().iter().for_each(|core| drop(core.bind(None)));
+    let (graph_events, relay) = pool.state.graphs.relay().dismantle();
+    for mut event in pool.shared.streams.dismantle().chain(graph_events).map(Some) {
+        outcome.attempt(|| pool.scope.destroy_event(&mut event));
+    }
+    for mut stream in [pool.state.memory.take_own_stream(), relay] {
+        outcome.attempt(|| pool.scope.destroy_stream(&mut stream));
     }
 }
 
-impl<D: Driver> Locked<'_, D> {
-    fn dismantle(&mut self, outcome: &mut Outcome) -> Left {
-        let (scope, tracks) = (self.scope, &self.shared.tracks);
-        let mut is_idle = true;
-        for track in tracks.all() {
-            is_idle &= outcome.attempt(|| tracks.finish_all(scope, track));
+/// Waits for the last launches of the graphs that it owned, and gives others the time to be
+/// reported. One that is destroyed may still be running on a stream that the pool does not know.
+fn await_graphs<D: Driver>(pool: &mut Locked<D>) -> Result<(), Error> {
+    forget_graphs_while(pool, |pool| !pool.shared.launches().is_empty())?;
+    for is_last_look in [false, true] {
+        let started = Instant::now();
+        forget_graphs_while(pool, |pool| {
+            pool.state.graphs.count() > 0 && started.elapsed() < GRAPH_PATIENCE
+        })?;
+        if pool.state.graphs.count() > 0 && !is_last_look {
+            pool.shared.streams.wait_for_device(pool.scope)?;
         }
-        is_idle &= outcome.attempt(|| self.await_graphs());
-        outcome.attempt(|| self.tidy_all());
-        is_idle &= outcome.attempt(|| self.finish_fills());
-        outcome.0 = outcome.0.and(self.state.overrun.map_or(Ok(()), Err));
-        // A child that is still listed has left memory to its own graphs.
-        let graphs = self.state.graphs.count() + self.state.children.len();
-        let is_held =
-            graphs > 0 && self.shared.figures().graph_bytes + self.state.child_bytes() > 0;
-        let left = if is_idle && !is_held {
-            if self.release_all(outcome) { Left::Nothing } else { Left::Anything }
-        } else {
-            let is_released = outcome.attempt(|| self.release_free_memory());
-            let bytes = self.state.reserved_bytes + self.state.lent_bytes;
-            outcome.0 = outcome.0.and(Err(Error::GraphsAlive { graphs, bytes }));
-            if is_idle && is_released { Left::GraphMemory } else { Left::Anything }
-        };
-        // Streams are dropped here, since cudarc binds their context to the thread as it does so.
-        for core in self.shared.cores.entries() {
-            // SAFETY: the lock is held, and no handle or buffer is left.
-            drop(unsafe { core.bind(None, 0) });
-        }
-        let events = tracks.all().flat_map(|track| tracks.dismantle(track));
-        for event in events.chain(self.state.graphs.spare_events.drain(..)) {
-            // SAFETY: the event is the pool's own.
-            outcome.attempt(|| unsafe { scope.destroy_event(event) }.map_err(Error::from));
-        }
-        for stream in self.state.own_stream.take().into_iter().chain(self.state.relay.take()) {
-            // SAFETY: the stream is the pool's own.
-            outcome.attempt(|| unsafe { scope.destroy_stream(stream) }.map_err(Error::from));
-        }
-        left
     }
+    Ok(())
+}
 
-    /// Waits for the last launches of the graphs that it owned, and gives others the time to be
-    /// reported. One that is destroyed may still be running on a stream that the pool does not know.
-    fn await_graphs(&mut self) -> Result<(), Error> {
-        self.forget_graphs_while(|pool| !pool.shared.launches().is_empty())?;
-        for is_last_look in [false, true] {
-            let started = Instant::now();
-            self.forget_graphs_while(|pool| {
-                pool.state.graphs.count() > 0 && started.elapsed() < GRAPH_PATIENCE
-            })?;
-            if self.state.graphs.count() > 0 && !is_last_look {
-                self.shared.tracks.wait_for_device(self.scope)?;
-            }
+fn forget_graphs_while<D: Driver>(
+    pool: &mut Locked<D>,
+    goes_on: impl Fn(&Locked<D>) -> bool,
+) -> Result<(), Error> {
+    for round in 0.. {
+        forget_graphs(pool)?;
+        if !goes_on(pool) {
+            break;
         }
-        Ok(())
+        pause(round);
     }
+    Ok(())
+}
 
-    fn forget_graphs_while(&mut self, goes_on: impl Fn(&Self) -> bool) -> Result<(), Error> {
-        for round in 0.. {
-            self.forget_graphs()?;
-            if !goes_on(self) {
-                break;
-            }
-            pause(round);
-        }
-        Ok(())
+/// Gives back all that no graph uses: pages to the driver, and a fixed parent's bytes to it.
+/// Returns how much is left.
+fn release_free_memory<D: Driver>(pool: &mut Locked<D>) -> Result<u64, Error> {
+    let mut free = Vec::new();
+    pool.state.memory.budget_mut().set_frozen(false);
+    if pool.state.memory.supply() == Supply::Nothing {
+        free_map::fill(pool, &Recipient::OUTSIDER, Reach::Idle)?;
+        free.extend((0..pool.state.map.span_count()).map(|position| pool.state.map.span(position)));
+    } else {
+        trim(pool, 0, Aim::AtMost)?;
     }
-
-    /// Gives back all that no graph uses: pages to the driver, and a fixed parent's bytes to it.
-    fn release_free_memory(&mut self) -> Result<(), Error> {
-        let mut free = Vec::new();
-        if self.shared.config.backing == Backing::Region {
-            self.survey(&Taker::OUTSIDER, Reach::Finished)?;
-            free.extend(self.state.survey.spans.iter().map(|span| span.start..span.end));
-            self.state.reserved_bytes -= free.iter().map(|run| run.end - run.start).sum::<u64>();
-        } else {
-            self.shared.set_frozen(false);
-            self.trim(0, Aim::AtMost)?;
-        }
-        let kept_bytes = self.state.reserved_bytes + self.state.lent_bytes;
-        if let Origin::Parent(loan) = &mut self.state.origin {
-            loan.keep(kept_bytes, free);
-        }
-        Ok(())
+    let (budget, free_bytes) =
+        (pool.state.memory.budget(), free.iter().map(|run| run.end - run.start).sum::<u64>());
+    let kept_bytes = budget.reserved_bytes() + budget.lent_bytes() - free_bytes;
+    if let Origin::Parent(share) = &mut pool.state.origin {
+        share.keep(kept_bytes, free);
     }
-
-    fn release_all(&mut self, outcome: &mut Outcome) -> bool {
-        for position in (0..self.state.space.pages().len()).rev() {
-            let page = self.state.space.pages()[position];
-            let is_gone = |pool: &Self| pool.state.space.inside(&page.range()).is_empty();
-            outcome.attempt(|| if is_gone(self) { Ok(()) } else { self.release_page(page) });
-        }
-        for position in (0..self.state.resources.len()).rev() {
-            outcome.attempt(|| self.release_resource(position));
-        }
-        let (addresses, is_empty) =
-            (self.state.space.addresses.clone(), self.state.space.pages().is_empty());
-        if is_empty && !addresses.is_empty() {
-            let (scope, start, bytes) =
-                (self.scope, addresses.start, addresses.end - addresses.start);
-            // SAFETY: the range is the pool's own, and nothing is mapped in it.
-            outcome.attempt(|| unsafe { scope.free_addresses(start, bytes) }.map_err(Error::from));
-        }
-        self.state.reserved_bytes == 0
-    }
+    Ok(kept_bytes)
 }

@@ -1,176 +1,177 @@
-//! Taking surveyed memory from its lanes, making it safe for the taker, and handing it over.
+//! Memory changing hands: from a lane or the quarantine to the unowned list, and from there to a heap.
 //!
-//! All of it goes by way of the idle memory, with its fence. So a step that fails loses nothing.
+//! This is where reuse across streams is made safe. Each piece is checked again, whatever the map says.
 
 use std::ops::Range;
 
-use super::core::ALIGN;
-use super::lanes::Role;
-use super::shared::Locked;
-use super::survey::{Piece, Source, Taker};
-use super::tracks::{Fence, Progress};
-use crate::Error;
-use crate::arena::{Heap, Joins, Nodes};
-use crate::driver::Driver;
+use super::free_map::Recipient;
+use super::lane_table::LaneTable;
+use super::lanes::{edit, fence_behind};
+use super::reclaim::{fences_of, release};
+use super::{Locked, Role, Shared, State};
+use crate::arena::{Joins, Shortage};
+use crate::backing::Memory;
+use crate::block::BlockId;
+use crate::driver::{Driver, Scope};
+use crate::error::Error;
+use crate::lane::{Class, LaneId};
+use crate::policy::{Piece, Source};
+use crate::stream::{Fence, Progress, Streams};
 
-fn overlap(range: &Range<u64>, start: u64, end: u64) -> Range<u64> {
-    range.start.max(start)..range.end.min(end)
+fn overlap(one: &Range<u64>, other: &Range<u64>) -> Range<u64> {
+    one.start.max(other.start)..one.end.min(other.end)
 }
 
-impl<D: Driver> Locked<'_, D> {
-    /// Tops a claimed heap up with the nodes that a change of its ranges needs.
-    pub(super) fn supply(&self, heap: &mut Heap) -> bool {
-        let slots = &self.shared.slots;
-        // SAFETY: this thread holds the pool's lock.
-        slots.supply(heap, Heap::RANGE_SPARES) || (unsafe { slots.extend() } && self.supply(heap))
+/// Takes memory for one recipient, and remembers where it came from.
+pub(super) struct Transfer<'a> {
+    recipient: Recipient<'a>,
+    may_wait: bool,
+    /// Whether memory has come from a heap of an open lane, and whether from another lane's.
+    has_stolen: bool,
+    has_stolen_elsewhere: bool,
+}
+
+impl<'a> Transfer<'a> {
+    pub(super) fn new(recipient: Recipient<'a>, may_wait: bool) -> Self {
+        Self { recipient, may_wait, has_stolen: false, has_stolen_elsewhere: false }
     }
 
-    /// Makes the surveyed memory in `range` idle and safe for the taker's stream. With `keep_own`,
-    /// what the taker's heap has stays there. Says whether all of it could be had.
-    pub(super) fn secure(
-        &mut self,
-        range: &Range<u64>,
-        taker: &Taker,
-        keep_own: bool,
+    pub(super) fn has_stolen(&self) -> bool {
+        self.has_stolen
+    }
+
+    pub(super) fn has_stolen_elsewhere(&self) -> bool {
+        self.has_stolen_elsewhere
+    }
+
+    /// Puts the recipient's stream behind a fence, if need be and if it may wait. Says whether it is now behind.
+    pub(super) fn pass<D: Driver>(
+        &self,
+        (scope, streams): (&Scope<D>, &Streams<D>),
+        fence: Fence,
     ) -> Result<bool, Error> {
-        for position in self.state.survey.positions(range) {
-            let piece = self.state.survey.pieces[position];
-            let part = overlap(range, piece.start, piece.end);
-            if !self.state.idle.has_room() {
-                return Err(self.out_of_blocks());
-            }
-            let is_taken = match piece.source {
-                _ if part.is_empty() || (keep_own && piece.own_slot(taker).is_some()) => true,
-                Source::Idle => true,
-                Source::Free { lane, class, slot } => {
-                    self.take_free(lane, class.into(), slot, part, taker)?
-                }
-                Source::Pending { slot } => self.take_pending(slot, piece, taker)?,
-            };
-            if !is_taken {
-                self.raced = true;
-                return Ok(false);
-            }
-        }
-        for position in 0..self.state.idle.within(range).len() {
-            if !self.pass(
-                self.state.idle.within(range)[position].fence,
-                taker,
-                self.state.survey.allows_waits(),
-            )? {
-                self.raced = true;
-                return Ok(false);
-            }
-        }
-        Ok(true)
-    }
-
-    /// Puts the taker's stream behind a fence, if it is not already and it may wait.
-    pub(super) fn pass(&self, fence: Fence, taker: &Taker, may_wait: bool) -> Result<bool, Error> {
-        let waiter = taker.stream.filter(|_| may_wait);
-        let wait = |event| match waiter {
-            // SAFETY: the taker's lane keeps its stream, and the track its event.
-            Some(stream) => unsafe { self.scope.wait_event(stream, event) }.map_err(Error::from),
-            None => Ok(()),
-        };
-        Ok(fence.track == taker.track
-            || match self.shared.tracks.follow(self.scope, fence, wait)? {
+        let waiter = self.recipient.queue.filter(|_| self.may_wait);
+        let wait = |event: &_| waiter.map_or(Ok(()), |stream| Ok(scope.wait_event(stream, event)?));
+        Ok(Some(fence.stream) == self.recipient.stream
+            || match streams.follow(scope, fence, wait)? {
                 Progress::Finished => true,
                 Progress::Queued => waiter.is_some(),
                 Progress::Unfenceable => false,
             })
     }
 
-    fn take_free(
+    /// Makes the mapped memory in `range` unowned, and safe for the recipient's stream. With
+    /// `keeps_own`, what its heap has stays there. Says whether all of it could be had.
+    pub(super) fn secure<D: Driver>(
         &mut self,
-        lane: u32,
-        class: usize,
-        slot: u32,
-        part: Range<u64>,
-        taker: &Taker,
+        pool: &mut Locked<D>,
+        range: &Range<u64>,
+        keeps_own: bool,
     ) -> Result<bool, Error> {
-        let core = self.core(lane);
-        let is_taken = core.visit(|heaps| {
-            let (heap, node) = (&mut heaps.by_class[class], core.slots.node(slot));
-            if !node.is_free() || part.start < node.start() || node.end() < part.end {
-                return Ok(false);
-            }
-            self.supply(heap);
-            heap.remove(&core.slots, slot, part.clone()).map_err(|_| self.out_of_blocks())?;
-            core.publish(heaps);
-            Ok::<_, Error>(true)
-        })?;
-        if is_taken {
-            // Made only now, so that it is later than the last use of the bytes.
-            let fence = self.fence_behind(lane);
-            self.state.make_idle(part, fence);
-            self.note_loss(lane, taker);
-        }
-        Ok(is_taken)
-    }
-
-    /// Has the taker's stream wait for a pending block's users, and makes all of the block idle.
-    fn take_pending(&mut self, slot: u32, piece: Piece, taker: &Taker) -> Result<bool, Error> {
-        let Some(position) = self.state.pending.position(&self.shared.slots.array(), slot) else {
-            return Ok(false);
-        };
-        for fence in self.fences_of(self.state.pending.at(position)) {
-            if !self.pass(fence, taker, self.state.survey.allows_waits())? {
+        for position in pool.state.map.positions(range) {
+            let Piece { range: whole, source } = pool.state.map.pieces()[position].clone();
+            let part = overlap(range, &whole);
+            pool.state.memory.check_runs()?;
+            let is_taken = match (source, self.recipient.lane.zip(self.recipient.class)) {
+                _ if part.is_empty() => true,
+                (Source::Own(block), Some(heap)) if !keeps_own => {
+                    self.steal_free(pool, heap, block, part)?
+                }
+                (Source::Unowned | Source::Own(_), _) => true,
+                (Source::Heap { lane, class, block, .. }, _) => {
+                    self.steal_free(pool, (lane, class), block, part)?
+                }
+                (Source::Quarantine(block), _) => self.steal_quarantined(pool, block)?,
+            };
+            if !is_taken {
                 return Ok(false);
             }
         }
-        let (lane, range) = (self.stop_waiting(position).lane, piece.start..piece.end);
-        let core = self.core(lane);
-        core.visit(|heaps| {
-            let removed = heaps.by_class[core.class_of(piece.end - piece.start)].remove(
-                &core.slots,
-                slot,
-                range.clone(),
-            );
-            debug_assert_eq!(removed, Ok(()));
-            core.publish(heaps);
-        });
-        self.state.make_idle(range, self.shared.tracks.fence(taker.track));
-        self.note_loss(lane, taker);
+        for run in pool.state.memory.unowned().within(range) {
+            if !self.pass(pool.device(), run.fence)? {
+                return Ok(false);
+            }
+        }
         Ok(true)
     }
 
-    fn note_loss(&mut self, lane: u32, taker: &Taker) {
-        if taker.class.is_some() && self.role(lane) == Role::Open {
-            self.state.lanes[lane as usize].trading.was_taken_from = true;
-            self.has_taken |= lane != taker.lane;
-            self.has_traded = true;
+    fn steal_free<D: Driver>(
+        &mut self,
+        pool: &mut Locked<D>,
+        (lane, class): (LaneId, Class),
+        block: BlockId,
+        part: Range<u64>,
+    ) -> Result<bool, Error> {
+        let (shared, State { lanes, memory, .. }) = (pool.shared, &mut *pool.state);
+        match edit(shared.core(lane), lanes, |heaps| {
+            heaps.heap_mut(class).remove_free(block, part.clone())
+        }) {
+            Err(Shortage::Bytes) => return Ok(false),
+            Err(Shortage::Nodes) => return Err(shared.blocks.exhausted()),
+            // The fence is made only now, so that it is later than the last use of the bytes.
+            Ok(()) => memory.disown(part, fence_behind(shared, lanes.stream(lane))),
         }
+        self.note_steal(lanes, lane);
+        Ok(true)
     }
 
-    /// Gives a heap the idle memory in `range`, which is safe for its stream. Returns the free
-    /// block that holds the last of it.
-    pub(super) fn grant(
+    /// Has the recipient's stream wait for a block's users, and makes all of the block unowned.
+    fn steal_quarantined<D: Driver>(
         &mut self,
-        range: &Range<u64>,
-        lane: u32,
-        class: usize,
-    ) -> Result<Option<u32>, Error> {
-        let (core, mut block) = (self.core(lane), None);
-        while let Some(run) = self.state.idle.within(range).first() {
-            let part = overlap(range, run.start, run.end);
-            debug_assert!(part.start.is_multiple_of(ALIGN) && part.end.is_multiple_of(ALIGN));
-            let joins = Joins {
-                before: self.state.space.joins(part.start),
-                after: self.state.space.joins(part.end),
-            };
-            if !self.state.idle.has_room() && part.start > run.start && part.end < run.end {
-                return Err(self.out_of_blocks());
+        pool: &mut Locked<D>,
+        block: BlockId,
+    ) -> Result<bool, Error> {
+        let (shared, device) = (pool.shared, pool.device());
+        let State { lanes, memory, quarantine, .. } = &mut *pool.state;
+        let Some((position, stream)) =
+            quarantine.find(&shared.blocks, block).zip(self.recipient.stream)
+        else {
+            return Ok(false);
+        };
+        let entry = quarantine.at(position);
+        for fence in fences_of(shared, entry) {
+            if !self.pass(device, fence)? {
+                return Ok(false);
             }
-            let added = core.visit(|heaps| {
-                self.supply(&mut heaps.by_class[class]);
-                heaps.by_class[class]
-                    .add(&core.slots, part.clone(), joins)
-                    .inspect(|_| core.publish(heaps))
-            });
-            block = Some(added.map_err(|_| self.out_of_blocks())?);
-            self.state.idle.remove(&part);
         }
-        Ok(block)
+        let (core, block) = (shared.core(entry.lane), release(shared, quarantine, position));
+        let range = edit(core, lanes, |heaps| heaps.remove(core.records(), block));
+        memory.disown(range, shared.streams.fence(stream));
+        self.note_steal(lanes, entry.lane);
+        Ok(true)
     }
+
+    fn note_steal(&mut self, lanes: &mut LaneTable, victim: LaneId) {
+        if self.recipient.class.is_some() && lanes.role(victim) == Some(Role::Open) {
+            lanes.history(victim).note_loss();
+            self.has_stolen = true;
+            self.has_stolen_elsewhere |= Some(victim) != self.recipient.lane;
+        }
+    }
+}
+
+/// Gives a heap the unowned memory in `range`, which is safe for its stream. Returns the free block
+/// that holds the last of it.
+pub(super) fn grant<D: Driver>(
+    shared: &Shared<D>,
+    (lanes, memory): (&mut LaneTable, &mut Memory),
+    range: &Range<u64>,
+    (lane, class): (LaneId, Class),
+) -> Result<Option<BlockId>, Error> {
+    let mut block = None;
+    while let Some(run) = memory.unowned().within(range).first() {
+        let part = overlap(range, &(run.start..run.end));
+        if part.start > run.start && part.end < run.end {
+            memory.check_runs()?;
+        }
+        let joins = Joins {
+            before: memory.pages().joins(part.start),
+            after: memory.pages().joins(part.end),
+        };
+        let added =
+            edit(shared.core(lane), lanes, |heaps| heaps.heap_mut(class).add(part.clone(), joins));
+        block = Some(added.map_err(|_| shared.blocks.exhausted())?);
+        memory.assign(&part);
+    }
+    Ok(block)
 }

@@ -5,7 +5,7 @@ use std::thread;
 use super::capture::{self, Point};
 use super::clock::{Clock, QueueId};
 use super::machine::State;
-use super::report::{INVALID_HANDLE, Outcome, Rule, failed, invalid, refused};
+use super::report::{INVALID_HANDLE, Outcome, Rule, failed, refused};
 use super::work::Command;
 use crate::driver::{Backing, DriverError, RawEvent, RawStream};
 
@@ -191,7 +191,8 @@ impl State {
             Mark::Captured(point) if self.captures.contains_key(&point.capture) => {
                 self.join_capture(id, &point)
             }
-            Mark::Captured(_) => Err(invalid("the event is of a capture that has ended")),
+            // No mistake either: a wait tells the same as a query.
+            Mark::Captured(_) => Err(failed(DriverError::INVALID_VALUE)),
         }
     }
 }

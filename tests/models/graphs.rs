@@ -67,6 +67,7 @@ pub fn run(bytes: &[u8]) {
             }
         }
         assert_eq!(sim.violations(), []);
+        world.lanes.iter().for_each(|lanes| lanes[0].pool().audit());
     }
     sim.heal();
     std::mem::ManuallyDrop::into_inner(world).finish();

@@ -43,7 +43,7 @@ fn inline_free_against_allocate() {
     });
 }
 
-/// The miss may find the free inside its heaps, and must then serve from another lane.
+/// The miss may find the free inside its heaps, and must then wait for it.
 fn inline_free_against_miss(device: &Device, backing: Backing) {
     let pool = builder(device, 3).backing(backing).build().unwrap();
     let mut lane = pool.lane(&device.stream(1)).unwrap();

@@ -113,6 +113,7 @@ pub fn run(bytes: &[u8]) {
     };
     while !program.input.is_spent() {
         program.step(is_movable);
+        program.pool.audit();
     }
     program.finish();
     assert_eq!(sim.live(), Live::default());

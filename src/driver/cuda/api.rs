@@ -7,8 +7,8 @@ use std::ffi::c_void;
 
 use libloading::Library;
 
-use crate::Error;
 use crate::driver::{DriverError, DriverResult};
+use crate::error::Error;
 
 /// The oldest driver that will do, as `cuDriverGetVersion` spells it: CUDA 12.0.
 pub(crate) const OLDEST_VERSION: u32 = 12_000;

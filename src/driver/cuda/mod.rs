@@ -11,7 +11,7 @@ use cudarc::driver::CudaContext;
 
 use self::api::{Api, IpcBytes, PageProperties, call};
 use super::{Driver, DriverError, DriverResult, ForkWatch, Scope};
-use crate::Error;
+use crate::error::Error;
 
 /// Opens the primary context of a GPU. With no driver, an old one or no such device, this returns
 /// an error where `CudaContext::new` would panic.

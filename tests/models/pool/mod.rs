@@ -158,6 +158,7 @@ fn run_with(bytes: &[u8], faults: Faults, is_verbose: bool) -> Sim {
             "a needless wait for the device"
         );
         assert_eq!(world.sim.violations(), []);
+        world.members.iter().for_each(|member| member.pool.audit());
     }
     world.finish();
     ManuallyDrop::into_inner(world).sim

@@ -1,0 +1,290 @@
+//! The pool's handle for one stream.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use cudarc::driver::{DeviceRepr, ValidAsZeroBits};
+
+use super::buffer::{check_host_visible, has_invalid_patterns};
+use super::retry::{persist, while_pending};
+use super::{Buffer, Growable, HostBuffer, Plain, Pool};
+use crate::GIB;
+use crate::arena::MAX_BYTES;
+use crate::backing::Checking;
+use crate::block::ALIGN;
+use crate::driver::{Cuda, Driver};
+use crate::error::Error;
+use crate::graph::GraphGroup;
+use crate::inspect::lane_stats;
+use crate::meter::{Label, Stats};
+use crate::pool::{self, Handlers, HeldBlock, Open, Order, Placement, Target};
+
+/// The largest alignment that can be asked for.
+const MAX_ALIGN: u64 = 1024 * GIB;
+
+/// Allocates for one stream, from a heap of its own.
+///
+/// A lane is `Send`. Threads or tasks that share a stream each open a lane on it. Its buffers may
+/// outlive it. Opening and dropping a lane take the pool's lock.
+///
+/// ```
+/// let pool = cupool::Pool::host().budget(cupool::MIB).build()?;
+/// let mut lane = pool.host_lane()?;
+/// let mut x = lane.alloc::<u32>(3)?;
+/// x.upload(lane.stream(), &[1, 2, 3])?;
+/// assert_eq!(x.to_vec(lane.stream())?, [1, 2, 3]);
+/// # Ok::<(), cupool::Error>(())
+/// ```
+pub struct Lane<D: Driver = Cuda> {
+    open: Open<D>,
+    label: u64,
+    group: Option<GraphGroup>,
+    /// What its entry in the pool had counted before it.
+    start: Box<Stats>,
+    handlers: Arc<Handlers>,
+}
+
+/// How hard an allocation tries.
+#[derive(Clone, Copy)]
+enum Effort {
+    NoLock,
+    Wait(Duration),
+}
+
+const NO_WAIT: Effort = Effort::Wait(Duration::ZERO);
+
+/// The size of `count` elements, if any pool could hold them.
+pub(super) fn bytes_of(count: usize, element_bytes: usize) -> Result<u64, Error> {
+    let bytes =
+        (count as u64).checked_mul(element_bytes as u64).filter(|&bytes| bytes <= MAX_BYTES);
+    bytes.ok_or(Error::TooLarge { count, element_bytes })
+}
+
+impl<D: Driver> Lane<D> {
+    pub(super) fn open(pool: &Pool<D>, stream: &Arc<D::Stream>) -> Result<Self, Error> {
+        let open = pool.handle.locked(|pool| pool::open_lane(pool, stream))?;
+        let start = Box::new(lane_stats(open.lane().core()));
+        Ok(Self { open, label: 0, group: None, start, handlers: pool.handlers.clone() })
+    }
+
+    #[inline(always)]
+    pub(super) fn lane(&self) -> pool::Lane<'_, D> {
+        self.open.lane()
+    }
+
+    /// Its stream.
+    #[inline]
+    pub fn stream(&self) -> &Arc<D::Stream> {
+        self.lane().stream()
+    }
+
+    /// Its pool.
+    pub fn pool(&self) -> Pool<D> {
+        Pool { handlers: self.handlers.clone(), handle: self.open.owner().clone() }
+    }
+
+    /// Allocates `len` elements with whatever values the memory held, aligned to 256 bytes.
+    ///
+    /// From a warm heap this takes no lock, calls no driver and does bounded work. A miss takes the
+    /// pool's lock and may ask the driver for memory. It does not wait for the GPU, except
+    /// to give a plain, pinned or managed segment back, and for memory that no event can free.
+    ///
+    /// # Errors
+    /// [`Error::OutOfMemory`] says what stood in the way, and whether the memory is only pending.
+    #[inline(always)]
+    pub fn alloc<T: Plain>(&mut self, len: usize) -> Result<Buffer<T, D>, Error> {
+        // SAFETY: any bits are a valid `T`.
+        unsafe { self.alloc_uninit(len) }
+    }
+
+    /// As [`alloc`](Self::alloc), for any type.
+    ///
+    /// # Safety
+    /// No element may be copied to the host before it has been given a valid value.
+    #[inline(always)]
+    pub unsafe fn alloc_uninit<T: DeviceRepr>(
+        &mut self,
+        len: usize,
+    ) -> Result<Buffer<T, D>, Error> {
+        self.allocate(len, 1, NO_WAIT)
+    }
+
+    /// As [`alloc`](Self::alloc), and queues a fill with zeros on the lane's stream.
+    ///
+    /// # Errors
+    /// During a capture, also for a type such as `bool` that has invalid bit patterns: the buffer
+    /// could be read before any replay has filled it.
+    pub fn alloc_zeros<T: DeviceRepr + ValidAsZeroBits>(
+        &mut self,
+        len: usize,
+    ) -> Result<Buffer<T, D>, Error> {
+        let mut buffer = self.allocate(len, 1, NO_WAIT)?;
+        if has_invalid_patterns::<T>()
+            && buffer.extent().is_capturing(&mut Target::new(&**self.stream()))?
+        {
+            return Err(Error::Invalid(
+                "a capture cannot zero a type with invalid bit patterns, such as `bool`: allocate it before the capture, or use `u8`",
+            ));
+        }
+        buffer.zero(self.stream()).map(|()| buffer)
+    }
+
+    /// As [`alloc`](Self::alloc), at a multiple of `align` bytes, a power of two up to 1 TiB.
+    pub fn alloc_aligned<T: Plain>(
+        &mut self,
+        len: usize,
+        align: u64,
+    ) -> Result<Buffer<T, D>, Error> {
+        if !align.is_power_of_two() || align > MAX_ALIGN {
+            return Err(Error::Invalid("an alignment must be a power of two, of at most 1 TiB"));
+        }
+        self.allocate(len, align, NO_WAIT)
+    }
+
+    /// As [`alloc`](Self::alloc), from the lane's own heap or not at all. It is lock-free.
+    ///
+    /// # Errors
+    /// [`Error::WouldBlock`] where `alloc` would miss.
+    #[inline(always)]
+    pub fn try_alloc<T: Plain>(&mut self, len: usize) -> Result<Buffer<T, D>, Error> {
+        self.allocate(len, 1, Effort::NoLock)
+    }
+
+    /// As [`alloc`](Self::alloc), and blocks for up to `limit` while the memory is only pending.
+    pub fn alloc_wait<T: Plain>(
+        &mut self,
+        len: usize,
+        limit: Duration,
+    ) -> Result<Buffer<T, D>, Error> {
+        self.allocate(len, 1, Effort::Wait(limit))
+    }
+
+    /// As [`alloc`](Self::alloc), for a pinned, managed or host pool: the host can use the buffer.
+    pub fn alloc_host<T: Plain>(&mut self, len: usize) -> Result<HostBuffer<T, D>, Error> {
+        check_host_visible(self.open.owner())?;
+        self.alloc(len)?.into_host().map_err(|(_, error)| error)
+    }
+
+    /// Allocates a buffer that another process can open. It is a driver allocation of its own, in
+    /// multiples of 2 MiB, and counts against the budget. Reclaiming it waits for the device.
+    pub fn alloc_exportable<T: Plain>(&mut self, len: usize) -> Result<Buffer<T, D>, Error> {
+        let block =
+            self.allocate_slowly(len, size_of::<T>(), ALIGN, Placement::Exportable, NO_WAIT)?;
+        Ok(Buffer::new(block, len))
+    }
+
+    /// Allocates `len` elements that can grow in place to `max_len`. The buffer has pages of its
+    /// own, and only as many as its length needs.
+    pub fn alloc_growable<T: Plain>(
+        &mut self,
+        len: usize,
+        max_len: usize,
+    ) -> Result<Growable<T, D>, Error> {
+        if len > max_len {
+            return Err(Error::Invalid("a growable buffer's length is past its maximum"));
+        }
+        let placement = Placement::Growable { max_bytes: bytes_of(max_len, size_of::<T>())? };
+        let block = self.allocate_slowly(len, size_of::<T>(), ALIGN, placement, NO_WAIT)?;
+        Ok(Growable::new(Buffer::new(block, len), max_len))
+    }
+
+    #[inline(always)]
+    fn allocate<T>(
+        &mut self,
+        len: usize,
+        align: u64,
+        effort: Effort,
+    ) -> Result<Buffer<T, D>, Error> {
+        let align = align.max(align_of::<T>() as u64).max(ALIGN);
+        if let Some(bytes) = (len as u64).checked_mul(size_of::<T>() as u64)
+            && align == ALIGN
+            && let Some(block) = self.open.take(bytes, self.label)
+        {
+            return Ok(Buffer::new(block, len));
+        }
+        self.allocate_slowly(len, size_of::<T>(), align, Placement::Heap, effort)
+            .map(|block| Buffer::new(block, len))
+    }
+
+    /// Whether the lane's own heap may serve a request that has left the warm path.
+    fn may_use_heap(&self) -> bool {
+        let (lane, shared) = (self.lane(), self.open.owner());
+        if !lane.takes_slow_path() {
+            return true;
+        }
+        let may = shared.config.checking == Checking::Off
+            && !lane.is_paused()
+            && shared.driver.is_eager(lane.stream());
+        if may && self.group.is_none() && !shared.needs_slow_path() {
+            lane.set_slow_path(false);
+        }
+        may
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn allocate_slowly(
+        &mut self,
+        count: usize,
+        element_bytes: usize,
+        align: u64,
+        placement: Placement,
+        effort: Effort,
+    ) -> Result<HeldBlock<D>, Error> {
+        let bytes = bytes_of(count, element_bytes)?;
+        if bytes == 0 && !matches!(placement, Placement::Growable { .. }) {
+            return Ok(self.open.take_empty(align));
+        }
+        if placement == Placement::Heap
+            && self.may_use_heap()
+            && let Some(block) = self.open.take_slowly(bytes, align, self.label)
+        {
+            return Ok(block);
+        }
+        let Effort::Wait(limit) = effort else { return Err(Error::WouldBlock) };
+        let order = Order { bytes, align, placement, label: self.label, group: self.group };
+        persist(self.lane().core(), bytes, limit, |pool| pool::serve(pool, &self.open, &order))
+    }
+
+    /// Sets aside `bytes` of the pool, in use or free, that no other lane can take from this one.
+    /// It replaces any earlier reservation, and ends with the lane. Growable and exportable buffers
+    /// do not draw on it.
+    pub fn reserve(&mut self, bytes: u64) -> Result<(), Error> {
+        while_pending(self.open.owner(), Duration::ZERO, |pool| {
+            pool::reserve(pool, &self.open, bytes)
+        })
+    }
+
+    /// Labels the buffers that it allocates from now on.
+    pub fn set_label(&mut self, label: Label) {
+        self.label = label.0;
+    }
+
+    /// As [`capture_in`](Self::capture_in), for captures that the caller begins and launches itself.
+    /// Has those that are captured from now on share their scratch memory with the rest of
+    /// `group`, or with no other graph. A group's graphs share best if captured on one stream.
+    ///
+    /// # Safety
+    /// The group must be this pool's, and its graphs must never run at the same time. A buffer
+    /// allocated during one's capture keeps its contents only until another of them is launched.
+    pub unsafe fn set_graph_group(&mut self, group: Option<GraphGroup>) {
+        self.group = group;
+        self.lane().set_slow_path(true);
+    }
+
+    /// Its figures since it was opened. What it allocates during a capture counts only in the pool's.
+    pub fn stats(&self) -> Stats {
+        self.lane().refresh();
+        lane_stats(self.lane().core()).since(*self.start)
+    }
+}
+
+impl<D: Driver> std::fmt::Debug for Lane<D> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let stream = self.lane().logged_handle();
+        f.debug_struct("Lane")
+            .field("pool", &self.open.owner().config.name)
+            .field("stream", &stream)
+            .finish()
+    }
+}

@@ -1,0 +1,19 @@
+//! The public types.
+
+mod buffer;
+mod builder;
+mod graph;
+mod lane;
+mod pool;
+mod region;
+mod retry;
+pub mod slab;
+
+pub use self::buffer::{
+    Buffer, Growable, HostBuffer, Imported, IpcHandle, KernelArg, Launch, Plain, RawBuffer, View,
+    ViewMut,
+};
+pub use self::builder::Builder;
+pub use self::graph::Graph;
+pub use self::lane::Lane;
+pub use self::pool::Pool;

@@ -1,0 +1,163 @@
+//! Equal blocks of one buffer, known by index, as a paged KV cache needs.
+
+mod ledger;
+mod loan;
+mod tokens;
+
+use std::fmt;
+
+use self::ledger::Owner;
+pub use self::loan::Loan;
+use self::loan::Loans;
+pub use self::tokens::{Batch, Block, SharedBlock};
+use super::buffer::Extent;
+use crate::driver::{Cuda, Driver};
+use crate::{Access, Buffer, Error, KernelArg, Lane, Launch, Plain, View, ViewMut};
+
+/// The most blocks in one slab. Each costs 28 bytes of host memory.
+pub const MAX_BLOCKS: u32 = 1 << 24;
+
+/// A buffer cut into equal blocks, which any thread takes and returns lock-free.
+///
+/// A block is held as a token ([`Block`], [`SharedBlock`], [`Batch`]) that knows its index and
+/// returns the block when dropped. Tokens borrow nothing, use no host memory, and may outlive the
+/// slab, whose memory they do not keep. A thread that collides with another spins before it tries
+/// again, from under a microsecond up to some tens.
+///
+/// Kernels reach blocks through tables that the pool never sees, so streams and graphs are tracked
+/// for the slab as a whole: pass it to each [`Launch`], or take its address for each use. A block
+/// can then be returned as soon as its work is queued. Streams that use the whole slab wait for
+/// each other; to let one work on some blocks beside the others, [`lend`](Self::lend) it a batch.
+///
+/// ```
+/// use cupool::{MIB, Pool, Slab};
+///
+/// let pool = Pool::host().budget(MIB).build()?;
+/// let slab = Slab::<f32, _>::new(&mut pool.host_lane()?, 4, 256)?;
+/// let prefix = slab.take().unwrap().share();
+/// let request = (prefix.clone(), slab.take_batch(3).unwrap());
+/// assert_eq!(request.1.indices().collect::<Vec<_>>(), [1, 2, 3]);
+/// assert!(slab.take().is_none());
+/// std::thread::spawn(move || drop(request)).join().unwrap();
+/// assert!(slab.take_batch(3).is_some());
+/// # Ok::<(), cupool::Error>(())
+/// ```
+pub struct Slab<T, D: Driver = Cuda> {
+    buffer: Buffer<T, D>,
+    block_len: usize,
+    owner: Owner,
+    loans: Loans,
+}
+
+fn check_shape(blocks: usize, block_len: usize) -> Result<u32, Error> {
+    match u32::try_from(blocks) {
+        Ok(blocks @ 1..=MAX_BLOCKS) if block_len > 0 => Ok(blocks),
+        _ => Err(Error::Invalid("a slab has from 1 to 16,777,216 blocks, of at least one element")),
+    }
+}
+
+impl<T: Plain, D: Driver> Slab<T, D> {
+    /// Allocates `blocks` blocks of `block_len` elements, with whatever values the memory held.
+    /// The lane's stream is the slab's own.
+    pub fn new(lane: &mut Lane<D>, blocks: u32, block_len: usize) -> Result<Self, Error> {
+        check_shape(blocks as usize, block_len)?;
+        Self::from_buffer(lane.alloc(block_len.saturating_mul(blocks as usize))?, block_len)
+    }
+}
+
+impl<T, D: Driver> Slab<T, D> {
+    /// Cuts a buffer, such as a zeroed or an aligned one, into blocks of `block_len` elements.
+    ///
+    /// # Errors
+    /// Unless it holds a whole number of blocks, from 1 to [`MAX_BLOCKS`].
+    pub fn from_buffer(buffer: Buffer<T, D>, block_len: usize) -> Result<Self, Error> {
+        let blocks = check_shape(buffer.len().checked_div(block_len).unwrap_or(0), block_len)?;
+        if buffer.bytes() == 0 || blocks as usize * block_len != buffer.len() {
+            return Err(Error::Invalid(
+                "a slab's buffer must hold a whole number of blocks, which are not empty",
+            ));
+        }
+        Ok(Self { buffer, block_len, owner: Owner::new(blocks), loans: Loans::new(blocks) })
+    }
+
+    /// The number of blocks, free or not.
+    pub fn blocks(&self) -> u32 {
+        (self.buffer.len() / self.block_len) as u32
+    }
+
+    /// The number of elements in a block.
+    pub fn block_len(&self) -> usize {
+        self.block_len
+    }
+
+    /// Takes a free block, if there is one.
+    ///
+    /// This is lock-free and calls no driver, unless no block is free and some are
+    /// [pending](Self::has_pending). Then it first tries to [`reclaim`](Self::reclaim) them.
+    #[inline]
+    pub fn take(&self) -> Option<Block> {
+        self.owner.take(1, || self.replenish()).map(Block)
+    }
+
+    /// As [`take`](Self::take), for exactly `count` blocks or none, in time linear in `count`.
+    #[inline]
+    pub fn take_batch(&self, count: u32) -> Option<Batch> {
+        if count == 0 {
+            return Some(Batch::new());
+        }
+        if count > self.blocks() {
+            return None;
+        }
+        Some(Batch(Some(self.owner.take(count, || self.replenish())?)))
+    }
+
+    #[cold]
+    fn replenish(&self) {
+        // A failure leaves the blocks pending, and `reclaim` reports it to a caller who asks.
+        _ = self.reclaim();
+    }
+
+    /// A shared borrow does not keep other writers out, so the pool forgets none of the streams.
+    fn extent(&self) -> Extent<'_, T, D> {
+        self.buffer.extent().shared()
+    }
+
+    /// The address of block 0, for reading on `stream`. See [`Buffer::address`].
+    #[inline]
+    pub fn address(&self, stream: &D::Stream) -> Result<u64, Error> {
+        self.extent().address_for(stream, Some(Access::Read))
+    }
+
+    /// The address of block 0, for writing on `stream`. See [`Buffer::address_mut`].
+    #[inline]
+    pub fn address_mut(&self, stream: &D::Stream) -> Result<u64, Error> {
+        self.extent().address_for(stream, Some(Access::Write))
+    }
+
+    /// A view of all the blocks, for copies and for kernels that only read.
+    pub fn as_view(&self) -> View<'_, T, D> {
+        View(self.extent())
+    }
+
+    /// A mutable view of all the blocks. After a write through it, later uses no longer wait for
+    /// the other streams that have used the slab.
+    pub fn as_view_mut(&mut self) -> ViewMut<'_, T, D> {
+        self.buffer.as_view_mut()
+    }
+}
+
+/// The kernel may write the blocks that the caller holds.
+impl<'a, T> KernelArg<'a> for &'a Slab<T> {
+    fn push_to(self, launch: &mut Launch<'a>) {
+        ViewMut::new(self.extent()).push_to(launch);
+    }
+}
+
+impl<T, D: Driver> fmt::Debug for Slab<T, D> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Slab")
+            .field("blocks", &self.blocks())
+            .field("buffer", &self.buffer)
+            .finish()
+    }
+}

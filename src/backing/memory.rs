@@ -1,0 +1,534 @@
+//! All the memory that a pool has from its backing. After an error, nothing has been lost.
+
+use std::ops::Range;
+
+use super::mapper::{self, Mapper};
+use super::unowned::Unowned;
+use super::{Budget, Page, PageTable, Supply, Traits, segments};
+use crate::block::BlockId;
+use crate::driver::{Driver, OwnStream, RawPage, Scope, StreamRef};
+use crate::error::{Error, reserved_vec};
+use crate::stream::{Fence, StreamId, StreamSet, Streams, Tick};
+
+/// What does not change about a pool's memory.
+#[derive(Clone, Copy)]
+pub(crate) struct Setup {
+    pub(crate) traits: Traits,
+    /// What its memory is. In a child that lives in its parent's, this differs from `traits`.
+    pub(crate) kind: Traits,
+    /// The largest page that growth makes.
+    pub(crate) page_bytes: u64,
+    /// The capacities of the settings `pages` and `blocks`.
+    pub(crate) pages: u32,
+    pub(crate) blocks: u32,
+    /// The ordinals of the devices that its pages are open to without being named, as bits.
+    pub(crate) guests: u64,
+}
+
+/// Something that the pool has from the driver, outside its heaps.
+#[derive(Clone, Copy)]
+struct Resource {
+    /// The dedicated block that it is for. With none, it is waiting to be released.
+    block: Option<BlockId>,
+    kind: Kind,
+    address: u64,
+    bytes: u64,
+}
+
+#[derive(Clone, Copy)]
+enum Kind {
+    Segment(Traits),
+    /// A page that is not mapped.
+    Page(RawPage),
+    /// A growable block's addresses, with the pages that the table lists in them.
+    Addresses,
+}
+
+impl Resource {
+    fn range(&self) -> Range<u64> {
+        self.address..self.address + self.bytes
+    }
+
+    fn unmapped(page: Page) -> Self {
+        Self { block: None, kind: Kind::Page(page.handle), address: 0, bytes: page.bytes }
+    }
+}
+
+pub(crate) struct Memory {
+    setup: Setup,
+    budget: Budget,
+    pages: PageTable,
+    unowned: Unowned,
+    resources: Vec<Resource>,
+    mapper: Mapper,
+    own_stream: Option<OwnStream>,
+}
+
+impl Memory {
+    pub(crate) fn new(setup: Setup, budget: Budget, peers: u64) -> Result<Self, Error> {
+        let pages = setup.pages as usize;
+        Ok(Self {
+            setup,
+            budget,
+            pages: PageTable::new(pages)?,
+            unowned: Unowned::new(setup.blocks as usize + pages)?,
+            resources: reserved_vec(pages)?,
+            mapper: Mapper::new(pages, setup.page_bytes, peers, setup.guests)?,
+            own_stream: None,
+        })
+    }
+
+    pub(crate) fn budget(&self) -> &Budget {
+        &self.budget
+    }
+
+    pub(crate) fn budget_mut(&mut self) -> &mut Budget {
+        &mut self.budget
+    }
+
+    pub(crate) fn pages(&self) -> &PageTable {
+        &self.pages
+    }
+
+    pub(crate) fn unowned(&self) -> &Unowned {
+        &self.unowned
+    }
+
+    /// How it can get more memory now.
+    pub(crate) fn supply(&self) -> Supply {
+        if self.budget.is_frozen() { Supply::Nothing } else { self.setup.traits.supply }
+    }
+
+    /// The size of new pages.
+    pub(crate) fn page_bytes(&self) -> u64 {
+        self.mapper.page_bytes()
+    }
+
+    pub(crate) fn set_page_bytes(&mut self, bytes: u64) {
+        self.mapper.set_page_bytes(bytes);
+    }
+
+    /// The ordinals of the devices that have been named as peers, as bits.
+    pub(crate) fn peers(&self) -> u64 {
+        self.mapper.peers()
+    }
+
+    pub(crate) fn entries_used(&self) -> usize {
+        self.pages.all().len() + self.resources.len()
+    }
+
+    /// The stream for the pool's own fills and frees. Calls that ignore their stream get any.
+    pub(crate) fn own_stream(&self) -> StreamRef<'_> {
+        self.own_stream.as_ref().map_or(StreamRef::LEGACY, OwnStream::borrow)
+    }
+
+    /// Readies the backing for a pool of up to `usable_bytes`. With `fills`, the pool will write to
+    /// its memory itself.
+    pub(crate) fn start(
+        &mut self,
+        scope: &Scope<impl Driver>,
+        (usable_bytes, threshold_bytes): (u64, u64),
+        is_fixed: bool,
+        fills: bool,
+    ) -> Result<(), Error> {
+        let (traits, unit_bytes) = (self.setup.traits, self.budget.unit_bytes());
+        if fills || traits.needs_stream() {
+            self.own_stream = Some(scope.create_stream()?);
+        }
+        if traits.is_stream_ordered {
+            scope.driver().raise_release_threshold(threshold_bytes)?;
+        }
+        if traits.supply == Supply::Pages {
+            let least_bytes = (usable_bytes + self.setup.page_bytes).next_multiple_of(unit_bytes);
+            let addresses =
+                mapper::reserve_for_pool(scope.driver(), least_bytes, unit_bytes, !is_fixed)?;
+            self.pages.set_addresses(addresses, 32 * least_bytes);
+        }
+        Ok(())
+    }
+
+    /// Fails unless the list of unowned memory has room for one more step of a miss.
+    pub(crate) fn check_runs(&self) -> Result<(), Error> {
+        let capacity = self.setup.blocks;
+        if self.unowned.has_room() {
+            Ok(())
+        } else {
+            Err(Error::Capacity { setting: "blocks", capacity })
+        }
+    }
+
+    /// A check that there are entries for so many more pages or resources.
+    fn entry_check(&self) -> impl Fn(usize) -> Result<(), Error> + use<> {
+        let (used, capacity, runs) = (self.entries_used(), self.setup.pages, self.check_runs());
+        move |count| match used + count > capacity as usize {
+            true => Err(Error::Capacity { setting: "pages", capacity }),
+            false => runs,
+        }
+    }
+
+    /// Takes in memory that its owner has given up, with the fence behind its last use.
+    pub(crate) fn disown(&mut self, range: Range<u64>, fence: Fence) {
+        self.unowned.insert(range, fence, |address| self.pages.joins(address));
+    }
+
+    /// Notes that whatever was unowned in `range` has an owner now.
+    pub(crate) fn assign(&mut self, range: &Range<u64>) {
+        self.unowned.remove(range);
+    }
+
+    /// Asks about the fences of unowned memory, but for those of `except`, and clears those that have passed.
+    pub(crate) fn poll<D: Driver>(
+        &mut self,
+        scope: &Scope<D>,
+        streams: &Streams<D>,
+        except: Option<StreamId>,
+    ) -> Result<(), Error> {
+        let fences = self.unowned.runs().iter().map(|run| run.fence);
+        let open =
+            fences.filter(|&fence| Some(fence.stream) != except && !streams.has_passed(fence));
+        let (set, tick) = open.fold((StreamSet::EMPTY, Tick::START), |(set, tick), fence| {
+            (set | fence.stream, tick.max(fence.tick))
+        });
+        streams.poll(scope, set, tick)?;
+        self.unowned
+            .clear_fences(|fence| streams.has_passed(fence), |address| self.pages.joins(address));
+        Ok(())
+    }
+
+    /// Maps `moving`, which are unowned pages, and then `fresh_bytes` of new ones, from `start` on.
+    /// `stream` is behind all work on the former. Returns the new run, which is unowned, or `None` if
+    /// the driver is out of memory. The budget then knows how much it has.
+    pub(crate) fn map<D: Driver>(
+        &mut self,
+        (scope, streams): (&Scope<D>, &Streams<D>),
+        start: u64,
+        (moving, fresh_bytes): (&[Page], u64),
+        stream: Option<StreamId>,
+    ) -> Result<Option<Range<u64>>, Error> {
+        assert!(moving.iter().all(|page| self.unowned.covers(&page.range(), |_| true)));
+        if !self.pages.is_vacant(start..start + fresh_bytes.max(1)) {
+            // An earlier attempt at this address has failed to undo its mappings.
+            mapper::unmap_moved(scope, streams, &mut self.pages)?;
+        }
+        let driver = scope.driver();
+        self.mapper.begin(moving);
+        let created =
+            self.mapper.create(driver, fresh_bytes, self.budget.unit_bytes(), self.entry_check());
+        let Err(error) =
+            created.and_then(|()| Ok(self.mapper.map(driver, &mut self.pages, start)?))
+        else {
+            if fresh_bytes > 0 {
+                self.budget.grow(fresh_bytes);
+            }
+            return Ok(Some(self.commit((scope, streams), start, moving.len(), stream)));
+        };
+        let created_bytes = self.mapper.run()[moving.len()..].iter().map(Page::bytes).sum::<u64>();
+        for page in self.mapper.discard_new(driver, moving.len()) {
+            self.budget.keep_unusable(page.bytes);
+            self.resources.push(Resource::unmapped(page));
+        }
+        if !error.is_driver_out_of_memory() {
+            return Err(error);
+        }
+        self.budget.set_obtainable(created_bytes.min(fresh_bytes.saturating_sub(1)));
+        Ok(None)
+    }
+
+    /// Books the run that the mapper has mapped, of which the first `moving` pages have moved.
+    fn commit<D: Driver>(
+        &mut self,
+        (scope, streams): (&Scope<D>, &Streams<D>),
+        start: u64,
+        moving: usize,
+        stream: Option<StreamId>,
+    ) -> Range<u64> {
+        let (fence, mut is_busy) = (stream.map_or(Fence::PASSED, |it| streams.fence(it)), false);
+        for page in &self.mapper.run()[..moving] {
+            let is_done = self.unowned.covers(&page.range(), |fence| streams.has_passed(fence));
+            is_busy |= !is_done;
+            self.unowned.remove(&page.range());
+            self.pages.mark_moved(page.start, if is_done { Fence::PASSED } else { fence });
+            self.budget.count_move(page.bytes);
+        }
+        let range = self.mapper.commit(&mut self.pages, start);
+        self.disown(range.clone(), if is_busy { fence } else { Fence::PASSED });
+        // A failure here is met again, and reported, by the next `release_due`.
+        _ = mapper::unmap_moved(scope, streams, &mut self.pages);
+        range
+    }
+
+    /// Adds an unowned segment of `bytes`, or of `least_bytes` if the driver has no more. Returns
+    /// `None` if it has not even that. Stream-ordered memory is allocated in the order of `stream`.
+    pub(crate) fn add_segment<D: Driver>(
+        &mut self,
+        (scope, streams): (&Scope<D>, &Streams<D>),
+        (bytes, least_bytes): (u64, u64),
+        stream: Option<(StreamRef, StreamId)>,
+    ) -> Result<Option<Range<u64>>, Error> {
+        let (traits, in_order) =
+            (self.setup.traits, stream.filter(|_| self.setup.traits.is_stream_ordered));
+        let address = match self.allocate(scope, traits, bytes, in_order.map(|it| it.0))? {
+            None if bytes > least_bytes => {
+                return self.add_segment((scope, streams), (least_bytes, least_bytes), stream);
+            }
+            None => {
+                self.budget.set_obtainable(0);
+                return Ok(None);
+            }
+            Some(address) => address,
+        };
+        if in_order.is_none()
+            && let Err(error) = segments::settle(scope, traits, (address, bytes), self.own_stream())
+        {
+            self.budget.keep_unusable(bytes);
+            self.resources.push(Resource {
+                block: None,
+                kind: Kind::Segment(traits),
+                address,
+                bytes,
+            });
+            return Err(error.into());
+        }
+        self.adopt(
+            address..address + bytes,
+            in_order.map_or(Fence::PASSED, |it| streams.fence(it.1)),
+        );
+        Ok(Some(address..address + bytes))
+    }
+
+    fn allocate(
+        &self,
+        scope: &Scope<impl Driver>,
+        traits: Traits,
+        bytes: u64,
+        stream: Option<StreamRef>,
+    ) -> Result<Option<u64>, Error> {
+        self.entry_check()(1)?;
+        match segments::allocate(scope, traits, bytes, stream.unwrap_or(self.own_stream())) {
+            Err(error) if Error::from(error).is_driver_out_of_memory() => Ok(None),
+            address => Ok(Some(address?)),
+        }
+    }
+
+    /// Takes in a segment or a region, as unowned memory.
+    pub(crate) fn adopt(&mut self, range: Range<u64>, fence: Fence) {
+        self.pages.insert(&[Page::at(range.clone())]);
+        self.budget.grow(range.end - range.start);
+        self.disown(range, fence);
+    }
+
+    /// Gives a block a segment of `asked_bytes`, which counts as `bytes`, and returns its address.
+    pub(crate) fn allocate_dedicated(
+        &mut self,
+        scope: &Scope<impl Driver>,
+        block: BlockId,
+        traits: Traits,
+        (asked_bytes, bytes): (u64, u64),
+    ) -> Result<Option<u64>, Error> {
+        let Some(address) = self.allocate(scope, traits, asked_bytes, None)? else {
+            self.budget.set_obtainable(0);
+            return Ok(None);
+        };
+        self.budget.grow(bytes);
+        self.resources.push(Resource {
+            block: Some(block),
+            kind: Kind::Segment(traits),
+            address,
+            bytes,
+        });
+        Ok(Some(address))
+    }
+
+    /// Gives a block addresses in which it can grow to `max_bytes`, and returns the first.
+    pub(crate) fn reserve_growable(
+        &mut self,
+        scope: &Scope<impl Driver>,
+        block: BlockId,
+        max_bytes: u64,
+    ) -> Result<u64, Error> {
+        self.entry_check()(1)?;
+        // The last page that moves in may reach past the maximum.
+        let bytes = (max_bytes.min(self.budget.limit_bytes()) + self.setup.page_bytes)
+            .next_multiple_of(self.budget.unit_bytes());
+        let address = mapper::reserve(scope.driver(), bytes, "max_len")?;
+        self.resources.push(Resource { block: Some(block), kind: Kind::Addresses, address, bytes });
+        Ok(address)
+    }
+
+    /// Each dedicated block, with its segment unless it is growable.
+    pub(crate) fn dedicated(&self) -> impl Iterator<Item = (BlockId, Option<Range<u64>>)> {
+        let segment = |it: &Resource| matches!(it.kind, Kind::Segment(_)).then(|| it.range());
+        self.resources.iter().filter_map(move |it| Some((it.block?, segment(it))))
+    }
+
+    /// The bytes that count as reserved, and are not in the table of pages.
+    #[cfg(feature = "sim")]
+    pub(crate) fn unlisted_bytes(&self) -> u64 {
+        let counted = self.resources.iter().filter(|it| !matches!(it.kind, Kind::Addresses));
+        counted.map(|resource| resource.bytes).sum()
+    }
+
+    /// Moves the pages of a freed growable block to a new site, as unowned memory. `stream` is
+    /// behind all work on them. Says whether there were addresses for that.
+    pub(crate) fn move_growable<D: Driver>(
+        &mut self,
+        (scope, streams): (&Scope<D>, &Streams<D>),
+        range: Range<u64>,
+        stream: Option<StreamId>,
+    ) -> Result<bool, Error> {
+        let bytes = range.end - range.start + self.setup.page_bytes;
+        let Some(site) = self.pages.new_site(bytes, self.budget.unit_bytes()) else {
+            return Ok(false);
+        };
+        self.mapper.begin(self.pages.inside(&range));
+        self.entry_check()(self.mapper.run().len())?;
+        self.mapper.map(scope.driver(), &mut self.pages, site)?;
+        self.disown(range, stream.map_or(Fence::PASSED, |it| streams.fence(it)));
+        self.commit((scope, streams), site, self.mapper.run().len(), stream);
+        Ok(true)
+    }
+
+    /// Lets `release_due` have the memory of a dedicated block that has left the quarantine.
+    pub(crate) fn abandon(&mut self, block: BlockId) {
+        self.resources.iter_mut().for_each(|it| it.block = it.block.filter(|&own| own != block));
+    }
+
+    /// Gives the driver all that is waiting to go back to it.
+    pub(crate) fn release_due<D: Driver>(
+        &mut self,
+        scope: &Scope<D>,
+        streams: &Streams<D>,
+    ) -> Result<(), Error> {
+        mapper::unmap_moved(scope, streams, &mut self.pages)?;
+        // The addresses of a growable block whose pages have moved stay until its old mappings have gone.
+        while let Some(position) = self.resources.iter().position(|it| {
+            it.block.is_none() && !self.pages.inside(&it.range()).iter().any(Page::has_moved)
+        }) {
+            // SAFETY: no block has it, and a block gives it up only once its work has finished.
+            unsafe { self.release_resource(scope, position)? };
+        }
+        Ok(())
+    }
+
+    /// Releases the pages in `range` that are larger than `kept_bytes`, unowned, and finished with.
+    pub(crate) fn release<D: Driver>(
+        &mut self,
+        (scope, streams): (&Scope<D>, &Streams<D>),
+        mut range: Range<u64>,
+        kept_bytes: u64,
+    ) -> Result<(), Error> {
+        // A page that has moved is freed only once its old address is unmapped too.
+        mapper::unmap_moved(scope, streams, &mut self.pages)?;
+        while let Some(&page) = self.pages.inside(&range).last() {
+            range.end = page.start;
+            if page.bytes > kept_bytes
+                && self.unowned.covers(&page.range(), |it| streams.has_passed(it))
+            {
+                // SAFETY: that has just been checked.
+                unsafe { self.release_page(scope, page)? };
+            }
+        }
+        Ok(())
+    }
+
+    /// Releases everything, and passes each step to `attempt`. Says whether nothing is left.
+    ///
+    /// # Safety
+    /// No buffer, queued work or graph uses any of it.
+    pub(crate) unsafe fn release_all(
+        &mut self,
+        scope: &Scope<impl Driver>,
+        mut attempt: impl FnMut(&mut dyn FnMut() -> Result<(), Error>),
+    ) -> bool {
+        // SAFETY: the caller's promise, and addresses are freed only once nothing is mapped in them.
+        unsafe {
+            for position in (0..self.pages.all().len()).rev() {
+                let page = self.pages.all()[position];
+                attempt(&mut || match self.pages.is_vacant(page.range()) {
+                    true => Ok(()),
+                    false => self.release_page(scope, page),
+                });
+            }
+            for position in (0..self.resources.len()).rev() {
+                attempt(&mut || self.release_resource(scope, position));
+            }
+            let Range { start, end } = self.pages.addresses();
+            if self.pages.all().is_empty() && start < end {
+                attempt(&mut || Ok(scope.driver().free_addresses(start, end - start)?));
+            }
+        }
+        self.budget.reserved_bytes() == 0
+    }
+
+    pub(crate) fn take_own_stream(&mut self) -> Option<OwnStream> {
+        self.own_stream.take()
+    }
+
+    /// After an error the page is as it was, or is among the resources.
+    ///
+    /// # Safety
+    /// No buffer and no queued work uses the page.
+    unsafe fn release_page(&mut self, scope: &Scope<impl Driver>, page: Page) -> Result<(), Error> {
+        let traits = self.setup.traits;
+        // SAFETY: the caller's promise, and the table lists only what is the pool's.
+        unsafe {
+            match traits.supply {
+                Supply::Pages => scope.driver().unmap(page.start, page.bytes)?,
+                Supply::Segments => segments::free(scope, traits, page.start, self.own_stream())?,
+                Supply::Nothing => {}
+            }
+            self.unowned.remove(&page.range());
+            self.pages.remove(page.start);
+            if page.has_moved() {
+                return Ok(());
+            }
+            if traits.supply == Supply::Pages {
+                let released = scope.driver().release_page(page.handle);
+                released.inspect_err(|_| self.resources.push(Resource::unmapped(page)))?;
+            }
+        }
+        self.budget.shrink(page.bytes);
+        Ok(())
+    }
+
+    /// # Safety
+    /// No buffer and no queued work uses the resource.
+    unsafe fn release_resource(
+        &mut self,
+        scope: &Scope<impl Driver>,
+        position: usize,
+    ) -> Result<(), Error> {
+        let resource @ Resource { address, bytes, .. } = self.resources[position];
+        // SAFETY: the caller's promise, and the resource is the pool's.
+        unsafe {
+            match resource.kind {
+                Kind::Segment(traits) => segments::free(scope, traits, address, self.own_stream())?,
+                Kind::Page(handle) => scope.driver().release_page(handle)?,
+                Kind::Addresses => {
+                    while let Some(&page) = self.pages.inside(&resource.range()).last() {
+                        self.release_page(scope, page)?;
+                    }
+                    scope.driver().free_addresses(address, bytes)?;
+                }
+            }
+        }
+        if !matches!(self.resources.swap_remove(position).kind, Kind::Addresses) {
+            self.budget.shrink(bytes);
+        }
+        Ok(())
+    }
+
+    /// Lets a peer reach all that is mapped, and all that will be.
+    pub(crate) fn enable_peer<D: Driver>(
+        &mut self,
+        scope: &Scope<D>,
+        peer: &D,
+    ) -> Result<(), Error> {
+        let device = scope.driver().enable_peer(self.setup.kind.backing, peer)?;
+        if device >= 64 {
+            return Err(Error::Invalid("peer access is limited to the first 64 devices"));
+        }
+        let mapped = if self.setup.traits.supply == Supply::Pages { self.pages.all() } else { &[] };
+        Ok(self.mapper.add_peer(scope.driver(), mapped, device)?)
+    }
+}

@@ -1,0 +1,22 @@
+//! Getting bytes from the driver and giving them back: the budget, the pages and segments, and the
+//! memory that no lane owns.
+//!
+//! Only `kinds.rs` tells one [`Backing`](crate::driver::Backing) from another. The rest of the library
+//! goes by the [`Traits`] that it gives.
+
+mod budget;
+mod guards;
+mod kinds;
+mod mapper;
+mod memory;
+mod pages;
+mod segments;
+mod unowned;
+
+pub(crate) use self::budget::{Budget, Changes};
+pub use self::guards::Checking;
+pub(crate) use self::guards::{Guards, Layout};
+pub(crate) use self::kinds::{Supply, Traits, choose};
+pub(crate) use self::memory::{Memory, Setup};
+pub(crate) use self::pages::{Page, PageTable};
+pub(crate) use self::unowned::Run;

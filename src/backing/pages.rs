@@ -1,0 +1,164 @@
+//! The pool's pages, and the addresses between them. Nothing here calls the driver.
+
+use std::ops::Range;
+
+use crate::driver::RawPage;
+use crate::error::{Error, reserved_vec};
+use crate::stream::Fence;
+
+/// One mapping of a physical page, or one segment.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Page {
+    pub(super) start: u64,
+    pub(super) bytes: u64,
+    pub(super) handle: RawPage,
+    /// Set if the page has moved on. This address stays mapped, and taken, until the fence passes.
+    pub(super) moved: Option<Fence>,
+}
+
+impl Page {
+    /// A page with no handle, as a segment is.
+    pub(crate) fn at(range: Range<u64>) -> Self {
+        Self { start: range.start, bytes: range.end - range.start, handle: RawPage(0), moved: None }
+    }
+
+    pub(crate) fn range(&self) -> Range<u64> {
+        self.start..self.start + self.bytes
+    }
+
+    pub(crate) fn bytes(&self) -> u64 {
+        self.bytes
+    }
+
+    pub(crate) fn has_moved(&self) -> bool {
+        self.moved.is_some()
+    }
+}
+
+pub(crate) struct PageTable {
+    /// In address order.
+    pages: Vec<Page>,
+    /// The reserved addresses. Empty for a backing of segments.
+    addresses: Range<u64>,
+    /// New pages go below this. It rises only when they must, so that addresses are reused.
+    horizon: u64,
+    moved_count: usize,
+}
+
+impl PageTable {
+    pub(crate) fn new(capacity: usize) -> Result<Self, Error> {
+        Ok(Self { pages: reserved_vec(capacity)?, addresses: 0..0, horizon: 0, moved_count: 0 })
+    }
+
+    pub(crate) fn set_addresses(&mut self, addresses: Range<u64>, preferred_bytes: u64) {
+        self.horizon = addresses.end.min(addresses.start + preferred_bytes);
+        self.addresses = addresses;
+    }
+
+    pub(crate) fn addresses(&self) -> Range<u64> {
+        self.addresses.clone()
+    }
+
+    /// The size of the range in which pages are placed.
+    pub(crate) fn open_bytes(&self) -> u64 {
+        self.horizon - self.addresses.start
+    }
+
+    pub(crate) fn all(&self) -> &[Page] {
+        &self.pages
+    }
+
+    fn position(&self, address: u64) -> usize {
+        self.pages.partition_point(|page| page.start < address)
+    }
+
+    /// The pages that lie wholly inside `range`.
+    pub(crate) fn inside(&self, range: &Range<u64>) -> &[Page] {
+        let end = self.pages.partition_point(|page| page.range().end <= range.end);
+        self.pages.get(self.position(range.start)..end).unwrap_or_default()
+    }
+
+    /// Whether one block may span this address. No block spans two segments.
+    pub(crate) fn joins(&self, address: u64) -> bool {
+        !self.addresses.is_empty()
+            || self.pages.get(self.position(address)).is_none_or(|page| page.start != address)
+    }
+
+    /// Adds pages that follow one another.
+    pub(crate) fn insert(&mut self, pages: &[Page]) {
+        let (Some(first), Some(last)) = (pages.first(), pages.last()) else { return };
+        while self.addresses.contains(&last.start) && self.horizon < last.range().end {
+            self.horizon = self.doubled(self.horizon);
+        }
+        let position = self.position(first.start);
+        self.pages.extend_from_slice(pages);
+        self.pages[position..].rotate_right(pages.len());
+        self.moved_count += pages.iter().filter(|page| page.has_moved()).count();
+    }
+
+    pub(super) fn remove(&mut self, start: u64) {
+        self.moved_count -= usize::from(self.pages.remove(self.position(start)).has_moved());
+    }
+
+    pub(super) fn mark_moved(&mut self, start: u64, fence: Fence) {
+        let position = self.position(start);
+        self.pages[position].moved = Some(fence);
+        self.moved_count += 1;
+    }
+
+    /// Offers the old mapping of each moved page to `unmap`, and forgets those for which it says true.
+    pub(super) fn remove_moved(&mut self, mut unmap: impl FnMut(&Page, Fence) -> bool) {
+        if self.moved_count > 0 {
+            let before = self.pages.len();
+            self.pages.retain(|page| page.moved.is_none_or(|fence| !unmap(page, fence)));
+            self.moved_count -= before - self.pages.len();
+        }
+    }
+
+    /// Whether nothing is mapped in `range`.
+    pub(super) fn is_vacant(&self, range: Range<u64>) -> bool {
+        self.pages[..self.position(range.end)]
+            .last()
+            .is_none_or(|page| page.range().end <= range.start)
+    }
+
+    /// How many bytes can be mapped from `address` on.
+    pub(crate) fn vacant_bytes(&self, address: u64) -> u64 {
+        let position = self.position(address);
+        let is_inside_page = position > 0 && self.pages[position - 1].range().end > address;
+        if is_inside_page || !self.addresses.contains(&address) {
+            return 0;
+        }
+        let next = self.pages.get(position).map_or(u64::MAX, |page| page.start);
+        next.min(self.horizon).saturating_sub(address)
+    }
+
+    fn doubled(&self, horizon: u64) -> u64 {
+        self.addresses.end.min(2 * horizon - self.addresses.start)
+    }
+
+    /// Where to start a new run of `bytes`, at a multiple of `align`. The middle of the largest
+    /// vacancy leaves it room to grow, and the run before it too.
+    pub(crate) fn new_site(&self, bytes: u64, align: u64) -> Option<u64> {
+        let mut horizon = self.horizon;
+        loop {
+            let taken = self.inside(&self.addresses).iter().map(Page::range);
+            let (mut start, mut largest) = (self.addresses.start, 0..0);
+            for range in taken.chain(std::iter::once(horizon..horizon)) {
+                if range.start.saturating_sub(start) > largest.end - largest.start {
+                    largest = start..range.start;
+                }
+                start = range.end;
+            }
+            let lowest = largest.start.checked_next_multiple_of(align)?;
+            if let Some(slack) = largest.end.checked_sub(lowest.checked_add(bytes)?) {
+                let is_first = largest.start == self.addresses.start;
+                return Some(if is_first { lowest } else { lowest + slack / 2 / align * align });
+            }
+            if horizon == self.addresses.end {
+                return None;
+            }
+            horizon = self.doubled(horizon);
+        }
+    }
+}

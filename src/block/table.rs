@@ -1,0 +1,283 @@
+//! The pool's block records, which its lanes draw from one lock-free list.
+
+use std::ops::Range;
+use std::ptr::NonNull;
+use std::sync::Arc;
+
+use static_assertions::const_assert;
+
+use super::Uses;
+use crate::arena::{Link, Links, List, NIL, Node, Nodes};
+use crate::error::{Error, NO_HOST_MEMORY};
+use crate::sync::{AtomicBool, Ordering, Table, Word};
+
+/// How many records are brought into use at a time.
+const BATCH: u32 = if cfg!(loom) { 4 } else { 512 };
+
+/// An index counts in steps of eight bytes, since x86 can scale by that within an address.
+const STEP_BYTES: usize = 8;
+const STEPS_PER_RECORD: u32 = (size_of::<Record>() / STEP_BYTES) as u32;
+
+/// Names a block's record.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct BlockId(pub(super) u32);
+
+impl BlockId {
+    /// The record that every empty buffer names. It is on no list and in no heap.
+    pub(crate) const EMPTY: Self = Self(0);
+}
+
+/// Sole ownership of a block that is not free. It passes from the heap to a buffer, through lists
+/// and the quarantine, and back. It cannot be copied, so no block is handed out or freed twice.
+#[must_use = "the block is lost unless it is freed"]
+pub(crate) struct OwnedBlock(pub(super) BlockId);
+
+impl OwnedBlock {
+    /// # Safety
+    /// The block was owned by a value that has been given up without freeing it.
+    #[inline(always)]
+    pub(crate) unsafe fn from_id(id: BlockId) -> Self {
+        Self(id)
+    }
+
+    #[inline(always)]
+    pub(crate) fn id(&self) -> BlockId {
+        self.0
+    }
+}
+
+/// All that the warm path needs of a block, in one cache line.
+#[derive(Default)]
+#[repr(C, align(64))]
+pub(crate) struct Record {
+    /// Belongs to whoever has claimed the block's heap. While the block is owned its range does not
+    /// change, and anybody may read that.
+    node: Node,
+    /// Chains the record on the pool's free list, or the block on a list of its lane.
+    link: Link,
+    is_tracked: AtomicBool,
+    has_eager_use: AtomicBool,
+    requested_bytes: Word,
+    label: Word,
+}
+
+const_assert!(cfg!(loom) || size_of::<Record>() == 64);
+
+// SAFETY: only `node` is not `Sync`, and its rule is stated on the field.
+unsafe impl Sync for Record {}
+
+impl Record {
+    #[inline(always)]
+    pub(crate) fn range(&self) -> Range<u64> {
+        self.node.start()..self.node.end()
+    }
+
+    #[inline(always)]
+    pub(crate) fn bytes(&self) -> u64 {
+        self.node.bytes()
+    }
+
+    /// Describes the buffer that the block is about to become.
+    #[inline(always)]
+    pub(crate) fn begin(&self, requested_bytes: u64, label: u64) {
+        self.requested_bytes.set(requested_bytes);
+        self.label.set(label);
+        // Relaxed: see `has_eager_use`.
+        self.has_eager_use.store(false, Ordering::Relaxed);
+    }
+
+    #[inline(always)]
+    pub(crate) fn requested_bytes(&self) -> u64 {
+        self.requested_bytes.get()
+    }
+
+    pub(crate) fn set_requested_bytes(&self, bytes: u64) {
+        self.requested_bytes.set(bytes);
+    }
+
+    pub(crate) fn label(&self) -> u64 {
+        self.label.get()
+    }
+
+    pub(crate) fn set_label(&self, label: u64) {
+        self.label.set(label);
+    }
+
+    /// Whether the block's [`Uses`] count. If not, only its lane's stream has used it.
+    #[inline(always)]
+    pub(crate) fn is_tracked(&self) -> bool {
+        // Acquire: pairs with `set_tracked`, so a second reader sees the uses that the first began.
+        self.is_tracked.load(Ordering::Acquire)
+    }
+
+    #[inline]
+    pub(crate) fn set_tracked(&self, is_tracked: bool) {
+        // Release: pairs with `is_tracked`.
+        self.is_tracked.store(is_tracked, Ordering::Release);
+    }
+
+    /// Whether the block has been used outside a capture, and so may hold a value to keep.
+    pub(crate) fn has_eager_use(&self) -> bool {
+        // Relaxed: the buffer's borrows order this, and after its drop the lane's claim or list does.
+        self.has_eager_use.load(Ordering::Relaxed)
+    }
+
+    #[inline(always)]
+    pub(crate) fn note_eager_use(&self) {
+        // Relaxed: see `has_eager_use`.
+        self.has_eager_use.store(true, Ordering::Relaxed);
+    }
+}
+
+/// The records, by the bare indices that heaps and lists link them with. A copy lives no longer
+/// than the borrow of the table that it came from.
+#[derive(Clone, Copy)]
+pub(super) struct Indexed(NonNull<Record>);
+
+// SAFETY: it only lends records, which are `Sync`.
+unsafe impl Send for Indexed {}
+// SAFETY: as for `Send`.
+unsafe impl Sync for Indexed {}
+
+impl Indexed {
+    #[inline(always)]
+    fn get(&self, index: u32) -> &Record {
+        debug_assert_ne!(index, NIL);
+        // SAFETY: heaps and lists hold only indices from `Blocks`, which writes each record first.
+        unsafe { self.0.byte_add(index as usize * STEP_BYTES).as_ref() }
+    }
+}
+
+impl Nodes for Indexed {
+    #[inline(always)]
+    fn node(&self, index: u32) -> &Node {
+        &self.get(index).node
+    }
+}
+
+impl Links for Indexed {
+    #[inline(always)]
+    fn link(&self, index: u32) -> &Link {
+        &self.get(index).link
+    }
+}
+
+/// A hold on the table that finds a record with one load.
+#[derive(Clone)]
+pub(crate) struct Records {
+    indexed: Indexed,
+    blocks: Arc<Blocks>,
+}
+
+impl Records {
+    pub(crate) fn new(blocks: &Arc<Blocks>) -> Self {
+        Self { indexed: blocks.indexed(), blocks: blocks.clone() }
+    }
+
+    #[inline(always)]
+    pub(super) fn indexed(&self) -> &Indexed {
+        &self.indexed
+    }
+
+    #[inline(always)]
+    pub(crate) fn get(&self, id: BlockId) -> &Record {
+        self.indexed.get(id.0)
+    }
+
+    #[inline]
+    pub(crate) fn table(&self) -> &Blocks {
+        &self.blocks
+    }
+}
+
+pub(crate) struct Blocks {
+    records: Table<Record>,
+    uses: Table<Uses>,
+    free: List,
+    capacity: u32,
+    /// How many records are off the free list, for statistics.
+    taken: Word,
+}
+
+impl Blocks {
+    pub(crate) fn new(capacity: u32) -> Result<Self, Error> {
+        let tables = Table::new(capacity + 1).zip(Table::new(capacity + 1));
+        let (records, uses) = tables.ok_or(NO_HOST_MEMORY)?;
+        let blocks = Self { records, uses, free: List::new(), capacity, taken: Word::default() };
+        blocks.append(1);
+        // Being tracked keeps an empty buffer off the warm path.
+        blocks.record(BlockId::EMPTY).set_tracked(true);
+        Ok(blocks)
+    }
+
+    fn indexed(&self) -> Indexed {
+        Indexed(self.records.first())
+    }
+
+    #[inline]
+    pub(crate) fn record(&self, id: BlockId) -> &Record {
+        &self.records.entries()[(id.0 / STEPS_PER_RECORD) as usize]
+    }
+
+    #[inline]
+    pub(crate) fn uses(&self, id: BlockId) -> &Uses {
+        &self.uses.entries()[(id.0 / STEPS_PER_RECORD) as usize]
+    }
+
+    /// Every record that has ever been in use.
+    pub(crate) fn ids(&self) -> impl Iterator<Item = BlockId> + use<> {
+        (0..self.uses.entries().len() as u32).map(|number| BlockId(number * STEPS_PER_RECORD))
+    }
+
+    pub(crate) fn taken(&self) -> u64 {
+        self.taken.get()
+    }
+
+    /// The error for when no record is left.
+    pub(crate) fn exhausted(&self) -> Error {
+        Error::Capacity { setting: "blocks", capacity: self.capacity }
+    }
+
+    fn append(&self, count: u32) -> Range<u32> {
+        self.records.append(count, |_| Record::default());
+        self.uses.append(count, |_| Uses::default())
+    }
+
+    /// Takes a free record. With `may_block` it brings more into use if need be, and otherwise it is lock-free.
+    pub(super) fn take_index(&self, may_block: bool) -> Option<u32> {
+        loop {
+            if let Some(index) = self.free.pop(&self.indexed()) {
+                self.taken.add(1);
+                return Some(index);
+            }
+            let numbers = if may_block { self.append(BATCH) } else { 0..0 };
+            let mut fresh = numbers.map(|number| number * STEPS_PER_RECORD);
+            let first = fresh.next()?;
+            let last = fresh.fold(first, |previous, index| {
+                self.indexed().link(previous).set(index);
+                index
+            });
+            self.free.push_chain(&self.indexed(), first, last);
+        }
+    }
+
+    pub(super) fn return_index(&self, index: u32) {
+        self.taken.subtract(1);
+        self.free.push(&self.indexed(), index);
+    }
+
+    /// A block that is in no heap, with no addresses yet.
+    pub(crate) fn take_dedicated(&self) -> Result<OwnedBlock, Error> {
+        let block = OwnedBlock(BlockId(self.take_index(true).ok_or(self.exhausted())?));
+        self.set_dedicated_range(&block, 0..0);
+        Ok(block)
+    }
+
+    pub(crate) fn set_dedicated_range(&self, block: &OwnedBlock, range: Range<u64>) {
+        self.record(block.0).node.set_range(range.start, range.end - range.start);
+    }
+
+    pub(crate) fn return_dedicated(&self, block: OwnedBlock) {
+        self.return_index(block.0.0);
+    }
+}

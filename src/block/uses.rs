@@ -1,0 +1,332 @@
+//! Which streams and graphs have used a block, and so what a new use must come after.
+//!
+//! cudarc asks for an address before it queues the work, and says nothing afterwards. So a use only
+//! notes its stream. The next use that conflicts with it, or the block's reuse, fences that stream.
+//! By then the buffer's borrow has ended, and the work is queued.
+
+use std::ops::BitOr;
+
+use crate::stream::{SharedSet, StreamId, StreamSet, User};
+use crate::sync::{AtomicU64, Bits, Ordering, Word, fence};
+
+/// How a stream, or the host, is about to use a buffer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Access {
+    /// It only reads, and so comes after earlier writes.
+    Read,
+    /// It may write, and so comes after all earlier uses.
+    Write,
+}
+
+/// A use, as the pool needs to know it.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Intent {
+    /// `None` asks for no ordering: only the block's reuse waits.
+    pub(crate) access: Option<Access>,
+    /// Whether the borrow covers the block. If not, another part may be written at the same time.
+    pub(crate) is_whole: bool,
+    /// Whether the caller can synchronise a stream that the pool does not know.
+    pub(crate) can_synchronize: bool,
+}
+
+/// Names a graph. A pool counts them from one, and never uses a number twice.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct GraphId(pub(crate) u64);
+
+#[derive(Clone, Copy)]
+pub(crate) struct Flags(u64);
+
+impl Flags {
+    /// It has been used on a stream other than its lane's.
+    pub(crate) const OTHER_STREAM: Self = Self(1);
+    /// It lies where a graph writes temporaries. A foreign capture clears this by writing the block.
+    pub(crate) const ON_SCRATCH: Self = Self(1 << 1);
+    /// A foreign graph writes it.
+    pub(crate) const FOREIGN_WRITE: Self = Self(1 << 2);
+    /// It has been freed, and is in quarantine.
+    pub(crate) const QUARANTINED: Self = Self(1 << 3);
+    /// It is in no heap, since it has driver memory of its own.
+    pub(crate) const DEDICATED: Self = Self(1 << 4);
+    pub(crate) const EXPORTABLE: Self = Self(1 << 5);
+    /// An owned graph uses it, and one writes it. The record of launches says which.
+    pub(crate) const OWNED_USE: Self = Self(1 << 6);
+    pub(crate) const OWNED_WRITE: Self = Self(1 << 7);
+    /// Its buffer has been given up for a bare address.
+    const BARE: Self = Self(1 << 8);
+    /// A stream may use it unseen until it is freed, so no write lets its streams be forgotten.
+    const DECLARED: Self = Self(1 << 9);
+    /// A stream that the pool does not know has read it, and has written it, inside a capture.
+    const UNKNOWN_READ: Self = Self(1 << 10);
+    const UNKNOWN_WRITE: Self = Self(1 << 11);
+}
+
+impl BitOr for Flags {
+    type Output = Self;
+
+    fn bitor(self, other: Self) -> Self {
+        Self(self.0 | other.0)
+    }
+}
+
+/// The part of a block's record that the warm path never reads. It is empty for an untracked block.
+///
+/// The borrows of a buffer order its conflicting uses, and its lane's claim or list orders its free.
+#[derive(Default)]
+pub(crate) struct Uses {
+    /// The streams that may still be reading, and writing.
+    readers: SharedSet,
+    writers: SharedSet,
+    /// The readers, among the first 64 streams, that have waited for all the writers.
+    ordered: AtomicU64,
+    flags: Bits,
+    /// The streams that have read, and written, inside a capture. These and the next six fields are
+    /// written under the pool's lock.
+    captured_readers: SharedSet,
+    captured_writers: SharedSet,
+    /// The streams on which foreign graphs that use the block may be launched.
+    replayers: SharedSet,
+    /// The first graph that used it, or zero, and the last.
+    first_graph: Word,
+    last_graph: Word,
+    /// How many live graphs, other than the first, list it.
+    later_graphs: Word,
+    /// The owned capture that allocated it, and its place in that capture's order, or zero.
+    allocated_in: Word,
+    /// Its place in the quarantine's array.
+    position: Word,
+    /// The buffer's address, for a block that is bare or has guard zones.
+    address: Word,
+    /// The number of its lane, for a block that is bare or dedicated.
+    lane: Word,
+}
+
+impl Uses {
+    /// Whether it has any of these flags.
+    #[inline]
+    pub(crate) fn has(&self, flags: Flags) -> bool {
+        self.flags.get() & flags.0 != 0
+    }
+
+    #[inline]
+    pub(crate) fn insert(&self, flags: Flags) {
+        self.flags.insert(flags.0);
+    }
+
+    pub(crate) fn remove(&self, flags: Flags) {
+        self.flags.remove(flags.0);
+    }
+
+    /// Marks a freed block as being in quarantine.
+    #[inline]
+    pub(crate) fn note_quarantined(&self) {
+        // The buffer is gone, so nobody else changes the flags, and a plain store will do.
+        self.flags.set(self.flags.get() | Flags::QUARANTINED.0);
+    }
+
+    /// Every stream that may have work on the block, apart from graphs.
+    #[inline]
+    pub(crate) fn streams(&self) -> StreamSet {
+        self.readers.get() | self.writers.get()
+    }
+
+    pub(crate) fn add_writers(&self, streams: impl Into<StreamSet>) {
+        self.writers.insert(streams);
+        // Relaxed: no reader lists itself while a part of the buffer is borrowed for writing.
+        self.ordered.store(0, Ordering::Relaxed);
+    }
+
+    /// Starts the record of a block on which its lane's stream may have work queued. Two readers
+    /// may do this at once.
+    pub(crate) fn begin_on(&self, home: StreamId) {
+        self.writers.insert(home);
+    }
+
+    #[inline]
+    fn clear_streams(&self) {
+        self.readers.clear();
+        self.writers.clear();
+        // Relaxed: the caller has the whole block to itself.
+        self.ordered.store(0, Ordering::Relaxed);
+    }
+
+    #[inline]
+    pub(crate) fn clear(&self) {
+        self.clear_streams();
+        self.clear_graphs();
+        self.flags.set(0);
+        self.allocated_in.set(0);
+    }
+
+    /// Whether nothing but its streams keeps the block tracked.
+    pub(crate) fn has_only_streams(&self) -> bool {
+        !self.has_graphs() && !self.has(Flags(!Flags::OTHER_STREAM.0))
+    }
+
+    /// The streams that a use must come after, outside a capture or in a graph's launch.
+    #[inline]
+    pub(crate) fn conflicts(&self, access: Option<Access>, user: User) -> StreamSet {
+        // Acquire: pairs with the Release in `note`, so that thread's wait is already queued.
+        let is_ordered = |bit| self.ordered.load(Ordering::Acquire) & bit != 0;
+        match access {
+            None => StreamSet::EMPTY,
+            Some(Access::Write) => self.streams() | self.replayers.get(),
+            _ if self.has(Flags::FOREIGN_WRITE) => self.writers.get() | self.replayers.get(),
+            _ if user.known().and_then(StreamId::exact_bit).is_some_and(is_ordered) => {
+                StreamSet::EMPTY
+            }
+            _ => self.writers.get(),
+        }
+    }
+
+    pub(crate) fn conflicts_with_owned(&self, access: Access) -> bool {
+        self.has(if access == Access::Write { Flags::OWNED_USE } else { Flags::OWNED_WRITE })
+    }
+
+    /// Adds a use outside a capture, which has been ordered after its conflicts.
+    #[inline]
+    pub(crate) fn note(&self, intent: Intent, user: User) {
+        let Some(stream) = user.fenced_by() else { return };
+        if intent.access == Some(Access::Write) {
+            if intent.is_whole && !self.has(Flags::DECLARED) {
+                self.clear_streams();
+            }
+            return self.add_writers(stream);
+        }
+        self.readers.insert(stream);
+        if intent.access.is_none() {
+            self.insert(Flags::DECLARED);
+        } else if let Some(bit) = user.known().and_then(StreamId::exact_bit).filter(|_| intent.is_whole)
+            // Relaxed: this only spares the cache line a write.
+            && self.ordered.load(Ordering::Relaxed) & bit == 0
+        {
+            // Release: pairs with the Acquire in `conflicts`.
+            self.ordered.fetch_or(bit, Ordering::Release);
+        }
+    }
+
+    /// Forgets the streams whose work the host has waited for, before this access of its own.
+    pub(crate) fn note_host(&self, access: Access, finished: StreamSet) {
+        // AcqRel: pairs with this fence on another thread. A reader that finds the writers already
+        // forgotten is then behind the wait of the one that forgot them.
+        fence(Ordering::AcqRel);
+        match access {
+            Access::Read => self.writers.remove(finished),
+            Access::Write if self.has(Flags::DECLARED) => {}
+            Access::Write => self.clear_streams(),
+        }
+    }
+
+    /// The streams that a use inside a capture must come after, and whether an unknown one too.
+    pub(crate) fn captured_conflicts(&self, access: Option<Access>) -> (StreamSet, bool) {
+        match access {
+            None => (StreamSet::EMPTY, false),
+            Some(Access::Read) => (self.captured_writers.get(), self.has(Flags::UNKNOWN_WRITE)),
+            Some(Access::Write) => (
+                self.captured_readers.get() | self.captured_writers.get(),
+                self.has(Flags::UNKNOWN_READ | Flags::UNKNOWN_WRITE),
+            ),
+        }
+    }
+
+    pub(crate) fn note_captured(&self, access: Option<Access>, user: User) {
+        match (user.known(), access) {
+            (Some(stream), Some(Access::Write)) => self.captured_writers.insert(stream),
+            (Some(stream), _) => self.captured_readers.insert(stream),
+            (None, Some(Access::Write)) => self.insert(Flags::UNKNOWN_WRITE),
+            (None, _) => self.insert(Flags::UNKNOWN_READ),
+        }
+    }
+
+    pub(crate) fn replayers(&self) -> StreamSet {
+        self.replayers.get()
+    }
+
+    pub(crate) fn add_replayers(&self, streams: StreamSet) {
+        self.replayers.insert(streams);
+    }
+
+    /// Whether any graph has used it. That graph may be gone.
+    #[inline]
+    pub(crate) fn has_graphs(&self) -> bool {
+        self.first_graph.get() != 0
+    }
+
+    /// The first graph that used it, the last, and how many live ones other than the first list it.
+    pub(crate) fn graphs(&self) -> Option<(GraphId, GraphId, u64)> {
+        let (first, last) = (GraphId(self.first_graph.get()), GraphId(self.last_graph.get()));
+        self.has_graphs().then(|| (first, last, self.later_graphs.get()))
+    }
+
+    pub(crate) fn add_graph(&self, graph: GraphId) {
+        if self.has_graphs() {
+            self.later_graphs.add(1)
+        } else {
+            self.first_graph.set(graph.0)
+        }
+        self.last_graph.set(graph.0);
+    }
+
+    pub(crate) fn remove_later_graph(&self) {
+        self.later_graphs.subtract(1);
+    }
+
+    /// Forgets its graphs, which are gone or done with it.
+    #[inline]
+    pub(crate) fn clear_graphs(&self) {
+        if self.has_graphs() {
+            self.first_graph.set(0);
+            self.captured_readers.clear();
+            self.captured_writers.clear();
+            self.replayers.clear();
+            self.remove(Flags::FOREIGN_WRITE | Flags::UNKNOWN_READ | Flags::UNKNOWN_WRITE);
+        }
+    }
+
+    pub(crate) fn set_allocated_in(&self, graph: GraphId, place: u32) {
+        self.allocated_in.set(graph.0 << 32 | u64::from(place));
+    }
+
+    /// Its place in the order of a graph's allocations, if that graph's capture allocated it.
+    pub(crate) fn place_in(&self, graph: GraphId) -> Option<u32> {
+        let allocated_in = self.allocated_in.get();
+        (allocated_in >> 32 == graph.0 << 32 >> 32).then_some(allocated_in as u32)
+    }
+
+    #[inline]
+    pub(crate) fn position(&self) -> usize {
+        self.position.get() as usize
+    }
+
+    #[inline]
+    pub(crate) fn set_position(&self, position: usize) {
+        self.position.set(position as u64);
+    }
+
+    pub(crate) fn address(&self) -> u64 {
+        self.address.get()
+    }
+
+    pub(crate) fn set_address(&self, address: u64) {
+        self.address.set(address);
+    }
+
+    pub(crate) fn lane_number(&self) -> u32 {
+        self.lane.get() as u32
+    }
+
+    pub(crate) fn set_lane_number(&self, lane: u32) {
+        self.lane.set(lane.into());
+    }
+
+    /// Lists the block under a bare address, for `unlist` to find.
+    pub(crate) fn list(&self, address: u64, lane: u32) {
+        self.set_address(address);
+        self.set_lane_number(lane);
+        self.insert(Flags::BARE);
+    }
+
+    /// Says whether the block was listed under this address. It is then listed no more.
+    pub(crate) fn unlist(&self, address: u64) -> bool {
+        self.has(Flags::BARE) && self.address() == address && self.flags.remove(Flags::BARE.0)
+    }
+}

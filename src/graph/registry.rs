@@ -1,0 +1,194 @@
+//! Which graphs live, and which blocks they hold.
+
+use std::sync::Arc;
+
+use super::{Foreign, Relay};
+use crate::block::{BlockId, Blocks, GraphId, Uses};
+use crate::driver::GraphWatch;
+use crate::error::{Error, reserved_vec};
+
+/// A set of graphs that share their scratch memory. See [`Lane::capture_in`](crate::Lane::capture_in).
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct GraphGroup(u64);
+
+/// Whose scratch memory a graph uses: its group's, or else its own.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum ScratchOwner {
+    Graph(GraphId),
+    /// A group's owned graphs share nothing with its foreign ones, which the pool cannot order.
+    Group {
+        group: GraphGroup,
+        is_owned: bool,
+    },
+}
+
+pub(crate) enum Kind {
+    Owned(Owned),
+    Foreign(Foreign),
+}
+
+/// What the pool notes during the capture of an owned graph.
+#[derive(Default)]
+pub(crate) struct Owned {
+    /// The blocks that the capture has allocated, in order.
+    pub(crate) allocations: Vec<BlockId>,
+    /// The places in that order of the buffers that are known to outlive the capture, sorted.
+    pub(crate) lasting: Vec<u32>,
+}
+
+/// A graph that is being captured, or can still be launched.
+struct Entry {
+    id: GraphId,
+    capture_id: u64,
+    owner: ScratchOwner,
+    kind: Kind,
+    watch: Arc<GraphWatch>,
+    /// The blocks that an earlier graph used first. Each counts this one as a later graph.
+    later_blocks: Vec<BlockId>,
+}
+
+pub(crate) struct Graphs {
+    /// In order of id.
+    live: Vec<Entry>,
+    spare_watches: Vec<Arc<GraphWatch>>,
+    /// The groups that keep their scratch memory even with no graph.
+    kept_groups: Vec<GraphGroup>,
+    relay: Relay,
+    capacity: u32,
+    last_number: u64,
+    /// How many graphs have gone so far.
+    gone: u64,
+}
+
+impl Graphs {
+    pub(crate) fn new(capacity: u32) -> Result<Self, Error> {
+        let (live, mut spare_watches) =
+            (reserved_vec(capacity as usize)?, reserved_vec(capacity as usize)?);
+        spare_watches.resize_with(capacity as usize, Arc::default);
+        let (kept_groups, relay) = (Vec::new(), Relay::new(capacity)?);
+        Ok(Self { live, spare_watches, kept_groups, relay, capacity, last_number: 0, gone: 0 })
+    }
+
+    pub(crate) fn count(&self) -> usize {
+        self.live.len()
+    }
+
+    pub(crate) fn gone(&self) -> u64 {
+        self.gone
+    }
+
+    pub(crate) fn new_group(&mut self) -> GraphGroup {
+        self.last_number += 1;
+        GraphGroup(self.last_number)
+    }
+
+    pub(crate) fn keep_group(&mut self, group: GraphGroup, is_kept: bool) {
+        self.kept_groups.retain(|&other| other != group);
+        self.kept_groups.extend(is_kept.then_some(group));
+    }
+
+    /// The graph that is being captured under `capture_id`, if it has been added.
+    pub(crate) fn find(&self, capture_id: u64) -> Option<GraphId> {
+        self.live.iter().rfind(|graph| graph.capture_id == capture_id).map(|graph| graph.id)
+    }
+
+    fn position(&self, id: GraphId) -> Option<usize> {
+        self.live.binary_search_by_key(&id, |graph| graph.id).ok()
+    }
+
+    /// A capture that has failed on another thread may be gone at any time, and gives `None`.
+    pub(crate) fn kind(&mut self, id: GraphId) -> Option<(&mut Kind, &mut Relay)> {
+        self.position(id).map(|position| (&mut self.live[position].kind, &mut self.relay))
+    }
+
+    pub(crate) fn owned(&mut self, id: GraphId) -> Option<&mut Owned> {
+        if let (Kind::Owned(owned), _) = self.kind(id)? { Some(owned) } else { None }
+    }
+
+    pub(crate) fn relay(&mut self) -> &mut Relay {
+        &mut self.relay
+    }
+
+    /// Adds a graph, once `watch` has arranged for its end to be reported.
+    pub(crate) fn add(
+        &mut self,
+        capture_id: u64,
+        kind: Kind,
+        watch: impl FnOnce(&Arc<GraphWatch>) -> Result<(), Error>,
+    ) -> Result<GraphId, Error> {
+        // After a failed `watch_graph` the driver may hold a watch for a while yet.
+        let unshared =
+            self.spare_watches.iter_mut().rposition(|watch| Arc::get_mut(watch).is_some());
+        let position =
+            unshared.ok_or(Error::Capacity { setting: "graphs", capacity: self.capacity })?;
+        self.spare_watches[position].take();
+        watch(&self.spare_watches[position])?;
+        self.last_number += 1;
+        let (id, watch) = (GraphId(self.last_number), self.spare_watches.swap_remove(position));
+        let (owner, later_blocks) = (ScratchOwner::Graph(id), Vec::new());
+        self.live.push(Entry { id, capture_id, owner, kind, watch, later_blocks });
+        Ok(id)
+    }
+
+    /// Puts a graph in `group`, unless it is in one already, and returns whose scratch it uses.
+    pub(crate) fn join_group(&mut self, id: GraphId, group: Option<GraphGroup>) -> ScratchOwner {
+        let Some(position) = self.position(id) else { return ScratchOwner::Graph(id) };
+        let graph = &mut self.live[position];
+        if let (ScratchOwner::Graph(_), Some(group)) = (graph.owner, group) {
+            graph.owner =
+                ScratchOwner::Group { group, is_owned: matches!(graph.kind, Kind::Owned(_)) };
+        }
+        graph.owner
+    }
+
+    /// Says that an owned graph is destroyed and idle, as the driver does of a foreign one.
+    pub(crate) fn finish(&self, id: GraphId) {
+        self.position(id).inspect(|&position| self.live[position].watch.finish());
+    }
+
+    /// Drops the graphs that are destroyed and idle.
+    pub(crate) fn forget_finished(&mut self, blocks: &Blocks) {
+        for graph in self.live.extract_if(.., |graph| graph.watch.take()) {
+            graph.later_blocks.iter().for_each(|&block| blocks.uses(block).remove_later_graph());
+            if let Kind::Foreign(foreign) = graph.kind {
+                foreign.end(&mut self.relay);
+            }
+            self.spare_watches.push(graph.watch);
+            self.gone += 1;
+        }
+    }
+
+    /// Has a graph hold a block. The block names its first graph itself, so that allocating during
+    /// a capture needs no list. Any later graph lists the block.
+    pub(crate) fn hold(&mut self, id: GraphId, block: BlockId, uses: &Uses) {
+        let Some(position) = self.position(id) else { return };
+        match uses.graphs().filter(|_| self.holds(uses)) {
+            Some((first, last, _)) if first == id || last == id => return,
+            Some(_) => self.live[position].later_blocks.push(block),
+            None => uses.clear_graphs(),
+        }
+        uses.add_graph(id);
+    }
+
+    /// Whether any live graph uses a block.
+    pub(crate) fn holds(&self, uses: &Uses) -> bool {
+        uses.graphs().is_some_and(|(first, _, later)| later > 0 || self.position(first).is_some())
+    }
+
+    /// The one graph that has used a block, if it is live, and whose scratch that graph uses.
+    pub(crate) fn only_user(&self, uses: &Uses) -> Option<(GraphId, ScratchOwner)> {
+        let (first, ..) = uses.graphs().filter(|(first, last, _)| first == last)?;
+        Some((first, self.live[self.position(first)?].owner))
+    }
+
+    /// Whether scratch memory must be kept for this owner.
+    pub(crate) fn is_live(&self, owner: ScratchOwner) -> bool {
+        match owner {
+            ScratchOwner::Graph(id) => self.position(id).is_some(),
+            ScratchOwner::Group { group, is_owned } => {
+                self.live.iter().any(|graph| graph.owner == owner)
+                    || (!is_owned && self.kept_groups.contains(&group))
+            }
+        }
+    }
+}

@@ -1,0 +1,326 @@
+//! One entry of a pool's table of lanes. It outlives its handle for as long as it has buffers out.
+
+use std::cell::UnsafeCell;
+use std::ptr::NonNull;
+use std::sync::Arc;
+
+use super::Heaps;
+use crate::block::{BlockList, Blocks, Records};
+use crate::driver::{Driver, Place, RawStream};
+use crate::meter::{Action, LaneCounters, Recorder, RemoteCounters};
+use crate::stream::StreamId;
+use crate::sync::{
+    AtomicBool, AtomicUsize, Claim, Claimed, Counted, Ordering, Table, Teardown, Word,
+};
+
+/// A lane's place in its pool's table.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct LaneId(pub(crate) u32);
+
+/// What holds the table of lanes, and so must outlive every buffer.
+pub(crate) trait Owner<D: Driver>: Teardown {
+    fn lanes(&self) -> &Table<LaneCore<D, Self>>;
+    /// Whether this process is a fork, in which a claim may be held by a thread that did not come along.
+    fn is_forked(&self) -> bool;
+    /// Called once a lane's handle has closed it.
+    fn lane_closed(this: &Counted<Self>, lane: LaneId);
+}
+
+/// What other threads' frees write, on cache lines of its own.
+#[derive(Default)]
+#[repr(C, align(128))]
+struct Remote {
+    /// Its flag says that the lane is closed.
+    frees: BlockList,
+    counters: RemoteCounters,
+}
+
+/// A lane is *open* while it has a handle, which holds one reference to the pool for all of its
+/// buffers. While it is *closed*, each buffer that is out holds one of its own.
+#[repr(C)]
+pub(crate) struct LaneCore<D: Driver, P> {
+    remote: Remote,
+    records: Records,
+    driver: D,
+    /// The handle of the stream whose uses of its blocks need no record, or zero.
+    home: Word,
+    /// Whether allocations must leave the warm path.
+    takes_slow_path: AtomicBool,
+    /// Whether the slow path must end at the pool's lock, whose holder is after this lane's memory.
+    is_paused: AtomicBool,
+    /// Changed only under the claim, together with the flag of `remote.frees`.
+    is_closed: AtomicBool,
+    is_recorded: bool,
+    id: LaneId,
+    /// How many buffers it has ever handed out. Written under the claim.
+    handed_out: Word,
+    counters: LaneCounters,
+    /// Empty buffers, which need the lane's stream and nothing else.
+    empty_buffers: AtomicUsize,
+    /// Written only by `bind`.
+    stream: UnsafeCell<Option<(Arc<D::Stream>, StreamId)>>,
+    /// The stream's handle as logs and dumps spell it.
+    logged_handle: Word,
+    recorder: Option<Arc<Recorder>>,
+    owner: NonNull<Counted<P>>,
+    heaps: Claim<Heaps>,
+}
+
+// SAFETY: `stream` is written only while nothing can read it, and `owner` is only a shared reference.
+unsafe impl<D: Driver, P: Send + Sync> Send for LaneCore<D, P> {}
+// SAFETY: as for `Send`.
+unsafe impl<D: Driver, P: Send + Sync> Sync for LaneCore<D, P> {}
+
+impl<D: Driver, P: Owner<D>> LaneCore<D, P> {
+    /// Adds a closed lane with no stream to the owner's table, unless that is full.
+    pub(crate) fn add(
+        owner: &Counted<P>,
+        (driver, blocks): (&D, &Arc<Blocks>),
+        small_bytes: u64,
+        recorder: Option<&Arc<Recorder>>,
+    ) -> Option<LaneId> {
+        let make = |number| {
+            let (remote, records) = (Remote::default(), Records::new(blocks));
+            _ = remote.frees.take_all(true);
+            Self {
+                remote,
+                heaps: Claim::new(Heaps::new(&records, small_bytes)),
+                records,
+                driver: driver.clone(),
+                home: Word::default(),
+                takes_slow_path: AtomicBool::new(false),
+                is_paused: AtomicBool::new(false),
+                is_closed: AtomicBool::new(true),
+                is_recorded: recorder.is_some(),
+                id: LaneId(number),
+                handed_out: Word::default(),
+                counters: LaneCounters::default(),
+                empty_buffers: AtomicUsize::new(0),
+                stream: UnsafeCell::new(None),
+                logged_handle: Word::default(),
+                recorder: recorder.cloned(),
+                owner: owner.pointer(),
+            }
+        };
+        owner.lanes().append(1, make).next().map(LaneId)
+    }
+
+    #[inline(always)]
+    pub(crate) fn owner(&self) -> &Counted<P> {
+        // SAFETY: `add` puts a lane nowhere but in its owner.
+        unsafe { self.owner.as_ref() }
+    }
+
+    pub(crate) fn id(&self) -> LaneId {
+        self.id
+    }
+
+    #[inline(always)]
+    pub(crate) fn driver(&self) -> &D {
+        &self.driver
+    }
+
+    #[inline(always)]
+    pub(crate) fn records(&self) -> &Records {
+        &self.records
+    }
+
+    #[inline(always)]
+    pub(crate) fn counters(&self) -> (&LaneCounters, &RemoteCounters) {
+        (&self.counters, &self.remote.counters)
+    }
+
+    /// A count that rises whenever the lane allocates. It is exact under the claim.
+    pub(crate) fn handed_out(&self) -> u64 {
+        self.handed_out.get()
+    }
+
+    /// The buffers that are live, or whose remote frees have not been drained.
+    pub(crate) fn buffers_out(&self, heaps: &Heaps) -> usize {
+        (self.handed_out() - heaps.returned()) as usize
+    }
+
+    /// Counts a buffer as out. The warm path calls this for an open lane.
+    #[inline(always)]
+    pub(super) fn count_out(&self, _claimed: &mut Heaps) {
+        self.handed_out.bump(1);
+    }
+
+    pub(super) fn is_closed(&self, _claimed: &Heaps) -> bool {
+        // Relaxed: the claim orders it.
+        self.is_closed.load(Ordering::Relaxed)
+    }
+
+    /// Closes or opens the lane, and says whether that changed it. The caller holds a reference to the pool.
+    ///
+    /// Closing gives every buffer still out a reference, which its free releases on seeing the
+    /// list's flag. The flag changes in one step with the list, so each block is either drained
+    /// here or sees the new flag. The references are added first, as a free may follow at once.
+    pub(super) fn set_closed(&self, is_closed: bool) -> bool {
+        let mut heaps = self.heaps.take();
+        if self.is_closed(&heaps) == is_closed {
+            return false;
+        }
+        // Only a remote free releases a reference, so no thread may own the claim of a closed lane.
+        heaps = heaps.disown();
+        heaps.drain_backlog(&self.records, usize::MAX);
+        let before = self.buffers_out(&heaps);
+        if is_closed {
+            self.owner().add_references(before);
+        }
+        // Relaxed: see `is_closed`.
+        self.is_closed.store(is_closed, Ordering::Relaxed);
+        heaps.set_backlog(self.remote.frees.take_all(is_closed));
+        heaps.drain_backlog(&self.records, usize::MAX);
+        let after = self.buffers_out(&heaps);
+        // SAFETY: these are the references of blocks whose frees did not, or will not, see the flag.
+        unsafe { self.owner().remove_references(if is_closed { before - after } else { after }) };
+        true
+    }
+
+    /// Gives the lane a stream or takes it away, and returns the one it had. If it has a handle or
+    /// any buffer, nothing changes, and the result is an error.
+    pub(crate) fn bind(
+        &self,
+        stream: Option<(Arc<D::Stream>, StreamId)>,
+    ) -> Result<Option<Arc<D::Stream>>, ()> {
+        let handle = stream.as_ref().map(|(stream, _)| self.driver.locate(stream).0);
+        let heaps = self.heaps.take();
+        // Acquire: pairs with the Release in `remove_empty_buffer`, after its last use of the stream.
+        let has_empty_buffers = self.empty_buffers.load(Ordering::Acquire) != 0;
+        if !self.is_closed(&heaps) || self.buffers_out(&heaps) != 0 || has_empty_buffers {
+            return Err(());
+        }
+        self.set_home(None);
+        self.logged_handle.set(handle.filter(|&it| it != RawStream::LEGACY).map_or(0, |it| it.0));
+        // SAFETY: only a handle or a buffer reads it, and a new one needs the claim that is held here.
+        Ok(unsafe { std::mem::replace(&mut *self.stream.get(), stream) }.map(|(stream, _)| stream))
+    }
+
+    /// # Safety
+    /// The lane has a handle or a buffer for as long as the result is used.
+    #[inline]
+    pub(super) unsafe fn stream(&self) -> &(Arc<D::Stream>, StreamId) {
+        // SAFETY: the caller's promise keeps `bind` from writing.
+        unsafe { &*self.stream.get() }.as_ref().expect("a lane in use has a stream")
+    }
+
+    pub(super) fn add_empty_buffer(&self) {
+        // Relaxed: the lane's handle keeps it bound until after this, as with `Arc::clone`.
+        self.empty_buffers.fetch_add(1, Ordering::Relaxed);
+        self.owner().add_references(1);
+    }
+
+    pub(super) fn remove_empty_buffer(&self) {
+        // Release: pairs with the Acquire in `bind`.
+        self.empty_buffers.fetch_sub(1, Ordering::Release);
+    }
+
+    /// Sets the stream, of the pool's context, whose uses need no record.
+    pub(crate) fn set_home(&self, handle: Option<RawStream>) {
+        self.home.set(handle.map_or(0, |handle| handle.0));
+    }
+
+    #[inline(always)]
+    pub(crate) fn is_home(&self, stream: &D::Stream) -> bool {
+        self.driver.locate(stream) == (RawStream(self.home.get()), Place::Here)
+    }
+
+    #[inline(always)]
+    pub(crate) fn takes_slow_path(&self) -> bool {
+        // Relaxed: a stale value costs a capture some reuse of its scratch, and never safety.
+        self.takes_slow_path.load(Ordering::Relaxed)
+    }
+
+    pub(crate) fn set_slow_path(&self, takes_slow_path: bool) {
+        // Relaxed: see `takes_slow_path`.
+        self.takes_slow_path.store(takes_slow_path, Ordering::Relaxed);
+    }
+
+    pub(crate) fn is_paused(&self) -> bool {
+        // Relaxed: its setter then takes the claim, so it shows after the lane's next allocation.
+        self.is_paused.load(Ordering::Relaxed)
+    }
+
+    /// While a lane is paused its allocations miss, and its frees are remote.
+    pub(crate) fn set_paused(&self, is_paused: bool) {
+        // Relaxed: see `is_paused`.
+        self.is_paused.store(is_paused, Ordering::Relaxed);
+        if is_paused {
+            self.set_slow_path(true);
+            self.exclude_frees();
+        }
+    }
+
+    /// Makes every free a remote one, until the lane next allocates. Its free blocks then stay as they are.
+    pub(crate) fn exclude_frees(&self) {
+        drop(self.heaps.take().disown());
+    }
+
+    #[inline(always)]
+    pub(super) fn claim(&self) -> &Claim<Heaps> {
+        &self.heaps
+    }
+
+    #[inline(always)]
+    pub(super) fn remote_frees(&self) -> &BlockList {
+        &self.remote.frees
+    }
+
+    /// Waits for the claim, for a look at the heaps.
+    pub(crate) fn heaps(&self) -> Claimed<'_, Heaps> {
+        self.heaps.take()
+    }
+
+    pub(crate) fn try_heaps(&self) -> Option<Claimed<'_, Heaps>> {
+        self.heaps.try_take()
+    }
+
+    /// Waits for the claim, changes the heaps, and brings the statistics up to date.
+    pub(crate) fn edit<R>(&self, change: impl FnOnce(&mut Heaps) -> R) -> R {
+        let mut heaps = self.heaps();
+        let result = change(&mut heaps);
+        self.publish(&heaps);
+        result
+    }
+
+    pub(crate) fn publish(&self, heaps: &Heaps) {
+        let largest = super::Class::BOTH.map(|class| heaps.heap(class).largest_free_bytes());
+        self.counters.set_heaps(heaps.owned_bytes(), largest[0].max(largest[1]));
+    }
+
+    /// Brings the statistics up to date, if the calling thread allocated last and so holds nobody up.
+    pub(crate) fn refresh(&self) {
+        if let Some(mut heaps) = self.heaps.try_take_as_owner() {
+            self.drain(&mut heaps, usize::MAX);
+            self.publish(&heaps);
+        }
+    }
+
+    /// Takes back up to `limit` remote frees, from at most one new batch.
+    #[inline(never)]
+    pub(crate) fn drain(&self, heaps: &mut Heaps, limit: usize) {
+        let limit = heaps.drain_backlog(&self.records, limit);
+        if limit > 0 && !self.remote.frees.is_empty() {
+            heaps.set_backlog(self.remote.frees.take_all(self.is_closed(heaps)));
+            heaps.drain_backlog(&self.records, limit);
+        }
+    }
+
+    #[inline(always)]
+    pub(super) fn is_recorded(&self) -> bool {
+        self.is_recorded
+    }
+
+    pub(crate) fn logged_handle(&self) -> u64 {
+        self.logged_handle.get()
+    }
+
+    /// Adds a row to the pool's recorder, if it has one.
+    #[inline]
+    pub(crate) fn log(&self, action: Action, address: u64, bytes: u64) {
+        if let Some(recorder) = &self.recorder {
+            recorder.record(action, self.id.0, address, bytes, self.logged_handle());
+        }
+    }
+}

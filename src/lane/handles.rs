@@ -1,0 +1,317 @@
+//! The two things that keep a lane and its pool alive: an open lane's handle, and a block that is out.
+
+use std::marker::PhantomData;
+use std::mem::ManuallyDrop;
+use std::ops::Deref;
+use std::ptr::NonNull;
+use std::sync::Arc;
+
+use super::{Heaps, LaneCore, Owner};
+use crate::arena::{MAX_BYTES, Shortage};
+use crate::block::{ALIGN, BlockId, OwnedBlock};
+use crate::driver::Driver;
+use crate::meter::Action;
+use crate::stream::StreamId;
+use crate::sync::Kept;
+
+/// How many remote frees one warm allocation takes back, and then how many more before it misses.
+const WARM_DRAIN: usize = 4;
+const SECOND_DRAIN: usize = 64;
+/// The spare records that a heap takes when it runs out.
+const SPARE_RECORDS: usize = 8;
+
+/// A lane that is borrowed through its handle or one of its buffers, and so keeps its stream.
+pub(crate) struct LaneRef<'a, D: Driver, P>(&'a LaneCore<D, P>);
+
+impl<D: Driver, P> Clone for LaneRef<'_, D, P> {
+    fn clone(&self) -> Self {
+        *self
+    }
+}
+
+impl<D: Driver, P> Copy for LaneRef<'_, D, P> {}
+
+impl<'a, D: Driver, P: Owner<D>> LaneRef<'a, D, P> {
+    #[inline(always)]
+    pub(crate) fn core(self) -> &'a LaneCore<D, P> {
+        self.0
+    }
+
+    pub(crate) fn stream(self) -> &'a Arc<D::Stream> {
+        // SAFETY: the handle or the buffer is borrowed for `'a`.
+        unsafe { &self.0.stream().0 }
+    }
+
+    pub(crate) fn stream_id(self) -> StreamId {
+        // SAFETY: as in `stream`.
+        unsafe { self.0.stream().1 }
+    }
+}
+
+impl<D: Driver, P> Deref for LaneRef<'_, D, P> {
+    type Target = LaneCore<D, P>;
+
+    #[inline(always)]
+    fn deref(&self) -> &Self::Target {
+        self.0
+    }
+}
+
+/// The handle of an open lane. Dropping it closes the lane.
+pub(crate) struct OpenLane<D: Driver, P: Owner<D>> {
+    core: NonNull<LaneCore<D, P>>,
+    owner: Kept<P>,
+}
+
+/// A block that a lane has handed out. Dropping it frees the block. That is lock-free and calls no
+/// driver, unless the block held the pool's last reference.
+pub(crate) struct Held<D: Driver, P: Owner<D>>(RawHeld<D, P>, PhantomData<OwnedBlock>);
+
+/// What a [`Held`] consists of. It owns nothing.
+pub(crate) struct RawHeld<D: Driver, P> {
+    core: NonNull<LaneCore<D, P>>,
+    address: u64,
+    block: BlockId,
+}
+
+// SAFETY: the lane is `Sync`, and `owner` keeps it alive.
+unsafe impl<D: Driver, P: Owner<D> + Send + Sync> Send for OpenLane<D, P> {}
+// SAFETY: as for `Send`.
+unsafe impl<D: Driver, P: Owner<D> + Send + Sync> Sync for OpenLane<D, P> {}
+// SAFETY: the lane is `Sync`, and is reached only through a `Held`, which keeps it alive.
+unsafe impl<D: Driver, P: Send + Sync> Send for RawHeld<D, P> {}
+// SAFETY: as for `Send`.
+unsafe impl<D: Driver, P: Send + Sync> Sync for RawHeld<D, P> {}
+
+impl<D: Driver, P: Owner<D>> OpenLane<D, P> {
+    /// Opens a lane, unless it is open.
+    pub(crate) fn new(core: &LaneCore<D, P>) -> Option<Self> {
+        let owner = core.owner().keep();
+        core.set_closed(false).then(|| Self { core: core.into(), owner })
+    }
+
+    #[inline(always)]
+    pub(crate) fn lane(&self) -> LaneRef<'_, D, P> {
+        // SAFETY: `owner` keeps it alive.
+        LaneRef(unsafe { self.core.as_ref() })
+    }
+
+    pub(crate) fn owner(&self) -> &Kept<P> {
+        &self.owner
+    }
+
+    /// The warm allocation. It is lock-free and does bounded work, and gives `None` for anything unusual.
+    #[inline(always)]
+    pub(crate) fn take(&self, bytes: u64, label: u64) -> Option<Held<D, P>> {
+        let core = self.lane().0;
+        if bytes.wrapping_sub(1) >= MAX_BYTES || core.takes_slow_path() {
+            return None;
+        }
+        let block_bytes = (bytes + (ALIGN - 1)) & !(ALIGN - 1);
+        let mut heaps = core.claim().try_take()?.own();
+        if heaps.has_backlog() || !core.remote_frees().is_empty() {
+            core.drain(&mut heaps, WARM_DRAIN);
+        }
+        let block = heaps.allocate(block_bytes, ALIGN, None).ok()?;
+        Some(Held::count(core, &mut heaps, block, (bytes, block_bytes), label))
+    }
+
+    /// As `take`, for 1 to `MAX_BYTES` at any alignment, after more draining and with more records.
+    pub(crate) fn take_slowly(&self, bytes: u64, align: u64, label: u64) -> Option<Held<D, P>> {
+        let (core, block_bytes) = (self.lane().0, bytes.next_multiple_of(ALIGN));
+        let mut heaps = core.claim().try_take()?.own();
+        core.drain(&mut heaps, SECOND_DRAIN);
+        let mut block = heaps.allocate(block_bytes, align, None);
+        if let Err(Shortage::Nodes) = block {
+            let class = heaps.class_of(block_bytes);
+            heaps.heap_mut(class).stock(SPARE_RECORDS, false);
+            block = heaps.allocate(block_bytes, align, None);
+        }
+        let held = Held::count(core, &mut heaps, block.ok()?, (bytes, block_bytes), label);
+        drop(heaps);
+        core.log(Action::Allocate, held.address(), bytes);
+        Some(held)
+    }
+
+    /// A buffer of no bytes. Like a dangling pointer, its address is aligned and never used.
+    pub(crate) fn take_empty(&self, align: u64) -> Held<D, P> {
+        self.lane().add_empty_buffer();
+        Held(RawHeld { core: self.core, address: align, block: BlockId::EMPTY }, PhantomData)
+    }
+
+    /// Lets the calling thread's frees merge at once again, after [`LaneCore::exclude_frees`].
+    pub(crate) fn admit_frees(&self) {
+        drop(self.lane().claim().try_take().map(|heaps| heaps.own()));
+    }
+}
+
+impl<D: Driver, P: Owner<D>> Drop for OpenLane<D, P> {
+    fn drop(&mut self) {
+        if self.owner.is_forked() {
+            // The lane stays open, so its buffers have no references, and the pool must outlive them.
+            return self.owner.add_references(1);
+        }
+        self.lane().set_closed(true);
+        P::lane_closed(&self.owner, self.lane().id());
+    }
+}
+
+impl<D: Driver, P: Owner<D>> Held<D, P> {
+    /// Makes a buffer of a block that a miss has found for a lane, which may be closed.
+    pub(crate) fn new(
+        core: &LaneCore<D, P>,
+        block: OwnedBlock,
+        address: u64,
+        bytes: u64,
+        label: u64,
+    ) -> Self {
+        let block_bytes = core.records().get(block.id()).bytes();
+        let mut held = core.edit(|heaps| {
+            if core.is_closed(heaps) {
+                core.owner().add_references(1);
+            }
+            Self::count(core, heaps, block, (bytes, block_bytes), label)
+        });
+        held.0.address = address;
+        core.log(Action::Allocate, address, bytes);
+        held
+    }
+
+    #[inline(always)]
+    fn count(
+        core: &LaneCore<D, P>,
+        heaps: &mut Heaps,
+        block: OwnedBlock,
+        (bytes, block_bytes): (u64, u64),
+        label: u64,
+    ) -> Self {
+        let (record, (counters, remote)) = (core.records().get(block.id()), core.counters());
+        record.begin(bytes, label);
+        core.count_out(heaps);
+        counters.count_allocation(remote, bytes, block_bytes);
+        Self(
+            RawHeld { core: core.into(), address: record.range().start, block: block.id() },
+            PhantomData,
+        )
+    }
+
+    #[inline(always)]
+    pub(crate) fn lane(&self) -> LaneRef<'_, D, P> {
+        // SAFETY: a block keeps its lane.
+        LaneRef(unsafe { self.0.core.as_ref() })
+    }
+
+    #[inline(always)]
+    pub(crate) fn id(&self) -> BlockId {
+        self.0.block
+    }
+
+    #[inline(always)]
+    pub(crate) fn address(&self) -> u64 {
+        self.0.address
+    }
+
+    /// Lends its ownership of the block, as growing it needs.
+    pub(crate) fn with_block<R>(
+        &mut self,
+        work: impl FnOnce(LaneRef<D, P>, &OwnedBlock) -> R,
+    ) -> R {
+        // SAFETY: the token is only lent, while this value is borrowed mutably.
+        work(self.lane(), &unsafe { OwnedBlock::from_id(self.id()) })
+    }
+
+    pub(crate) fn into_raw(self) -> RawHeld<D, P> {
+        ManuallyDrop::new(self).0
+    }
+
+    /// # Safety
+    /// `raw` came from `into_raw`, and is taken back only once.
+    pub(crate) unsafe fn from_raw(raw: RawHeld<D, P>) -> Self {
+        Self(raw, PhantomData)
+    }
+
+    /// Gives the block up, for `from_address` to find. An empty one is dropped, and gives zero.
+    pub(crate) fn into_address(self) -> u64 {
+        if self.id() == BlockId::EMPTY {
+            return 0;
+        }
+        self.lane().records().table().uses(self.id()).list(self.address(), self.lane().id().0);
+        self.into_raw().address
+    }
+
+    /// # Safety
+    /// If a block of this owner was given up at `address`, that happened before this call.
+    pub(crate) unsafe fn from_address(owner: &P, address: u64) -> Option<Self> {
+        let cores = owner.lanes().entries();
+        let blocks = cores.first()?.records().table();
+        let block = blocks.ids().find(|&block| blocks.uses(block).unlist(address))?;
+        let core = NonNull::from(&cores[blocks.uses(block).lane_number() as usize]);
+        Some(Self(RawHeld { core, address, block }, PhantomData))
+    }
+
+    /// Frees a block that is tracked, recorded or empty, or whose lane is another thread's or closed.
+    ///
+    /// # Safety
+    /// The caller owns the block, and gives it up. The lane may be gone afterwards.
+    #[inline(never)]
+    unsafe fn free_slowly(core: NonNull<LaneCore<D, P>>, id: BlockId, address: u64) {
+        // SAFETY: the caller's promise. A block keeps its lane until the claim is released or the
+        // push is done, and nothing of the lane is touched after either.
+        let (core, block) = unsafe { (core.as_ref(), OwnedBlock::from_id(id)) };
+        let (owner, record, (counters, remote)) =
+            (core.owner().pointer(), core.records().get(id), core.counters());
+        let has_reference = if id == BlockId::EMPTY {
+            core.remove_empty_buffer();
+            true
+        } else {
+            core.log(Action::Free, address, record.requested_bytes());
+            if record.is_tracked() {
+                remote.count_quarantined(
+                    core.records().table().uses(id).has_graphs(),
+                    record.bytes(),
+                );
+            }
+            if let Some(mut heaps) = core.claim().try_take_as_owner() {
+                counters.count_free(record.requested_bytes(), record.bytes());
+                return heaps.take_back(core.records(), block);
+            }
+            remote.count_free(record.requested_bytes(), record.bytes());
+            core.remote_frees().push(core.records(), block)
+        };
+        if has_reference {
+            // SAFETY: an empty buffer, and any block of a closed lane, has been given a reference.
+            drop(unsafe { Kept::adopt(owner) });
+        }
+    }
+}
+
+impl<D: Driver, P: Owner<D>> Drop for Held<D, P> {
+    #[inline(always)]
+    fn drop(&mut self) {
+        let (core, id) = (self.lane().0, self.id());
+        let record = core.records().get(id);
+        if !(record.is_tracked() | core.is_recorded())
+            && let Some(mut heaps) = core.claim().try_take_as_owner()
+        {
+            core.counters().0.count_free(record.requested_bytes(), record.bytes());
+            // SAFETY: this value owned the block.
+            return heaps.take_back_untracked(core.records(), unsafe { OwnedBlock::from_id(id) });
+        }
+        // SAFETY: as above.
+        unsafe { Self::free_slowly(self.0.core, id, self.0.address) }
+    }
+}
+
+impl<D: Driver, P> RawHeld<D, P> {
+    pub(crate) fn address(&self) -> u64 {
+        self.address
+    }
+}
+
+impl<D: Driver, P> Clone for RawHeld<D, P> {
+    fn clone(&self) -> Self {
+        *self
+    }
+}
+
+impl<D: Driver, P> Copy for RawHeld<D, P> {}

@@ -1,0 +1,20 @@
+//! What a miss should do. [`plan`] is a pure function from a request and a map of free memory to
+//! the next step, and the pool carries the step out.
+//!
+//! Any plan is safe, since the pool checks each piece of memory and its fence again as it takes it.
+//! This folder decides only how much memory the pool holds, and how often it misses.
+#![forbid(unsafe_code)]
+
+mod history;
+mod map;
+mod pages;
+mod plan;
+mod request;
+#[cfg(all(test, not(loom)))]
+mod tests;
+
+pub(crate) use self::history::History;
+pub(crate) use self::map::{FreeMap, Piece, Source};
+pub(crate) use self::pages::{Aim, choose_donors, to_release};
+pub(crate) use self::plan::{Cause, Plan, cause, first_share, plan};
+pub(crate) use self::request::{Goal, Reach, Request, Sizes, Terms};

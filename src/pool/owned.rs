@@ -1,0 +1,243 @@
+//! Capturing and launching a graph that the pool owns.
+//!
+//! Pools share nothing, yet a graph may use buffers of several. So the capture carries its list of
+//! participants as a mark that the driver keeps. A pool that meets the capture reads the mark, and enrols.
+//!
+//! A capture reuses the blocks that it frees, and cannot know which of its buffers will outlive it.
+//! One that does may lie where the graph, or another of its group, writes a temporary. The body is
+//! then run again, and the buffers that lasted the first time get memory that nothing else uses.
+
+use std::sync::Arc;
+
+use super::capture::forget_graphs;
+use super::reclaim::collect_all;
+use super::{Handle, Lane, Locked};
+use crate::block::{BlockId, Flags, GraphId};
+use crate::driver::{
+    Capture, Capturing, Driver, DriverResult, Executable, Place, Scope, SharedEvent, StreamRef,
+};
+use crate::error::Error;
+use crate::graph::{GraphGroup, Kind, Owned};
+use crate::stream::{StreamId, User, Waiter};
+use crate::sync::{Mutex, lock};
+
+/// One pool whose memory a graph uses. Dropping it tells the pool that the graph is destroyed.
+struct Member<D: Driver> {
+    pool: Handle<D>,
+    graph: GraphId,
+}
+
+impl<D: Driver> Drop for Member<D> {
+    fn drop(&mut self) {
+        if self.pool.check_not_forked().is_ok() {
+            self.pool.launches().destroy(self.graph);
+        }
+    }
+}
+
+/// The pools that a capture has met.
+pub(super) struct Participants<D: Driver> {
+    /// The event behind the graph's last launch. Its pools need it until that launch has finished,
+    /// which may be after the graph is gone.
+    event: Arc<SharedEvent<D>>,
+    /// What outlived the first run, if this is the second.
+    earlier: Vec<Survivors<D>>,
+    /// Taken after a pool's lock.
+    members: Mutex<Vec<Member<D>>>,
+}
+
+impl<D: Driver> Participants<D> {
+    /// Those of the capture that the waiter is in, if a lane of a pool with this driver is running it.
+    pub(super) fn of(scope: &Scope<D>, waiter: &Waiter<D>) -> Result<Option<Arc<Self>>, Error> {
+        Ok(waiter
+            .call(scope, |scope, stream| scope.capture_mark(stream))?
+            .and_then(|mark| mark.downcast().ok()))
+    }
+}
+
+/// Adds the graph of the capture `id` to this pool.
+pub(super) fn enrol<D: Driver>(
+    pool: &mut Locked<D>,
+    participants: &Participants<D>,
+    id: u64,
+    group: Option<GraphGroup>,
+) -> Result<GraphId, Error> {
+    forget_graphs(pool)?;
+    let (shared, graphs) = (pool.shared, &mut pool.state.graphs);
+    let earlier = participants.earlier.iter().filter(|it| it.pool.pointer() == shared.pointer());
+    let lasting = earlier.flat_map(|it| &it.blocks).map(|&(place, _)| place).collect();
+    let graph =
+        graphs.add(id, Kind::Owned(Owned { allocations: Vec::new(), lasting }), |_| Ok(()))?;
+    shared.launches().add(graph, graphs.join_group(graph, group), participants.event.clone());
+    lock(&participants.members).push(Member { pool: shared.keep(), graph });
+    // From here on the pool sees each allocation of the capture, so two runs count alike.
+    shared.count_owned_captures(1);
+    shared.cores().iter().for_each(|core| core.set_slow_path(true));
+    Ok(graph)
+}
+
+/// The buffers of one pool that outlived a run.
+pub(crate) struct Survivors<D: Driver> {
+    pool: Handle<D>,
+    graph: GraphId,
+    /// Each one's place in the order of allocation, and its block.
+    blocks: Vec<(u32, BlockId)>,
+    any_on_scratch: bool,
+}
+
+impl<D: Driver> Survivors<D> {
+    fn of(pool: &mut Locked<D>, graph: GraphId) -> Self {
+        let allocations =
+            pool.state.graphs.owned(graph).map(std::mem::take).unwrap_or_default().allocations;
+        let (table, blocks) =
+            (&pool.shared.blocks, still_live(pool, graph, (0..).zip(allocations)));
+        // They may carry values from launch to launch, and so never become temporaries.
+        blocks.iter().for_each(|&(_, block)| table.record(block).note_eager_use());
+        let any_on_scratch =
+            blocks.iter().any(|&(_, block)| table.uses(block).has(Flags::ON_SCRATCH));
+        Self { pool: pool.shared.keep(), graph, blocks, any_on_scratch }
+    }
+
+    /// Whether a launch would overwrite any of them.
+    pub(crate) fn any_on_scratch(&self) -> bool {
+        self.any_on_scratch
+    }
+}
+
+/// Those of these allocations of a graph's capture that have not been dropped.
+fn still_live<D: Driver>(
+    pool: &mut Locked<D>,
+    graph: GraphId,
+    blocks: impl Iterator<Item = (u32, BlockId)>,
+) -> Vec<(u32, BlockId)> {
+    collect_all(pool.shared, pool.state, true);
+    let is_live = |&(place, block): &(u32, BlockId)| {
+        let uses = pool.shared.blocks.uses(block);
+        uses.place_in(graph) == Some(place) && !uses.has(Flags::QUARANTINED)
+    };
+    blocks.filter(is_live).collect()
+}
+
+/// One run of a capture's body. Dropping it, as a panic in the body does, ends the capture and
+/// discards its graph.
+pub(crate) struct Run<D: Driver> {
+    /// `None` once the capture has ended.
+    capturing: Option<Capturing<D>>,
+    participants: Arc<Participants<D>>,
+    pool: Handle<D>,
+    stream: StreamId,
+}
+
+impl<D: Driver> Run<D> {
+    pub(crate) fn begin(
+        lane: Lane<D>,
+        group: Option<GraphGroup>,
+        earlier: Vec<Survivors<D>>,
+    ) -> Result<Self, Error> {
+        let (pool, stream) = (lane.core().owner(), lane.stream_id());
+        let queue = StreamRef::locate(&pool.driver, lane.stream()).0;
+        if queue == StreamRef::LEGACY {
+            return Err(Error::Invalid(
+                "neither the legacy default stream nor host memory can be captured: use a lane on a created stream",
+            ));
+        }
+        let scope = Scope::enter(&pool.driver)?;
+        if scope.is_capturing(queue)? {
+            return Err(Error::Capturing);
+        }
+        let event = Arc::new(SharedEvent::new(&scope)?);
+        let participants =
+            Arc::new(Participants { event, earlier, members: Mutex::new(Vec::new()) });
+        let begin = || Ok(Capturing::begin(&scope, lane.stream(), participants.clone())?);
+        let capturing = Some(pool.streams.begin_capture(&scope, stream, begin)?);
+        let run = Self { capturing, participants, pool: pool.keep(), stream };
+        let Capture::Active(id) = scope.capture(queue)? else { return Err(Error::Capturing) };
+        pool.locked(|pool| enrol(pool, &run.participants, id, group))?;
+        Ok(run)
+    }
+
+    fn end(&mut self) -> Result<Executable<D>, Error> {
+        let mut capturing = self.capturing.take().ok_or(Error::Capturing)?;
+        lock(&self.participants.members)
+            .iter()
+            .for_each(|member| member.pool.count_owned_captures(-1));
+        self.pool.check_not_forked()?;
+        self.pool.streams.end_capture(self.stream, || capturing.end())
+    }
+
+    /// Ends the capture, and returns its graph and what has outlived it.
+    pub(crate) fn finish(mut self) -> Result<(OwnedGraph<D>, Vec<Survivors<D>>), Error> {
+        let executable = self.end()?;
+        let mut members = std::mem::take(&mut *lock(&self.participants.members));
+        members.sort_by_key(|member| member.pool.pointer());
+        let graph =
+            OwnedGraph { executable, last_launch: self.participants.event.clone(), members };
+        for Survivors { pool, graph, blocks, .. } in &self.participants.earlier {
+            if !pool.locked(|pool| Ok(still_live(pool, *graph, blocks.iter().copied())))?.is_empty()
+            {
+                return Err(Error::Invalid(
+                    "the capture's body had to run again, and a buffer from its first run is still alive: return such buffers from the body",
+                ));
+            }
+        }
+        let survivors =
+            graph.members.iter().map(|it| it.pool.locked(|pool| Ok(Survivors::of(pool, it.graph))));
+        let survivors = survivors.collect::<Result<_, _>>()?;
+        Ok((graph, survivors))
+    }
+}
+
+impl<D: Driver> Drop for Run<D> {
+    fn drop(&mut self) {
+        _ = self.end();
+    }
+}
+
+/// Its fields are dropped in order, so its pools hear of its end only once it is destroyed.
+pub(crate) struct OwnedGraph<D: Driver> {
+    executable: Executable<D>,
+    last_launch: Arc<SharedEvent<D>>,
+    /// In order of their pools' addresses, which is the order in which a launch locks them.
+    members: Vec<Member<D>>,
+}
+
+impl<D: Driver> OwnedGraph<D> {
+    pub(crate) fn pool_names(&self) -> Vec<&str> {
+        self.members.iter().map(|member| member.pool.config.name.as_str()).collect()
+    }
+
+    pub(crate) fn launch(&self, stream: &D::Stream) -> Result<(), Error> {
+        let scope = Scope::enter(self.last_launch.driver())?;
+        if scope.is_capturing(StreamRef::local(scope.driver(), stream)?)? {
+            return Err(Error::Capturing);
+        }
+        Ok(self.launch_through(&self.members, stream)??)
+    }
+
+    /// Orders the launch in each of these pools, and holds their records until it is queued. The
+    /// inner result says whether a launch that reached the device got its event.
+    fn launch_through(
+        &self,
+        members: &[Member<D>],
+        object: &D::Stream,
+    ) -> Result<DriverResult, Error> {
+        let driver = self.last_launch.driver();
+        let Some((Member { pool, graph }, rest)) = members.split_first() else {
+            let (scope, stream) = (Scope::enter(driver)?, StreamRef::locate(driver, object).0);
+            scope.launch_graph(&self.executable, stream)?;
+            return Ok(scope.record_event(self.last_launch.event(), stream));
+        };
+        let (stream, place) = StreamRef::locate(&pool.driver, object);
+        let find = || pool.streams.find(stream.raw()).filter(|_| place == Place::Here);
+        let mut launches = pool.launches();
+        let user = find().map_or(User::Unknown, User::Known);
+        let waiter = Waiter { stream, user, foreign: (place != Place::Here).then_some(driver) };
+        let earlier = launches.prepare(&pool.driver, &waiter, *graph)?;
+        pool.streams.put_behind(&pool.driver, &waiter, pool.streams.members(earlier))?;
+        let launched = self.launch_through(rest, object)?;
+        // The stream is looked up again. Only if it is retired after this does its last event cover
+        // the launch, as whoever gets its entry next relies on.
+        launches.note_launch(*graph, launched.ok().map(|()| find()));
+        Ok(launched)
+    }
+}

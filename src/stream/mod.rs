@@ -1,0 +1,17 @@
+//! Streams and fences: has this work finished, and if not, make that stream wait for it.
+//!
+//! Time is a counter of ticks. A [`Fence`] names a stream and a tick, and has passed once all work
+//! that was queued there before that tick has finished. Making a fence costs no driver call. An
+//! event is recorded only when somebody asks about one, and it answers for every earlier fence too.
+
+mod clock;
+mod events;
+mod fence;
+mod table;
+mod timeline;
+mod waiter;
+
+pub(crate) use self::clock::{CaptureGate, Tick};
+pub(crate) use self::fence::{AtomicFence, Fence, Progress, SharedSet, StreamId, StreamSet};
+pub(crate) use self::table::Streams;
+pub(crate) use self::waiter::{User, Waiter};

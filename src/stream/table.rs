@@ -1,0 +1,310 @@
+//! The streams that a pool knows.
+
+use std::iter;
+use std::sync::Arc;
+
+use super::clock::Clock;
+use super::timeline::Timeline;
+use super::{CaptureGate, Fence, Progress, StreamId, StreamSet, Tick, User, Waiter};
+use crate::driver::{Driver, Event, RawStream, Scope, StreamRef};
+use crate::error::Error;
+use crate::sync::{AtomicU32, Ordering, pause};
+
+/// Any thread may ask about fences. Only the holder of the pool's lock opens and retires streams.
+pub(crate) struct Streams<D: Driver> {
+    timelines: Box<[Timeline<D>]>,
+    /// How many entries have ever been used.
+    used: AtomicU32,
+    clock: Clock,
+}
+
+impl<D: Driver> Streams<D> {
+    pub(crate) fn new(capacity: u32, gate: Arc<CaptureGate>) -> Self {
+        let timelines = (0..=capacity).map(|_| Timeline::new()).collect();
+        Self { timelines, used: AtomicU32::new(1), clock: Clock::new(gate) }
+    }
+
+    fn timeline(&self, stream: StreamId) -> &Timeline<D> {
+        &self.timelines[stream.0 as usize]
+    }
+
+    fn used(&self) -> u32 {
+        // Relaxed: whoever has a stream's id or bit got it after the stream was counted.
+        self.used.load(Ordering::Relaxed)
+    }
+
+    pub(crate) fn all(&self) -> impl Iterator<Item = StreamId> + use<D> {
+        (0..self.used()).map(StreamId)
+    }
+
+    /// Whether a bit in a set may stand for more than one stream.
+    pub(crate) fn share_bits(&self) -> bool {
+        self.used() > 64
+    }
+
+    /// Every stream that a set may stand for.
+    pub(crate) fn members(&self, set: StreamSet) -> impl Iterator<Item = StreamId> + use<D> {
+        let (used, mut bits, mut base) = (self.used(), set.0, 0);
+        iter::from_fn(move || {
+            if bits == 0 {
+                (bits, base) = (set.0, base + 64);
+            }
+            let index = base + bits.trailing_zeros();
+            (bits != 0 && index < used).then(|| {
+                bits &= bits - 1;
+                StreamId(index)
+            })
+        })
+    }
+
+    /// A tick later than all work queued so far.
+    pub(crate) fn now(&self) -> Tick {
+        self.clock.now()
+    }
+
+    /// The fence behind all that a stream has queued so far.
+    pub(crate) fn fence(&self, stream: StreamId) -> Fence {
+        Fence { stream, tick: self.now() }
+    }
+
+    /// Whether the fence is already known to have passed. This calls no driver.
+    pub(crate) fn has_passed(&self, fence: Fence) -> bool {
+        self.timeline(fence.stream).has_reached(fence.tick)
+    }
+
+    /// Asks the driver about a fence, unless it is known to have passed.
+    pub(crate) fn progress(&self, scope: &Scope<D>, fence: Fence) -> Result<Progress, Error> {
+        self.follow(scope, fence, |_| Ok(()))
+    }
+
+    /// Learns how far each of these streams has got with its work from before `tick`.
+    pub(crate) fn poll(&self, scope: &Scope<D>, set: StreamSet, tick: Tick) -> Result<(), Error> {
+        self.members(set)
+            .try_for_each(|stream| self.progress(scope, Fence { stream, tick }).map(drop))
+    }
+
+    /// As `progress`, and hands `wait` the event behind unfinished work, while it cannot be recorded again.
+    pub(crate) fn follow(
+        &self,
+        scope: &Scope<D>,
+        fence: Fence,
+        wait: impl FnOnce(&Event) -> Result<(), Error>,
+    ) -> Result<Progress, Error> {
+        self.timeline(fence.stream).follow(scope, &self.clock, fence.tick, wait)
+    }
+
+    /// Puts a stream that is not capturing behind all that the others of `earlier` have queued.
+    /// Where no event can be had, the host waits for the device instead.
+    pub(crate) fn put_behind(
+        &self,
+        driver: &D,
+        waiter: &Waiter<D>,
+        earlier: impl IntoIterator<Item = StreamId>,
+    ) -> Result<(), Error> {
+        let mut others =
+            earlier.into_iter().filter(|&it| User::Known(it) != waiter.user).peekable();
+        if others.peek().is_none() {
+            return Ok(());
+        }
+        let scope = &Scope::enter(driver)?;
+        others.try_for_each(|stream| {
+            match self
+                .timeline(stream)
+                .follow_all(scope, &self.clock, |it| waiter.wait(scope, it))?
+            {
+                Progress::Unfenceable => self.wait_for_device(scope),
+                _ => Ok(()),
+            }
+        })
+    }
+
+    /// Blocks until the fence has passed. No lock is held meanwhile.
+    pub(crate) fn finish(&self, scope: &Scope<D>, fence: Fence) -> Result<(), Error> {
+        for round in 0.. {
+            match self.progress(scope, fence)? {
+                Progress::Finished => break,
+                Progress::Queued => pause(round),
+                Progress::Unfenceable => return self.wait_for_device(scope),
+            }
+        }
+        Ok(())
+    }
+
+    /// Blocks until every fence made so far has passed, without touching any stream.
+    pub(crate) fn wait_for_device(&self, scope: &Scope<D>) -> Result<(), Error> {
+        let tick = self.now();
+        scope.driver().synchronize_device()?;
+        self.all().for_each(|stream| self.timeline(stream).note_device_wait(tick));
+        Ok(())
+    }
+
+    /// Waits for the device if a stream was destroyed with no last event. Says whether it did.
+    pub(crate) fn wait_for_lost(&self, scope: &Scope<D>) -> Result<bool, Error> {
+        let any_lost = self.all().any(|stream| self.timeline(stream).is_lost());
+        if any_lost { self.wait_for_device(scope).map(|()| true) } else { Ok(false) }
+    }
+
+    /// Finds what `object`, whose handle this is, is known as, for a block of a lane on `home`. The
+    /// answer stays true for as long as the caller can still queue work through `object`.
+    pub(crate) fn identify(&self, object: &D::Stream, handle: RawStream, home: StreamId) -> User {
+        let is_per_thread = handle == RawStream::PER_THREAD;
+        if self.timeline(home).handle() == Some(handle)
+            && (!is_per_thread || self.timeline(home).is_named_by(&self.clock, handle))
+        {
+            return User::Known(home);
+        }
+        if is_per_thread || handle == RawStream::LEGACY {
+            self.timeline(StreamId::LEGACY).open_legacy(&self.clock);
+            return if is_per_thread { User::PerThread } else { User::Known(StreamId::LEGACY) };
+        }
+        let found = self.all().find(|&stream| self.timeline(stream).handle() == Some(handle));
+        let admit = |&stream: &StreamId| self.timeline(stream).admit(&self.clock, object, handle);
+        found.filter(admit).map_or(User::Unknown, User::Known)
+    }
+
+    pub(crate) fn find(&self, handle: RawStream) -> Option<StreamId> {
+        self.all().find(|&stream| self.timeline(stream).is_named_by(&self.clock, handle))
+    }
+
+    /// The handle on which the calling thread queues waits for a lane, whose stream is `id` and
+    /// `object`. It is the legacy stream for another thread's per-thread stream.
+    pub(crate) fn queue<'a>(
+        &self,
+        driver: &D,
+        id: StreamId,
+        object: &'a D::Stream,
+    ) -> Result<StreamRef<'a>, Error> {
+        let (timeline, stream) = (self.timeline(id), StreamRef::locate(driver, object).0);
+        match timeline.handle() {
+            None => Err(Error::Invalid("this lane's stream has been forgotten")),
+            Some(own @ RawStream::PER_THREAD) if !timeline.is_named_by(&self.clock, own) => {
+                Ok(StreamRef::LEGACY)
+            }
+            Some(_) => Ok(stream),
+        }
+    }
+
+    /// Finds or makes the entry of a stream of the pool's context.
+    pub(crate) fn open(
+        &self,
+        scope: &Scope<D>,
+        object: &Arc<D::Stream>,
+    ) -> Result<StreamId, Error> {
+        let stream = StreamRef::local(scope.driver(), object)?;
+        let id = match stream.raw() {
+            RawStream::LEGACY => {
+                self.timeline(StreamId::LEGACY).open_legacy(&self.clock);
+                return Ok(StreamId::LEGACY);
+            }
+            RawStream::PER_THREAD => None,
+            _ => scope.stream_id(stream)?,
+        };
+        if let Some(found) = self.find(stream.raw()) {
+            return self.timeline(found).reopen(object, id).map(|()| found);
+        }
+        let capacity = self.timelines.len() as u32 - 1;
+        for is_last_look in [false, true] {
+            for (index, timeline) in (0..).zip(&self.timelines).skip(1) {
+                if timeline.is_vacant(scope)? {
+                    // It is counted first, so that a teardown finds its events even if only some get made.
+                    // Relaxed: see `used`.
+                    self.used.fetch_max(index + 1, Ordering::Relaxed);
+                    return timeline.open(scope, &self.clock, object, id).map(|()| StreamId(index));
+                }
+            }
+            if is_last_look || !self.wait_for_lost(scope)? {
+                break;
+            }
+        }
+        Err(Error::Capacity { setting: "lanes", capacity })
+    }
+
+    /// Counts lanes on a stream, which keep it from being retired.
+    pub(crate) fn count_lanes(&self, stream: StreamId, change: i32) {
+        self.timeline(stream).count_lanes(change);
+    }
+
+    /// Records a stream's last event and lets go of it. Unless `forced`, this happens only if no
+    /// more work on the pool's memory can reach the stream. Says whether the pool has let go.
+    pub(crate) fn retire(
+        &self,
+        scope: &Scope<D>,
+        stream: StreamId,
+        forced: bool,
+    ) -> Result<bool, Error> {
+        let in_use = || self.all().filter(|&it| self.timeline(it).handle().is_some()).count();
+        self.timeline(stream)
+            .retire(scope, &self.clock, forced, || 2 * in_use() >= self.timelines.len())
+    }
+
+    /// Lets go of the streams that nothing needs any more.
+    pub(crate) fn retire_unused(&self, scope: &Scope<D>) -> Result<(), Error> {
+        self.all().try_for_each(|stream| self.retire(scope, stream, false).map(drop))
+    }
+
+    /// Lets go of all streams and takes their events, for the pool's teardown.
+    pub(crate) fn dismantle(&self) -> impl Iterator<Item = Event> {
+        self.all().flat_map(|stream| self.timeline(stream).dismantle())
+    }
+
+    /// Fences a stream and has `begin` start a capture on it, while no event is being recorded.
+    pub(crate) fn begin_capture<R>(
+        &self,
+        scope: &Scope<D>,
+        stream: StreamId,
+        begin: impl FnOnce() -> Result<R, Error>,
+    ) -> Result<R, Error> {
+        self.timeline(stream).begin_capture(scope, &self.clock, begin)
+    }
+
+    pub(crate) fn end_capture<R>(&self, stream: StreamId, end: impl FnOnce() -> R) -> R {
+        self.timeline(stream).end_capture(&self.clock, end)
+    }
+
+    /// Notes that the caller is in the capture `id`, on this stream if the pool knows it.
+    ///
+    /// CUDA crashes if a capture ends while another thread records an event on one of its streams.
+    /// After this call, each record that missed the capture's beginning is over.
+    pub(crate) fn note_capture(&self, stream: Option<StreamId>, id: u64) {
+        self.clock.clear_gate(0);
+        stream.inspect(|&stream| self.timeline(stream).note_capture(id));
+    }
+
+    /// The streams that are in any capture, and their number.
+    pub(crate) fn capturing(&self, scope: &Scope<D>) -> Result<(StreamSet, u32), Error> {
+        self.all().try_fold((StreamSet::EMPTY, 0), |(set, count), stream| {
+            let is_capturing = self.timeline(stream).is_capturing(scope, &self.clock)?;
+            Ok(if is_capturing { (set | stream, count + 1) } else { (set, count) })
+        })
+    }
+
+    /// As `follow`, for all that a stream has queued outside the capture `id`. If no event can be
+    /// had, the host waits for the device, and does so only once for a stream of that capture.
+    pub(crate) fn follow_uncaptured(
+        &self,
+        scope: &Scope<D>,
+        stream: StreamId,
+        id: u64,
+        wait: impl FnOnce(&Event) -> Result<(), Error>,
+    ) -> Result<(), Error> {
+        if !self.timeline(stream).has_finished_before(id)
+            && self.follow(scope, self.fence(stream), wait)? == Progress::Unfenceable
+        {
+            self.wait_for_device(scope)?;
+            self.timeline(stream).note_finished_before(id);
+        }
+        Ok(())
+    }
+
+    /// Puts a branch of the capture `id` behind what another stream has added to that capture.
+    /// Returns false if that stream is out of reach.
+    pub(crate) fn follow_captured(
+        &self,
+        scope: &Scope<D>,
+        stream: StreamId,
+        id: u64,
+        waiter: &Waiter<D>,
+    ) -> Result<bool, Error> {
+        self.timeline(stream).follow_captured(scope, id, |event| waiter.wait(scope, event))
+    }
+}

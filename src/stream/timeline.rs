@@ -1,0 +1,459 @@
+//! One stream's entry in the pool: how far its work has got, and what keeps its handle valid.
+
+use std::sync::{Arc, Weak};
+use std::thread::{self, ThreadId};
+
+use super::clock::Clock;
+use super::events::Events;
+use super::{Progress, Tick};
+use crate::driver::{Driver, DriverError, Event, RawStream, Scope, StreamRef};
+use crate::error::Error;
+use crate::sync::{AtomicU64, Mutex, MutexGuard, Ordering, fence, lock};
+
+/// An entry is opened for a stream, *retired* with one last event once no more work can come, and
+/// opened for another stream when that event has finished.
+pub(super) struct Timeline<D: Driver> {
+    /// The stream's handle, or zero if it has none. Written under `state`, like `finished`.
+    handle: AtomicU64,
+    /// Fences up to this tick have passed.
+    finished: AtomicU64,
+    state: Mutex<State<D::Stream>>,
+}
+
+/// How an entry keeps its stream's handle valid.
+enum Hold<S> {
+    /// The entry is retired, or is the legacy stream's, which is always valid.
+    Nothing,
+    Strong(Arc<S>),
+    /// The stream has no lane, somebody else holds it too, and entries are running out.
+    Weak(Weak<S>),
+    /// The stream was destroyed, before this tick, with no last event behind its work. Only a wait
+    /// for the device shows that work to be over.
+    Lost(Tick),
+}
+
+struct State<S> {
+    hold: Hold<S>,
+    events: Events,
+    lanes: u32,
+    /// The driver's id for the stream, which unlike its handle is never used again.
+    id: Option<u64>,
+    /// Whose per-thread stream this is.
+    thread: Option<ThreadId>,
+    /// Whether the held object has been used with a block of another stream's lane.
+    has_used_others: bool,
+    /// Whether some other object for the same stream has been. The pool cannot see that one's end.
+    has_alias: bool,
+    /// The last capture in which the stream used the pool.
+    capture_id: Option<u64>,
+    /// The last capture during which the stream's earlier work was seen to finish.
+    finished_in: Option<u64>,
+    /// While a lane captures the stream: the tick of an event behind all that it runs until then.
+    captured_at: Option<Tick>,
+}
+
+impl<S> State<S> {
+    fn new(hold: Hold<S>, events: Events, id: Option<u64>, thread: Option<ThreadId>) -> Self {
+        let (has_used_others, has_alias, capture_id, finished_in, captured_at) = Default::default();
+        Self {
+            hold,
+            events,
+            lanes: 0,
+            id,
+            thread,
+            has_used_others,
+            has_alias,
+            capture_id,
+            finished_in,
+            captured_at,
+        }
+    }
+
+    /// Whether this is another thread's per-thread stream, which only the legacy stream follows.
+    fn is_out_of_reach(&self) -> bool {
+        self.thread.is_some_and(|owner| owner != thread::current().id())
+    }
+}
+
+impl<D: Driver> Timeline<D> {
+    pub(super) fn new() -> Self {
+        let state = Mutex::new(State::new(Hold::Nothing, Events::default(), None, None));
+        Self { handle: AtomicU64::new(0), finished: AtomicU64::new(Tick::END.0), state }
+    }
+
+    pub(super) fn has_reached(&self, tick: Tick) -> bool {
+        // Acquire: pairs with `reach`, so this thread too is behind the query that saw the work end.
+        self.finished.load(Ordering::Acquire) >= tick.0
+    }
+
+    fn reach(&self, tick: Tick) {
+        // Release: pairs with `has_reached`.
+        self.finished.fetch_max(tick.0, Ordering::Release);
+    }
+
+    pub(super) fn handle(&self) -> Option<RawStream> {
+        // Relaxed: a match is checked under the lock, or the reader's own lane keeps it in place.
+        Some(RawStream(self.handle.load(Ordering::Relaxed))).filter(|handle| handle.0 != 0)
+    }
+
+    fn clear_handle(&self) {
+        // Relaxed: see `handle`.
+        self.handle.store(0, Ordering::Relaxed);
+    }
+
+    fn start(&self, clock: &Clock, handle: RawStream) {
+        // Relaxed: the store below, or the entry's lock, publishes it.
+        self.finished.store(clock.now().0, Ordering::Relaxed);
+        // Release: pairs with the Acquire in `open_legacy`.
+        self.handle.store(handle.0, Ordering::Release);
+    }
+
+    /// Until this is called the legacy stream counts as finished, so the pool never touches it.
+    pub(super) fn open_legacy(&self, clock: &Clock) {
+        // Acquire: pairs with the Release in `start`, so that `finished` is seen lowered.
+        if self.handle.load(Ordering::Acquire) == 0 {
+            let _state = lock(&self.state);
+            if self.handle().is_none() {
+                self.start(clock, RawStream::LEGACY);
+            }
+        }
+    }
+
+    /// Whether the entry can go to a new stream. Old blocks may still name it, so its old work must be over.
+    pub(super) fn is_vacant(&self, scope: &Scope<D>) -> Result<bool, Error> {
+        let state = &mut *lock(&self.state);
+        if self.handle().is_some() || state.lanes != 0 {
+            return Ok(false);
+        }
+        self.poll(scope, state).map(|()| self.has_reached(Tick::END))
+    }
+
+    /// Gives a vacant entry to a stream.
+    pub(super) fn open(
+        &self,
+        scope: &Scope<D>,
+        clock: &Clock,
+        stream: &Arc<D::Stream>,
+        id: Option<u64>,
+    ) -> Result<(), Error> {
+        let (state, handle) = (&mut *lock(&self.state), scope.driver().locate(stream).0);
+        state.events.create(scope)?;
+        let thread = (handle == RawStream::PER_THREAD).then(|| thread::current().id());
+        *state =
+            State::new(Hold::Strong(stream.clone()), std::mem::take(&mut state.events), id, thread);
+        self.start(clock, handle);
+        Ok(())
+    }
+
+    /// Holds the entry's stream again, for a new lane on it.
+    pub(super) fn reopen(&self, stream: &Arc<D::Stream>, id: Option<u64>) -> Result<(), Error> {
+        let state = &mut *lock(&self.state);
+        if state.id.zip(id).is_some_and(|(old, new)| old != new) {
+            return Err(Error::Invalid(
+                "a borrowed stream was destroyed while the pool still had to fence it: call `Pool::forget_stream` first",
+            ));
+        }
+        if let Hold::Weak(weak) = &state.hold {
+            state.hold = Hold::Strong(weak.upgrade().unwrap_or_else(|| stream.clone()));
+        }
+        Ok(())
+    }
+
+    pub(super) fn count_lanes(&self, change: i32) {
+        let mut state = lock(&self.state);
+        state.lanes = state.lanes.wrapping_add_signed(change);
+    }
+
+    /// Locks the entry, and notices if a weakly held stream has been destroyed. If it has not, the
+    /// second value keeps it alive.
+    fn lock(&self, clock: &Clock) -> (MutexGuard<'_, State<D::Stream>>, Option<Arc<D::Stream>>) {
+        let mut state = lock(&self.state);
+        let Hold::Weak(weak) = &state.hold else { return (state, None) };
+        let stream = weak.upgrade();
+        if stream.is_none() {
+            // Acquire: pairs with the Release in the stream's last drop, which follows its last work.
+            fence(Ordering::Acquire);
+            state.hold = Hold::Lost(clock.now());
+            self.clear_handle();
+        }
+        (state, stream)
+    }
+
+    /// The handle through which the calling thread reaches the stream's order, unless it has no stream.
+    fn queue<'a>(
+        &self,
+        driver: &D,
+        hold: &'a Hold<D::Stream>,
+        upgraded: &'a Option<Arc<D::Stream>>,
+        is_out_of_reach: bool,
+    ) -> Option<StreamRef<'a>> {
+        let stream = if let Hold::Strong(stream) = hold { Some(stream) } else { upgraded.as_ref() };
+        let own = stream.filter(|_| !is_out_of_reach).map(|it| StreamRef::locate(driver, it).0);
+        self.handle().map(|_| own.unwrap_or(StreamRef::LEGACY))
+    }
+
+    /// Whether `handle`, on the calling thread, names this entry's stream.
+    pub(super) fn is_named_by(&self, clock: &Clock, handle: RawStream) -> bool {
+        self.handle() == Some(handle) && {
+            let (state, _stream) = self.lock(clock);
+            self.handle() == Some(handle) && !state.is_out_of_reach()
+        }
+    }
+
+    /// Notes that the stream uses other lanes' blocks, unless the entry has just been retired.
+    pub(super) fn admit(&self, clock: &Clock, object: &D::Stream, handle: RawStream) -> bool {
+        let (mut state, _stream) = self.lock(clock);
+        let held = match &state.hold {
+            _ if self.handle() != Some(handle) => return false,
+            Hold::Strong(held) => Arc::as_ptr(held),
+            Hold::Weak(held) => held.as_ptr(),
+            Hold::Nothing | Hold::Lost(_) => return false,
+        };
+        *if std::ptr::eq(held, object) {
+            &mut state.has_used_others
+        } else {
+            &mut state.has_alias
+        } = true;
+        true
+    }
+
+    pub(super) fn is_lost(&self) -> bool {
+        matches!(lock(&self.state).hold, Hold::Lost(_))
+    }
+
+    /// Notes that a wait for the whole device, which began after `tick`, is over.
+    pub(super) fn note_device_wait(&self, tick: Tick) {
+        let mut state = lock(&self.state);
+        if matches!(state.hold, Hold::Lost(lost) if lost < tick) {
+            state.hold = Hold::Nothing;
+            state.events.clear();
+            self.reach(Tick::END);
+        }
+        self.reach(tick);
+    }
+
+    fn poll(&self, scope: &Scope<D>, state: &mut State<D::Stream>) -> Result<(), Error> {
+        while let Some(tick) = state.events.poll(scope)? {
+            self.reach(tick);
+        }
+        Ok(())
+    }
+
+    /// Records an event behind all of the stream's work, and hands it to `probe`, which queries it
+    /// or waits for it. That call is also how to learn that a capture has swallowed the event.
+    fn record(
+        &self,
+        (scope, clock): (&Scope<D>, &Clock),
+        (state, upgraded): (&mut State<D::Stream>, &Option<Arc<D::Stream>>),
+        probe: impl FnOnce(&Event) -> Result<Progress, Error>,
+    ) -> Result<Progress, Error> {
+        let queue = self.queue(scope.driver(), &state.hold, upgraded, state.is_out_of_reach());
+        let Some(stream) = queue else { return Ok(Progress::Unfenceable) };
+        state.events.create(scope)?;
+        let lane_captures = clock.pass_gate();
+        // A blocking stream may enter a capture at any moment, which a record on the legacy stream would spoil.
+        if (stream == StreamRef::LEGACY && *lane_captures > 0) || scope.is_capturing(stream)? {
+            return Ok(Progress::Unfenceable);
+        }
+        let ((event, recorded), now) = (state.events.next(), clock.now());
+        scope.record_event(event, stream)?;
+        // A capture may have begun on another thread. Touching its event would invalidate it.
+        if scope.is_capturing(stream)? {
+            return Ok(Progress::Unfenceable);
+        }
+        let progress = probe(event).or_else(|error| match error.driver_code() {
+            // A whole capture came and went around the record.
+            Some(DriverError::INVALID_VALUE | DriverError::CAPTURED_EVENT) => {
+                Ok(Progress::Unfenceable)
+            }
+            _ => Err(error),
+        })?;
+        match progress {
+            Progress::Queued => *recorded = Some(now),
+            Progress::Finished => {
+                self.reach(now);
+                state.events.clear();
+            }
+            Progress::Unfenceable => {}
+        }
+        Ok(progress)
+    }
+
+    /// Finds how far the work before `tick` has got, with a new event if none answers for it.
+    /// `wait` is handed the event behind work that has not finished.
+    fn follow_locked(
+        &self,
+        (scope, clock): (&Scope<D>, &Clock),
+        (state, upgraded): (&mut State<D::Stream>, &Option<Arc<D::Stream>>),
+        tick: Tick,
+        wait: impl FnOnce(&Event) -> Result<(), Error>,
+    ) -> Result<Progress, Error> {
+        self.poll(scope, state)?;
+        // Nothing that a lane has captured runs, so the event from before the capture covers all.
+        let tick = state.captured_at.map_or(tick, |captured_at| tick.min(captured_at));
+        if self.has_reached(tick) {
+            if state.captured_at == Some(tick) {
+                self.reach(clock.now());
+            }
+            return Ok(Progress::Finished);
+        }
+        if state.events.covering(tick).is_none() {
+            let query = |event: &Event| {
+                Ok(if scope.query_event(event)? { Progress::Finished } else { Progress::Queued })
+            };
+            if self.record((scope, clock), (state, upgraded), query)? == Progress::Finished {
+                return Ok(Progress::Finished);
+            }
+        }
+        let event = state.events.covering(tick);
+        event.map_or(Ok(Progress::Unfenceable), |event| wait(event).map(|()| Progress::Queued))
+    }
+
+    pub(super) fn follow(
+        &self,
+        scope: &Scope<D>,
+        clock: &Clock,
+        tick: Tick,
+        wait: impl FnOnce(&Event) -> Result<(), Error>,
+    ) -> Result<Progress, Error> {
+        if self.has_reached(tick) {
+            return Ok(Progress::Finished);
+        }
+        let (mut state, upgraded) = self.lock(clock);
+        self.follow_locked((scope, clock), (&mut state, &upgraded), tick, wait)
+    }
+
+    /// As `follow`, for all work queued so far. A wait costs less than the query that might spare it.
+    pub(super) fn follow_all(
+        &self,
+        scope: &Scope<D>,
+        clock: &Clock,
+        wait: impl FnOnce(&Event) -> Result<(), Error>,
+    ) -> Result<Progress, Error> {
+        let (mut state, upgraded) = self.lock(clock);
+        if self.handle().is_none() || state.captured_at.is_some() {
+            return self.follow_locked((scope, clock), (&mut state, &upgraded), clock.now(), wait);
+        }
+        self.record((scope, clock), (&mut state, &upgraded), |it| {
+            wait(it).map(|()| Progress::Queued)
+        })
+    }
+
+    /// Records the stream's last event and lets go of it. Unless `forced`, this happens only if no
+    /// more work on the pool's memory can reach the stream. Says whether the entry now has no stream.
+    pub(super) fn retire(
+        &self,
+        scope: &Scope<D>,
+        clock: &Clock,
+        forced: bool,
+        is_crowded: impl FnOnce() -> bool,
+    ) -> Result<bool, Error> {
+        let (mut state, upgraded) = self.lock(clock);
+        let stream = match (&state.hold, &upgraded) {
+            (Hold::Strong(stream), _) | (_, Some(stream)) => stream,
+            _ => return Ok(true),
+        };
+        // The body of a capture may close the last lane on its stream.
+        if state.captured_at.is_some() || (!forced && (state.lanes != 0 || state.has_alias)) {
+            return Ok(false);
+        }
+        // An address may have been taken for work that is not queued yet. Then its caller still has
+        // the stream, and whoever gets it later from a weak reference comes to `admit` after this.
+        if !forced && state.has_used_others && Arc::strong_count(stream) > 1 {
+            // The other holder may be a pool that is waiting for this one. Pools share nothing, so
+            // neither can tell, and one must give way before its entries run out.
+            if is_crowded() {
+                state.hold = Hold::Weak(Arc::downgrade(stream));
+            }
+            return Ok(false);
+        }
+        if state.has_used_others {
+            // Acquire: pairs with the Release in each drop of the stream, which follows that holder's work.
+            fence(Ordering::Acquire);
+        }
+        let now = clock.now();
+        match self.follow_locked((scope, clock), (&mut state, &upgraded), now, |_| Ok(()))? {
+            Progress::Finished => self.reach(Tick::END),
+            Progress::Queued => state.events.make_last(now),
+            Progress::Unfenceable => return Ok(false),
+        }
+        self.clear_handle();
+        state.hold = Hold::Nothing;
+        Ok(true)
+    }
+
+    /// Lets go of the stream and takes the events, for the pool's teardown.
+    pub(super) fn dismantle(&self) -> impl Iterator<Item = Event> + use<D> {
+        let mut state = lock(&self.state);
+        state.hold = Hold::Nothing;
+        state.events.take_all()
+    }
+
+    /// Fences the stream, and has `begin` start a capture. The fence then stands for all of the
+    /// stream's work until `end_capture`.
+    pub(super) fn begin_capture<R>(
+        &self,
+        scope: &Scope<D>,
+        clock: &Clock,
+        begin: impl FnOnce() -> Result<R, Error>,
+    ) -> Result<R, Error> {
+        let (now, (mut state, upgraded)) = (clock.now(), self.lock(clock));
+        // On another thread than its own, a per-thread lane captures some other queue.
+        let is_fenced = !state.is_out_of_reach()
+            && self.follow_locked((scope, clock), (&mut state, &upgraded), now, |_| Ok(()))?
+                != Progress::Unfenceable;
+        clock.clear_gate(1);
+        let begun = begin().inspect_err(|_| clock.clear_gate(-1))?;
+        state.captured_at = is_fenced.then_some(now);
+        Ok(begun)
+    }
+
+    pub(super) fn end_capture<R>(&self, clock: &Clock, end: impl FnOnce() -> R) -> R {
+        lock(&self.state).captured_at = None;
+        clock.clear_gate(0);
+        let ended = end();
+        clock.clear_gate(-1);
+        ended
+    }
+
+    /// Whether the stream is in any capture, as far as the calling thread can ask.
+    pub(super) fn is_capturing(&self, scope: &Scope<D>, clock: &Clock) -> Result<bool, Error> {
+        let (state, upgraded) = self.lock(clock);
+        match self.queue(scope.driver(), &state.hold, &upgraded, state.is_out_of_reach()) {
+            Some(stream) if stream != StreamRef::LEGACY => Ok(scope.is_capturing(stream)?),
+            _ => Ok(false),
+        }
+    }
+
+    pub(super) fn note_capture(&self, id: u64) {
+        lock(&self.state).capture_id = Some(id);
+    }
+
+    pub(super) fn has_finished_before(&self, id: u64) -> bool {
+        lock(&self.state).finished_in == Some(id)
+    }
+
+    pub(super) fn note_finished_before(&self, id: u64) {
+        let mut state = lock(&self.state);
+        state.finished_in = state.capture_id.filter(|&own| own == id);
+    }
+
+    /// If the stream has used the pool in the capture `id`, hands `wait` an event behind its captured
+    /// work. Returns false if it has, and the calling thread cannot reach it.
+    pub(super) fn follow_captured(
+        &self,
+        scope: &Scope<D>,
+        id: u64,
+        wait: impl FnOnce(&Event) -> Result<(), Error>,
+    ) -> Result<bool, Error> {
+        let state = lock(&self.state);
+        // It may be in another thread's capture, so the driver cannot be asked.
+        if state.capture_id != Some(id) {
+            return Ok(true);
+        }
+        let queue = self.queue(scope.driver(), &state.hold, &None, state.is_out_of_reach());
+        let Some(stream) = queue.filter(|&it| it != StreamRef::LEGACY) else { return Ok(false) };
+        scope.record_event(state.events.for_captures(), stream)?;
+        wait(state.events.for_captures()).map(|()| true)
+    }
+}

@@ -1,0 +1,154 @@
+//! A try-lock that remembers which thread owns what it guards.
+
+use std::marker::PhantomData;
+use std::ops::{Deref, DerefMut};
+
+#[cfg(loom)]
+use loom::cell::UnsafeCell;
+#[cfg(not(loom))]
+use std::cell::UnsafeCell;
+
+use super::{AtomicUsize, Ordering, yield_now};
+
+const TAKEN: usize = usize::MAX;
+const NO_OWNER: usize = 0;
+
+/// A value that one thread at a time may claim, for bounded work that calls no driver.
+///
+/// While the claim is not taken, its word holds an address on the stack of the thread that last
+/// took it as the owner. Other threads can then choose to stay out of the owner's way. The address
+/// is only a hint: mistaking one thread for another costs time, and never exclusion.
+#[repr(C)]
+pub(crate) struct Claim<T> {
+    word: AtomicUsize,
+    value: UnsafeCell<T>,
+}
+
+// SAFETY: as with a mutex, only the thread that has set the word to `TAKEN` reaches the value.
+unsafe impl<T: Send> Sync for Claim<T> {}
+
+/// An address on the calling thread's stack.
+#[cfg(not(loom))]
+#[inline(always)]
+fn this_thread() -> usize {
+    let local = std::mem::MaybeUninit::<u8>::uninit();
+    local.as_ptr().addr()
+}
+
+/// Loom's stacks differ from run to run, so its threads get made-up addresses.
+#[cfg(loom)]
+fn this_thread() -> usize {
+    use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
+    BuildHasherDefault::<DefaultHasher>::new().hash_one(loom::thread::current().id()) as usize
+}
+
+impl<T> Claim<T> {
+    pub(crate) fn new(value: T) -> Self {
+        Self { word: AtomicUsize::new(NO_OWNER), value: UnsafeCell::new(value) }
+    }
+
+    /// Takes the claim if it is free.
+    #[inline(always)]
+    pub(crate) fn try_take(&self) -> Option<Claimed<'_, T>> {
+        // Acquire: pairs with the Release that ended the last claim, so its changes are visible.
+        let owner = self.word.swap(TAKEN, Ordering::Acquire);
+        (owner != TAKEN).then(|| self.guard(owner))
+    }
+
+    /// Takes the claim if it is free and the calling thread is its owner. It writes nothing otherwise.
+    #[inline(always)]
+    pub(crate) fn try_take_as_owner(&self) -> Option<Claimed<'_, T>> {
+        const STACK_BYTES: usize = 128 << 10;
+        self.take_if(|owner| {
+            owner.wrapping_sub(this_thread()).wrapping_add(STACK_BYTES) < 2 * STACK_BYTES
+        })
+    }
+
+    /// Waits for the claim.
+    pub(crate) fn take(&self) -> Claimed<'_, T> {
+        loop {
+            match self.take_if(|owner| owner != TAKEN) {
+                Some(claimed) => return claimed,
+                None => yield_now(),
+            }
+        }
+    }
+
+    /// `accepts` refuses `TAKEN`, near which no stack lies.
+    #[inline(always)]
+    fn take_if(&self, accepts: impl FnOnce(usize) -> bool) -> Option<Claimed<'_, T>> {
+        // Relaxed: the value is only a guess for the swap.
+        let owner = self.word.load(Ordering::Relaxed);
+        if !accepts(owner) {
+            return None;
+        }
+        // Acquire: as in `try_take`.
+        self.word.compare_exchange(owner, TAKEN, Ordering::Acquire, Ordering::Relaxed).ok()?;
+        Some(self.guard(owner))
+    }
+
+    #[inline(always)]
+    fn guard(&self, owner: usize) -> Claimed<'_, T> {
+        #[cfg(not(loom))]
+        let value = self.value.get();
+        #[cfg(loom)]
+        let value = self.value.with_mut(|value| value);
+        Claimed { word: &self.word, value, owner, borrow: PhantomData }
+    }
+}
+
+/// Access to a claimed value. Dropping it ends the claim, and touches nothing after that.
+pub(crate) struct Claimed<'a, T> {
+    word: &'a AtomicUsize,
+    value: *mut T,
+    owner: usize,
+    borrow: PhantomData<&'a mut T>,
+}
+
+impl<T> Claimed<'_, T> {
+    /// Makes the calling thread the owner.
+    #[inline(always)]
+    pub(crate) fn own(mut self) -> Self {
+        self.owner = this_thread();
+        self
+    }
+
+    /// Leaves the claim with no owner, so that [`Claim::try_take_as_owner`] fails on every thread.
+    pub(crate) fn disown(mut self) -> Self {
+        self.owner = NO_OWNER;
+        self
+    }
+}
+
+impl<T> Deref for Claimed<'_, T> {
+    type Target = T;
+
+    #[inline(always)]
+    fn deref(&self) -> &T {
+        // SAFETY: this guard holds the claim.
+        unsafe { &*self.value }
+    }
+}
+
+impl<T> DerefMut for Claimed<'_, T> {
+    #[inline(always)]
+    fn deref_mut(&mut self) -> &mut T {
+        // SAFETY: this guard holds the claim, and is borrowed mutably.
+        unsafe { &mut *self.value }
+    }
+}
+
+impl<T> Drop for Claimed<'_, T> {
+    #[inline(always)]
+    fn drop(&mut self) {
+        // Release: pairs with the Acquire of the next claim.
+        let ordering = Ordering::Release;
+        // Loom would let an earlier swap by another thread win over a store, which the memory model
+        // forbids. So there the store is a swap too.
+        if cfg!(loom) {
+            self.word.swap(self.owner, ordering);
+        } else {
+            self.word.store(self.owner, ordering);
+        }
+    }
+}
