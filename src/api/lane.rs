@@ -198,7 +198,7 @@ impl<D: Driver> Lane<D> {
         let align = align.max(align_of::<T>() as u64).max(ALIGN);
         if let Some(bytes) = (len as u64).checked_mul(size_of::<T>() as u64)
             && align == ALIGN
-            && let Some(block) = self.open.take(bytes, self.label)
+            && let Some(block) = self.open.take(bytes, &self.label)
         {
             return Ok(Buffer::new(block, len));
         }

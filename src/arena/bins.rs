@@ -1,28 +1,52 @@
 //! Free blocks sorted by size: the two-level index of TLSF.
 
-use static_assertions::const_assert;
+use core::num::NonZero;
 
 use super::list::NIL;
-use super::node::{NEWEST, Nodes};
+use super::node::{NEWEST, Nodes, is_nil};
 
 /// The largest request that a heap serves, and the most that one heap may own.
 pub const MAX_BYTES: u64 = 1 << 47;
 
 /// Each power of two splits into 2^5 bins, so the sizes in one bin differ by about 3% at most.
 const STEP_BITS: u32 = 5;
-const WORDS: usize = 32;
-pub(super) const BIN_COUNT: usize = WORDS * 64;
-/// The bin of empty blocks, which are never filed.
-const NO_BIN: u32 = 0;
+pub(super) const BIN_COUNT: usize = 64 << STEP_BITS;
+const WORDS: usize = BIN_COUNT / 64;
+/// It counts as lower than every bin.
+const NO_BIN: isize = -1;
 
-// The search looks one bin, and then one word, past the largest size.
-const_assert!(bin_of(u64::MAX) as usize + 64 < BIN_COUNT);
-
-/// The bin of a size. It never falls as the size rises.
+/// The bin of a size: the place of its leading one, and then the five bits after that. It never
+/// falls as the size rises.
 #[inline(always)]
-pub(super) const fn bin_of(bytes: u64) -> u32 {
-    let shift = (bytes | 1 << STEP_BITS).ilog2() - STEP_BITS;
-    (shift << STEP_BITS) + (bytes >> shift) as u32
+pub(super) fn bin_of(bytes: u64) -> usize {
+    let place = bytes.checked_ilog2().unwrap_or(0);
+    (u64::from(place) << STEP_BITS | bytes.rotate_right(place) >> (64 - STEP_BITS)) as usize
+}
+
+/// A free block, and where a search has found it.
+#[derive(Clone, Copy)]
+pub(super) enum Found {
+    Newest(u32),
+    /// In this bin.
+    Linked(u32, usize),
+    Tail(u32),
+}
+
+impl Found {
+    /// Where the free block with this index and this state is.
+    #[inline(always)]
+    pub(super) fn of(index: u32, state: u32) -> Self {
+        match state {
+            bin if bin < NEWEST => Self::Linked(index, bin as usize),
+            NEWEST => Self::Newest(index),
+            _ => Self::Tail(index),
+        }
+    }
+
+    pub(super) fn index(self) -> u32 {
+        let (Self::Newest(index) | Self::Linked(index, _) | Self::Tail(index)) = self;
+        index
+    }
 }
 
 /// Each bin is a list with its latest block first.
@@ -34,9 +58,9 @@ pub(super) const fn bin_of(bytes: u64) -> u32 {
 pub(super) struct Bins {
     newest: u32,
     /// The bin of `newest`, or [`NO_BIN`] if every block is linked.
-    newest_bin: u32,
+    newest_bin: isize,
     /// Bit `w` is set when `words[w]` is not zero.
-    summary: u64,
+    summary: u32,
     /// Bit `b % 64` of word `b / 64` is set when bin `b` holds a linked block.
     words: [u64; WORDS],
     heads: [u32; BIN_COUNT],
@@ -53,25 +77,18 @@ impl Bins {
         }
     }
 
+    /// The first bin above `bin` that holds a linked block.
     #[inline(always)]
-    fn linked_head(&self, bin: u32) -> u32 {
-        self.heads[bin as usize % BIN_COUNT]
-    }
-
-    /// The first bin from `bin` upward that holds a linked block.
-    #[inline(always)]
-    fn linked_from(&self, bin: u32) -> Option<u32> {
-        let word = bin / 64;
-        let here = self.words[word as usize % WORDS] >> (bin % 64);
-        if here != 0 {
-            return Some(bin + here.trailing_zeros());
-        }
-        let above = self.summary >> word >> 1;
-        if above == 0 {
-            return None;
-        }
-        let word = word + 1 + above.trailing_zeros();
-        Some(word * 64 + self.words[word as usize % WORDS].trailing_zeros())
+    fn linked_above(&self, bin: usize) -> Option<usize> {
+        let here = NonZero::new(self.words[bin / 64] & !1 << (bin % 64));
+        let (word, bits) = match here {
+            Some(bits) => (bin / 64, bits.get()),
+            None => {
+                let word = NonZero::new(self.summary & !1 << (bin / 64))?.trailing_zeros() as usize;
+                (word, self.words[word])
+            }
+        };
+        Some(word * 64 + NonZero::new(bits)?.trailing_zeros() as usize)
     }
 
     /// The first of the first two blocks of `bin` that `fits`.
@@ -82,33 +99,34 @@ impl Bins {
     pub(super) fn find_in(
         &self,
         nodes: &(impl Nodes + ?Sized),
-        bin: u32,
+        bin: usize,
         fits: impl Fn(u32) -> bool,
-    ) -> Option<u32> {
-        let mut second = self.linked_head(bin);
-        if self.newest_bin == bin {
+    ) -> Option<Found> {
+        let mut second = self.heads[bin];
+        if self.newest_bin == bin as isize {
             if fits(self.newest) {
-                return Some(self.newest);
+                return Some(Found::Newest(self.newest));
             }
-        } else if second == NIL {
+        } else if is_nil(second) {
             return None;
         } else if fits(second) {
-            return Some(second);
+            return Some(Found::Linked(second, bin));
         } else {
             second = nodes.node(second).next.get();
         }
-        (second != NIL && fits(second)).then_some(second)
+        (!is_nil(second) && fits(second)).then_some(Found::Linked(second, bin))
     }
 
     /// The first block of the first bin above `bin` that holds one.
     #[inline(always)]
-    pub(super) fn first_above(&self, bin: u32) -> Option<u32> {
-        let is_newest_above = self.newest_bin > bin;
-        match self.linked_from(bin + 1) {
-            Some(linked) if !is_newest_above || linked < self.newest_bin => {
-                Some(self.linked_head(linked))
+    pub(super) fn first_above(&self, bin: usize) -> Option<Found> {
+        match (self.linked_above(bin), self.newest_bin > bin as isize) {
+            (Some(linked), true) if self.newest_bin <= linked as isize => {
+                Some(Found::Newest(self.newest))
             }
-            _ => is_newest_above.then_some(self.newest),
+            (Some(linked), _) => Some(Found::Linked(self.heads[linked], linked)),
+            (None, true) => Some(Found::Newest(self.newest)),
+            (None, false) => None,
         }
     }
 
@@ -116,44 +134,52 @@ impl Bins {
     pub(super) fn blocks_from<'a>(
         &'a self,
         nodes: &'a (impl Nodes + ?Sized),
-        bin: u32,
+        bin: usize,
     ) -> impl Iterator<Item = u32> + 'a {
-        core::iter::successors(self.first_above(bin.saturating_sub(1)), |&index| {
+        let first = self.find_in(nodes, bin, |_| true).or_else(|| self.first_above(bin));
+        core::iter::successors(first.map(Found::index), |&index| {
             let node = nodes.node(index);
             let (bin, next) = match node.state.get() {
-                NEWEST => (self.newest_bin, self.linked_head(self.newest_bin)),
-                bin => (bin, node.next.get()),
+                NEWEST => (self.newest_bin as usize, self.heads[self.newest_bin as usize]),
+                bin => (bin as usize, node.next.get()),
             };
-            if next == NIL { self.first_above(bin) } else { Some(next) }
+            if next == NIL { self.first_above(bin).map(Found::index) } else { Some(next) }
         })
     }
 
     /// The highest bin that holds a block, or zero.
-    pub(super) fn last(&self) -> u32 {
-        let linked =
-            self.summary.checked_ilog2().map(|word| word * 64 + self.words[word as usize].ilog2());
-        linked.unwrap_or(NO_BIN).max(self.newest_bin)
+    pub(super) fn last(&self) -> usize {
+        let linked = self
+            .summary
+            .checked_ilog2()
+            .map(|word| word as usize * 64 + self.words[word as usize].ilog2() as usize);
+        linked.unwrap_or(0).max(self.newest_bin.max(0) as usize)
     }
 
-    /// Files a block under its size, which is not zero. That marks it free.
+    /// Files a block under its size, which marks it free.
     #[inline(always)]
     pub(super) fn insert(&mut self, nodes: &(impl Nodes + ?Sized), index: u32, bytes: u64) {
-        if self.newest_bin != NO_BIN {
-            self.link(nodes, self.newest, self.newest_bin);
+        if let bin @ ..BIN_COUNT = self.newest_bin as usize {
+            self.link(nodes, self.newest, bin);
         }
         nodes.node(index).state.set(NEWEST);
-        (self.newest, self.newest_bin) = (index, bin_of(bytes));
+        self.newest = index;
+        self.resize_newest(bytes);
+    }
+
+    /// Notes a change in the size of the block that was inserted last.
+    #[inline(always)]
+    pub(super) fn resize_newest(&mut self, bytes: u64) {
+        self.newest_bin = bin_of(bytes) as isize;
     }
 
     #[inline(always)]
-    fn link(&mut self, nodes: &(impl Nodes + ?Sized), index: u32, bin: u32) {
-        let (node, bin) = (nodes.node(index), bin % BIN_COUNT as u32);
-        let next = core::mem::replace(&mut self.heads[bin as usize], index);
-        node.state.set(bin);
-        node.previous.set(NIL);
+    fn link(&mut self, nodes: &(impl Nodes + ?Sized), index: u32, bin: usize) {
+        let (node, next) = (nodes.node(index), core::mem::replace(&mut self.heads[bin], index));
+        node.state.set(bin as u32);
         node.next.set(next);
-        if next == NIL {
-            self.words[bin as usize / 64] |= 1 << (bin % 64);
+        if is_nil(next) {
+            self.words[bin / 64] |= 1 << (bin % 64);
             self.summary |= 1 << (bin / 64);
         } else {
             nodes.node(next).previous.set(index);
@@ -163,25 +189,32 @@ impl Bins {
     /// Takes a block out of its bin. The caller sets its state.
     #[inline(always)]
     pub(super) fn remove(&mut self, nodes: &(impl Nodes + ?Sized), index: u32) {
-        let node = nodes.node(index);
-        if node.state.get() == NEWEST {
-            self.newest_bin = NO_BIN;
-            return;
+        match Found::of(index, nodes.node(index).state.get()) {
+            Found::Linked(_, bin) => self.unlink(nodes, index, bin),
+            _ => self.remove_newest(),
         }
-        let (bin, previous, next) =
-            (node.state.get() as usize % BIN_COUNT, node.previous.get(), node.next.get());
-        if next != NIL {
-            nodes.node(next).previous.set(previous);
-        }
-        if previous != NIL {
-            nodes.node(previous).next.set(next);
+    }
+
+    #[inline(always)]
+    pub(super) fn remove_newest(&mut self) {
+        self.newest_bin = NO_BIN;
+    }
+
+    #[inline(always)]
+    pub(super) fn unlink(&mut self, nodes: &(impl Nodes + ?Sized), index: u32, bin: usize) {
+        let (node, next) = (nodes.node(index), nodes.node(index).next.get());
+        if self.heads[bin] != index {
+            nodes.node(node.previous.get()).next.set(next);
+            if !is_nil(next) {
+                nodes.node(next).previous.set(node.previous.get());
+            }
             return;
         }
         self.heads[bin] = next;
-        if next == NIL {
-            self.words[bin / 64] ^= 1 << (bin % 64);
+        if is_nil(next) {
+            self.words[bin / 64] &= !(1 << (bin % 64));
             if self.words[bin / 64] == 0 {
-                self.summary ^= 1 << (bin / 64);
+                self.summary &= !(1 << (bin / 64));
             }
         }
     }

@@ -2,7 +2,8 @@
 
 use core::ops::Range;
 
-use super::{Heap, Joins, MAX_BYTES, NIL, Node, Shortage};
+use super::node::MAX_NODES;
+use super::{Heap, Joins, MAX_BYTES, Node, Shortage};
 
 /// An allocator for one range of offsets, with no `std`, no `alloc` and no access to the memory.
 ///
@@ -48,7 +49,7 @@ impl<'a> Arena<'a> {
     /// If the range is empty, or there are fewer than three nodes.
     pub fn new(nodes: &'a mut [Node], range: Range<u64>) -> Result<Self, Shortage> {
         let mut heap = Heap::new();
-        for index in (0..u32::try_from(nodes.len()).unwrap_or(NIL)).rev() {
+        for index in (0..nodes.len().min(MAX_NODES as usize) as u32).rev() {
             heap.give_spare(nodes, index);
         }
         heap.add(nodes, range, Joins::BOTH)?;

@@ -2,12 +2,14 @@
 
 use core::iter;
 
-use super::bins::{Bins, MAX_BYTES, bin_of};
+use super::bins::{Bins, Found, bin_of};
 use super::list::NIL;
-use super::node::{Nodes, SPARE, TAIL, USED};
+use super::node::{Nodes, SPARE, USED, is_nil};
 
 /// What a heap lacked. Nothing has changed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+// As wide as an index, so that a result of either stays in two registers.
+#[repr(u32)]
 pub enum Shortage {
     /// A free block large enough.
     Bytes,
@@ -64,7 +66,7 @@ impl Heap {
     #[inline(always)]
     pub fn take_spare(&mut self, nodes: &(impl Nodes + ?Sized)) -> Option<u32> {
         let index = self.spares;
-        (index != NIL).then(|| {
+        (!is_nil(index)).then(|| {
             self.spares = nodes.node(index).next.get();
             index
         })
@@ -75,13 +77,18 @@ impl Heap {
         chain(nodes, self.spares).take(count).count() == count
     }
 
-    /// Allocates `bytes`, from 1 to [`MAX_BYTES`], and returns the block's node. Constant time.
+    /// Allocates `bytes`, which is not zero, and returns the block's node. Constant time.
     /// Blocks keep any alignment that all ranges and sizes share.
     #[inline(always)]
     pub fn allocate(&mut self, nodes: &(impl Nodes + ?Sized), bytes: u64) -> Result<u32, Shortage> {
-        debug_assert!((1..=MAX_BYTES).contains(&bytes));
-        let index = self.find(nodes, bytes, |index| nodes.node(index).bytes() >= bytes, bytes);
-        self.take_front(nodes, index.ok_or(Shortage::Bytes)?, bytes)
+        debug_assert!(bytes > 0);
+        // Each arm gets its own copy of the split, with only the steps that its kind of block needs.
+        match self.find(nodes, bytes, |index| nodes.node(index).bytes() >= bytes, bytes) {
+            Some(found @ Found::Newest(_)) => self.take_front(nodes, found, bytes),
+            Some(found @ Found::Linked(..)) => self.take_front(nodes, found, bytes),
+            Some(found @ Found::Tail(_)) => self.take_front(nodes, found, bytes),
+            None => Err(Shortage::Bytes),
+        }
     }
 
     /// As [`allocate`](Self::allocate), at a multiple of `align`, a power of two.
@@ -92,8 +99,8 @@ impl Heap {
         align: u64,
     ) -> Result<u32, Shortage> {
         let fits = |index| padding(nodes, index, bytes, align).is_some();
-        let index = self.find(nodes, bytes, fits, bytes.saturating_add(align - 1));
-        self.allocate_from(nodes, index.ok_or(Shortage::Bytes)?, bytes, align)
+        let found = self.find(nodes, bytes, fits, bytes.saturating_add(align - 1));
+        self.allocate_from(nodes, found.ok_or(Shortage::Bytes)?.index(), bytes, align)
     }
 
     /// Allocates at the first aligned address of the free block `index`. Constant time.
@@ -105,14 +112,15 @@ impl Heap {
         align: u64,
     ) -> Result<u32, Shortage> {
         let padding = padding(nodes, index, bytes, align).ok_or(Shortage::Bytes)?;
+        let found = || Found::of(index, nodes.node(index).state.get());
         if padding == 0 {
-            return self.take_front(nodes, index, bytes);
+            return self.take_front(nodes, found(), bytes);
         }
         if !self.has_spares(nodes, 2) {
             return Err(Shortage::Nodes);
         }
-        let front = self.take_front(nodes, index, padding)?;
-        let block = self.take_front(nodes, index, bytes);
+        let front = self.take_front(nodes, found(), padding)?;
+        let block = self.take_front(nodes, found(), bytes);
         self.free(nodes, front);
         block
     }
@@ -125,41 +133,48 @@ impl Heap {
         bytes: u64,
         fits: impl Fn(u32) -> bool,
         sure_bytes: u64,
-    ) -> Option<u32> {
-        if let Some(index) = self.bins.find_in(nodes, bin_of(bytes), &fits) {
-            return Some(index);
+    ) -> Option<Found> {
+        if let found @ Some(_) = self.bins.find_in(nodes, bin_of(bytes), &fits) {
+            return found;
         }
         match self.bins.first_above(bin_of(sure_bytes)) {
-            None => (self.tail != NIL && fits(self.tail)).then_some(self.tail),
+            None => (self.tail != NIL && fits(self.tail)).then_some(Found::Tail(self.tail)),
             found => found,
         }
     }
 
     /// Marks the first `bytes` of a free block as used. What is left keeps the block's node.
     #[inline(always)]
-    pub(super) fn take_front(
+    fn take_front(
         &mut self,
         nodes: &(impl Nodes + ?Sized),
-        index: u32,
+        found: Found,
         bytes: u64,
     ) -> Result<u32, Shortage> {
-        let node = nodes.node(index);
-        let (start, left_bytes) = (node.start(), node.bytes() - bytes);
-        let binned = index != self.tail;
-        if left_bytes == 0 && binned {
-            self.bins.remove(nodes, index);
+        let (index, node) = (found.index(), nodes.node(found.index()));
+        let left_bytes = node.bytes() - bytes;
+        if left_bytes == 0 && !matches!(found, Found::Tail(_)) {
+            if let Found::Linked(_, bin) = found {
+                self.bins.unlink(nodes, index, bin)
+            } else {
+                self.bins.remove_newest()
+            }
             node.state.set(USED);
             return Ok(index);
         }
-        let front = self.take_spare(nodes).ok_or(Shortage::Nodes)?;
+        let (front, start) = (self.take_spare(nodes).ok_or(Shortage::Nodes)?, node.start());
         nodes.node(front).set_range(start, bytes);
         nodes.node(front).state.set(USED);
         join(nodes, node.before.get(), front);
         join(nodes, front, index);
         node.set_range(start + bytes, left_bytes);
-        if binned {
-            self.bins.remove(nodes, index);
-            self.bins.insert(nodes, index, left_bytes);
+        match found {
+            Found::Newest(_) => self.bins.resize_newest(left_bytes),
+            Found::Linked(_, bin) => {
+                self.bins.unlink(nodes, index, bin);
+                self.bins.insert(nodes, index, left_bytes);
+            }
+            Found::Tail(_) => {}
         }
         Ok(front)
     }
@@ -169,30 +184,37 @@ impl Heap {
     pub fn free(&mut self, nodes: &(impl Nodes + ?Sized), index: u32) -> u32 {
         let node = nodes.node(index);
         debug_assert!(node.is_used());
-        let (mut start, mut bytes) = (node.start(), node.bytes());
-        let (mut before, after) = (node.before.get(), node.after.get());
+        let (before, after) = (node.before.get(), node.after.get());
+        let (left, right) = (nodes.node(before), nodes.node(after));
         // The tail ends its range, so a free block in front is in a bin.
-        let left = nodes.node(before);
         if left.is_free() {
             self.bins.remove(nodes, before);
-            self.give_spare(nodes, before);
-            (start, bytes, before) = (left.start(), bytes + left.bytes(), left.before.get());
+            self.absorb(nodes, index, before);
         }
-        let right = nodes.node(after);
-        let mut kept = index;
-        if right.is_free() {
-            self.give_spare(nodes, index);
-            (bytes, kept) = (bytes + right.bytes(), after);
-            if right.state.get() != TAIL {
-                self.bins.remove(nodes, after);
+        if !right.is_free() {
+            self.bins.insert(nodes, index, node.bytes());
+            return index;
+        }
+        let found = Found::of(after, right.state.get());
+        self.absorb(nodes, after, index);
+        match found {
+            Found::Tail(_) => {}
+            Found::Newest(_) => self.bins.resize_newest(right.bytes()),
+            Found::Linked(_, bin) => {
+                self.bins.unlink(nodes, after, bin);
+                self.bins.insert(nodes, after, right.bytes());
             }
         }
-        nodes.node(kept).set_range(start, bytes);
-        join(nodes, before, kept);
-        if kept != self.tail {
-            self.bins.insert(nodes, kept, bytes);
-        }
-        kept
+        after
+    }
+
+    /// Extends the block `index` over the one in front of it, whose node becomes a spare.
+    #[inline(always)]
+    fn absorb(&mut self, nodes: &(impl Nodes + ?Sized), index: u32, front: u32) {
+        let (node, front_node) = (nodes.node(index), nodes.node(front));
+        node.set_range(front_node.start(), front_node.bytes() + node.bytes());
+        join(nodes, front_node.before.get(), index);
+        self.give_spare(nodes, front);
     }
 
     /// The tail, whatever its size, then every other free block of at least `min_bytes`.

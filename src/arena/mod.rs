@@ -15,6 +15,8 @@ pub use bins::MAX_BYTES;
 pub use checked::{Arena, Block};
 pub use heap::Shortage;
 pub use list::{Link, Links, List, NIL};
+#[cfg(feature = "std")]
+pub(crate) use node::MAX_NODES;
 pub use node::Node;
 // The heap under `Arena` and the pool. Only its own tests and fuzzer use it from outside.
 #[doc(hidden)]

@@ -14,6 +14,14 @@ pub(super) const USED: u32 = TAIL + 1;
 pub(super) const GAP: u32 = TAIL + 2;
 pub(super) const SPARE: u32 = TAIL + 3;
 
+/// The most nodes that a heap's storage may have. Higher indices count as [`NIL`], which is quicker to test for.
+pub(crate) const MAX_NODES: u32 = 1 << 31;
+
+#[inline(always)]
+pub(super) fn is_nil(index: u32) -> bool {
+    index >= MAX_NODES
+}
+
 /// One block's bookkeeping. A heap links its nodes by index, and never touches the block itself.
 #[derive(Debug)]
 pub struct Node {
@@ -22,7 +30,7 @@ pub struct Node {
     /// Neighbours by address. Only a gap can lack one.
     pub(super) before: Cell<u32>,
     pub(super) after: Cell<u32>,
-    /// Neighbours in a bin, or among the gaps. Spares use `next` alone.
+    /// Neighbours in a bin, or among the gaps. Spares, and the first of a bin, use `next` alone.
     pub(super) previous: Cell<u32>,
     pub(super) next: Cell<u32>,
     pub(super) state: Cell<u32>,

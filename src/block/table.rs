@@ -7,7 +7,7 @@ use std::sync::Arc;
 use static_assertions::const_assert;
 
 use super::Uses;
-use crate::arena::{Link, Links, List, NIL, Node, Nodes};
+use crate::arena::{Link, Links, List, MAX_NODES, NIL, Node, Nodes};
 use crate::error::{Error, NO_HOST_MEMORY};
 use crate::sync::{AtomicBool, Ordering, Table, Word};
 
@@ -201,7 +201,8 @@ pub(crate) struct Blocks {
 
 impl Blocks {
     pub(crate) fn new(capacity: u32) -> Result<Self, Error> {
-        let tables = Table::new(capacity + 1).zip(Table::new(capacity + 1));
+        let count = (capacity + 1).min(MAX_NODES / STEPS_PER_RECORD);
+        let tables = Table::new(count).zip(Table::new(count));
         let (records, uses) = tables.ok_or(NO_HOST_MEMORY)?;
         let blocks = Self { records, uses, free: List::new(), capacity, taken: Word::default() };
         blocks.append(1);

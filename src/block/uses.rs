@@ -94,7 +94,7 @@ pub(crate) struct Uses {
     allocated_in: Word,
     /// Its place in the quarantine's array.
     position: Word,
-    /// The buffer's address, for a block that is bare or has guard zones.
+    /// The buffer's address, for a block that is bare or recorded, or has guard zones.
     address: Word,
     /// The number of its lane, for a block that is bare or dedicated.
     lane: Word,

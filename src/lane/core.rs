@@ -10,7 +10,7 @@ use crate::driver::{Driver, Place, RawStream};
 use crate::meter::{Action, LaneCounters, Recorder, RemoteCounters};
 use crate::stream::StreamId;
 use crate::sync::{
-    AtomicBool, AtomicUsize, Claim, Claimed, Counted, Ordering, Table, Teardown, Word,
+    AtomicBool, AtomicUsize, Caller, Claim, Claimed, Counted, Ordering, Table, Teardown, Word,
 };
 
 /// A lane's place in its pool's table.
@@ -44,13 +44,12 @@ pub(crate) struct LaneCore<D: Driver, P> {
     driver: D,
     /// The handle of the stream whose uses of its blocks need no record, or zero.
     home: Word,
-    /// Whether allocations must leave the warm path.
+    /// Whether allocations and frees must leave the warm path.
     takes_slow_path: AtomicBool,
     /// Whether the slow path must end at the pool's lock, whose holder is after this lane's memory.
     is_paused: AtomicBool,
     /// Changed only under the claim, together with the flag of `remote.frees`.
     is_closed: AtomicBool,
-    is_recorded: bool,
     id: LaneId,
     /// How many buffers it has ever handed out. Written under the claim.
     handed_out: Word,
@@ -91,7 +90,6 @@ impl<D: Driver, P: Owner<D>> LaneCore<D, P> {
                 takes_slow_path: AtomicBool::new(false),
                 is_paused: AtomicBool::new(false),
                 is_closed: AtomicBool::new(true),
-                is_recorded: recorder.is_some(),
                 id: LaneId(number),
                 handed_out: Word::default(),
                 counters: LaneCounters::default(),
@@ -226,15 +224,18 @@ impl<D: Driver, P: Owner<D>> LaneCore<D, P> {
         self.driver.locate(stream) == (RawStream(self.home.get()), Place::Here)
     }
 
-    #[inline(always)]
     pub(crate) fn takes_slow_path(&self) -> bool {
-        // Relaxed: a stale value costs a capture some reuse of its scratch, and never safety.
+        // Relaxed: the claim orders it where that matters, in `resume`.
         self.takes_slow_path.load(Ordering::Relaxed)
     }
 
+    /// The warm path never reads the flag. It needs a claim that has an owner, and this one then has none.
     pub(crate) fn set_slow_path(&self, takes_slow_path: bool) {
         // Relaxed: see `takes_slow_path`.
         self.takes_slow_path.store(takes_slow_path, Ordering::Relaxed);
+        if takes_slow_path {
+            self.exclude_frees();
+        }
     }
 
     pub(crate) fn is_paused(&self) -> bool {
@@ -248,7 +249,6 @@ impl<D: Driver, P: Owner<D>> LaneCore<D, P> {
         self.is_paused.store(is_paused, Ordering::Relaxed);
         if is_paused {
             self.set_slow_path(true);
-            self.exclude_frees();
         }
     }
 
@@ -260,6 +260,15 @@ impl<D: Driver, P: Owner<D>> LaneCore<D, P> {
     #[inline(always)]
     pub(super) fn claim(&self) -> &Claim<Heaps> {
         &self.heaps
+    }
+
+    /// Ends a claim, and makes the calling thread its owner if the lane is ready for the warm path.
+    pub(super) fn resume(&self, heaps: Claimed<'_, Heaps>) {
+        drop(if self.takes_slow_path() || heaps.has_backlog() {
+            heaps.disown()
+        } else {
+            heaps.own()
+        });
     }
 
     #[inline(always)]
@@ -291,7 +300,7 @@ impl<D: Driver, P: Owner<D>> LaneCore<D, P> {
 
     /// Brings the statistics up to date, if the calling thread allocated last and so holds nobody up.
     pub(crate) fn refresh(&self) {
-        if let Some(mut heaps) = self.heaps.try_take_as_owner() {
+        if let Some(mut heaps) = self.heaps.try_take_as_owner(Caller::here()) {
             self.drain(&mut heaps, usize::MAX);
             self.publish(&heaps);
         }
@@ -307,9 +316,8 @@ impl<D: Driver, P: Owner<D>> LaneCore<D, P> {
         }
     }
 
-    #[inline(always)]
     pub(super) fn is_recorded(&self) -> bool {
-        self.is_recorded
+        self.recorder.is_some()
     }
 
     pub(crate) fn logged_handle(&self) -> u64 {

@@ -7,15 +7,15 @@ use std::ptr::NonNull;
 use std::sync::Arc;
 
 use super::{Heaps, LaneCore, Owner};
-use crate::arena::{MAX_BYTES, Shortage};
+use crate::arena::Shortage;
 use crate::block::{ALIGN, BlockId, OwnedBlock};
 use crate::driver::Driver;
 use crate::meter::Action;
 use crate::stream::StreamId;
-use crate::sync::Kept;
+use crate::sync::{Caller, Kept};
 
-/// How many remote frees one warm allocation takes back, and then how many more before it misses.
-const WARM_DRAIN: usize = 4;
+/// How many remote frees one allocation takes back, and then how many more before it misses.
+const FIRST_DRAIN: usize = 4;
 const SECOND_DRAIN: usize = 64;
 /// The spare records that a heap takes when it runs out.
 const SPARE_RECORDS: usize = 8;
@@ -102,35 +102,38 @@ impl<D: Driver, P: Owner<D>> OpenLane<D, P> {
 
     /// The warm allocation. It is lock-free and does bounded work, and gives `None` for anything unusual.
     #[inline(always)]
-    pub(crate) fn take(&self, bytes: u64, label: u64) -> Option<Held<D, P>> {
+    pub(crate) fn take(&self, bytes: u64, label: &u64) -> Option<Held<D, P>> {
         let core = self.lane().0;
-        if bytes.wrapping_sub(1) >= MAX_BYTES || core.takes_slow_path() {
+        // This is zero for no bytes and for too many to round. Any other size that is too large finds no block.
+        let block_bytes = bytes.wrapping_add(ALIGN - 1) & !(ALIGN - 1);
+        if block_bytes == 0 || !core.remote_frees().is_empty() {
             return None;
         }
-        let block_bytes = (bytes + (ALIGN - 1)) & !(ALIGN - 1);
-        let mut heaps = core.claim().try_take()?.own();
-        if heaps.has_backlog() || !core.remote_frees().is_empty() {
-            core.drain(&mut heaps, WARM_DRAIN);
-        }
+        let mut heaps = core.claim().try_take_over()?;
         let block = heaps.allocate(block_bytes, ALIGN, None).ok()?;
-        Some(Held::count(core, &mut heaps, block, (bytes, block_bytes), label))
+        Some(Held::count(core, &mut heaps, block, (bytes, block_bytes), *label))
     }
 
-    /// As `take`, for 1 to `MAX_BYTES` at any alignment, after more draining and with more records.
+    /// As `take`, for a valid size at any alignment. It also takes back remote frees, and gets more records.
     pub(crate) fn take_slowly(&self, bytes: u64, align: u64, label: u64) -> Option<Held<D, P>> {
         let (core, block_bytes) = (self.lane().0, bytes.next_multiple_of(ALIGN));
-        let mut heaps = core.claim().try_take()?.own();
-        core.drain(&mut heaps, SECOND_DRAIN);
-        let mut block = heaps.allocate(block_bytes, align, None);
-        if let Err(Shortage::Nodes) = block {
-            let class = heaps.class_of(block_bytes);
-            heaps.heap_mut(class).stock(SPARE_RECORDS, false);
-            block = heaps.allocate(block_bytes, align, None);
-        }
-        let held = Held::count(core, &mut heaps, block.ok()?, (bytes, block_bytes), label);
-        drop(heaps);
-        core.log(Action::Allocate, held.address(), bytes);
-        Some(held)
+        let mut heaps = core.claim().try_take()?;
+        // All frees of a lane on the slow path are remote, and merging them late would scatter its blocks.
+        core.drain(&mut heaps, if core.takes_slow_path() { SECOND_DRAIN } else { FIRST_DRAIN });
+        let mut round = 0;
+        let block = loop {
+            match (heaps.allocate(block_bytes, align, None), round) {
+                (Err(_), 0) => core.drain(&mut heaps, SECOND_DRAIN),
+                (Err(Shortage::Nodes), 1) => heaps.stock(block_bytes, SPARE_RECORDS, false),
+                (block, _) => break block,
+            }
+            round += 1;
+        };
+        let held = block
+            .ok()
+            .map(|block| Held::count(core, &mut heaps, block, (bytes, block_bytes), label));
+        core.resume(heaps);
+        held.inspect(|held| held.log_allocation(bytes))
     }
 
     /// A buffer of no bytes. Like a dangling pointer, its address is aligned and never used.
@@ -141,7 +144,9 @@ impl<D: Driver, P: Owner<D>> OpenLane<D, P> {
 
     /// Lets the calling thread's frees merge at once again, after [`LaneCore::exclude_frees`].
     pub(crate) fn admit_frees(&self) {
-        drop(self.lane().claim().try_take().map(|heaps| heaps.own()));
+        if let Some(heaps) = self.lane().claim().try_take() {
+            self.lane().resume(heaps);
+        }
     }
 }
 
@@ -173,8 +178,16 @@ impl<D: Driver, P: Owner<D>> Held<D, P> {
             Self::count(core, heaps, block, (bytes, block_bytes), label)
         });
         held.0.address = address;
-        core.log(Action::Allocate, address, bytes);
+        held.log_allocation(bytes);
         held
+    }
+
+    /// Also keeps the buffer's address, for the row of its free.
+    fn log_allocation(&self, bytes: u64) {
+        if self.lane().is_recorded() {
+            self.lane().records().table().uses(self.id()).set_address(self.address());
+            self.lane().log(Action::Allocate, self.address(), bytes);
+        }
     }
 
     #[inline(always)]
@@ -249,12 +262,34 @@ impl<D: Driver, P: Owner<D>> Held<D, P> {
         Some(Self(RawHeld { core, address, block }, PhantomData))
     }
 
-    /// Frees a block that is tracked, recorded or empty, or whose lane is another thread's or closed.
+    /// The warm free. It takes its arguments by value, so that a buffer can live in registers,
+    /// and its caller as one, so that it needs no stack frame.
     ///
     /// # Safety
     /// The caller owns the block, and gives it up. The lane may be gone afterwards.
     #[inline(never)]
-    unsafe fn free_slowly(core: NonNull<LaneCore<D, P>>, id: BlockId, address: u64) {
+    unsafe fn free(pointer: NonNull<LaneCore<D, P>>, id: BlockId, caller: Caller) {
+        // SAFETY: the caller's promise. A block keeps its lane until the claim is released, and
+        // nothing of the lane is touched after that.
+        let (core, block) = unsafe { (pointer.as_ref(), OwnedBlock::from_id(id)) };
+        let record = core.records().get(id);
+        if !record.is_tracked()
+            && let Some(mut heaps) = core.claim().try_take_as_owner(caller)
+        {
+            let (requested_bytes, bytes) = (record.requested_bytes(), record.bytes());
+            core.counters().0.count_free(requested_bytes, bytes);
+            return heaps.take_back_untracked(block, bytes);
+        }
+        // SAFETY: the caller's promise.
+        unsafe { Self::free_slowly(pointer, id, caller) }
+    }
+
+    /// Frees a block that is tracked, recorded or empty, or whose lane is another thread's or closed.
+    ///
+    /// # Safety
+    /// As for `free`.
+    #[inline(never)]
+    unsafe fn free_slowly(core: NonNull<LaneCore<D, P>>, id: BlockId, caller: Caller) {
         // SAFETY: the caller's promise. A block keeps its lane until the claim is released or the
         // push is done, and nothing of the lane is touched after either.
         let (core, block) = unsafe { (core.as_ref(), OwnedBlock::from_id(id)) };
@@ -264,14 +299,12 @@ impl<D: Driver, P: Owner<D>> Held<D, P> {
             core.remove_empty_buffer();
             true
         } else {
-            core.log(Action::Free, address, record.requested_bytes());
+            let uses = core.records().table().uses(id);
+            core.log(Action::Free, uses.address(), record.requested_bytes());
             if record.is_tracked() {
-                remote.count_quarantined(
-                    core.records().table().uses(id).has_graphs(),
-                    record.bytes(),
-                );
+                remote.count_quarantined(uses.has_graphs(), record.bytes());
             }
-            if let Some(mut heaps) = core.claim().try_take_as_owner() {
+            if let Some(mut heaps) = core.claim().try_take_as_owner(caller) {
                 counters.count_free(record.requested_bytes(), record.bytes());
                 return heaps.take_back(core.records(), block);
             }
@@ -288,17 +321,8 @@ impl<D: Driver, P: Owner<D>> Held<D, P> {
 impl<D: Driver, P: Owner<D>> Drop for Held<D, P> {
     #[inline(always)]
     fn drop(&mut self) {
-        let (core, id) = (self.lane().0, self.id());
-        let record = core.records().get(id);
-        if !(record.is_tracked() | core.is_recorded())
-            && let Some(mut heaps) = core.claim().try_take_as_owner()
-        {
-            core.counters().0.count_free(record.requested_bytes(), record.bytes());
-            // SAFETY: this value owned the block.
-            return heaps.take_back_untracked(core.records(), unsafe { OwnedBlock::from_id(id) });
-        }
-        // SAFETY: as above.
-        unsafe { Self::free_slowly(self.0.core, id, self.0.address) }
+        // SAFETY: this value owned the block.
+        unsafe { Self::free(self.0.core, self.0.block, Caller::here()) }
     }
 }
 

@@ -24,10 +24,10 @@ pub(crate) struct Heaps {
     tracked: BlockStack,
     /// How many buffers have come back, not counting those that are still in the backlog.
     returned: u64,
-    /// The size of the blocks that are not free.
-    used_bytes: u64,
     /// Blocks under this size are small.
     small_bytes: u64,
+    /// The size of the blocks that are not free.
+    used_bytes: u64,
     by_class: [BlockHeap; 2],
 }
 
@@ -49,7 +49,8 @@ impl Heaps {
 
     #[inline(always)]
     pub(crate) fn heap_mut(&mut self, class: Class) -> &mut BlockHeap {
-        &mut self.by_class[class as usize]
+        let [large, small] = &mut self.by_class;
+        if class == Class::Small { small } else { large }
     }
 
     pub(crate) fn owned_bytes(&self) -> u64 {
@@ -78,9 +79,14 @@ impl Heaps {
     }
 
     /// Frees a block that nothing but the lane's own stream may still be using.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn merge(&mut self, records: &Records, block: OwnedBlock) {
         let bytes = records.get(block.id()).bytes();
+        self.free(block, bytes);
+    }
+
+    #[inline(always)]
+    fn free(&mut self, block: OwnedBlock, bytes: u64) {
         self.used_bytes -= bytes;
         self.heap_mut(self.class_of(bytes)).free(block);
     }
@@ -92,25 +98,24 @@ impl Heaps {
         self.heap_mut(self.class_of(bytes)).remove_owned(block)
     }
 
-    /// Takes back the block of a buffer that only the lane's stream has used.
+    /// Takes back the block, of `bytes`, of a buffer that only the lane's stream has used.
     #[inline(always)]
-    pub(super) fn take_back_untracked(&mut self, records: &Records, block: OwnedBlock) {
+    pub(super) fn take_back_untracked(&mut self, block: OwnedBlock, bytes: u64) {
         self.returned += 1;
-        self.merge(records, block);
+        self.free(block, bytes);
     }
 
     /// Takes back the block of any buffer.
     pub(super) fn take_back(&mut self, records: &Records, block: OwnedBlock) {
+        self.returned += 1;
         if records.get(block.id()).is_tracked() {
-            self.returned += 1;
             records.table().uses(block.id()).note_quarantined();
             self.tracked.push(records, block);
         } else {
-            self.take_back_untracked(records, block);
+            self.merge(records, block);
         }
     }
 
-    #[inline(always)]
     pub(super) fn has_backlog(&self) -> bool {
         !self.backlog.is_empty()
     }
@@ -130,6 +135,11 @@ impl Heaps {
             limit -= 1;
         }
         limit
+    }
+
+    /// Tops up the spare records of the heap for blocks of `bytes`. It is lock-free unless it `may_block`.
+    pub(crate) fn stock(&mut self, bytes: u64, count: usize, may_block: bool) {
+        self.heap_mut(self.class_of(bytes)).stock(count, may_block);
     }
 
     /// Gives back the records that no block needs.

@@ -7,28 +7,34 @@ use crate::sync::Word;
 /// lane's own thread needs no locked instruction.
 #[derive(Default)]
 struct Gauge {
-    bytes: Word,
-    /// Up to this, `bytes` is no new peak, whatever other threads have freed since.
-    no_peak_up_to: Word,
+    /// How much may be added before there can be a new peak, whatever other threads have freed since.
+    headroom: Word,
+    /// The total and the headroom together.
+    ceiling: Word,
 }
 
 impl Gauge {
-    /// Returns whether this may be a new peak.
     #[inline(always)]
-    fn add(&self, bytes: u64) -> bool {
-        self.bytes.bump(bytes) > self.no_peak_up_to.get()
+    fn add(&self, bytes: u64) {
+        self.headroom.bump(bytes.wrapping_neg());
+    }
+
+    fn total(&self) -> u64 {
+        self.ceiling.get().wrapping_sub(self.headroom.get())
     }
 
     fn live(&self, freed_remotely: &Word) -> u64 {
         // Two counters read a moment apart can put the difference below zero.
         let freed = freed_remotely.get();
-        self.bytes.get().wrapping_sub(freed).cast_signed().max(0).cast_unsigned()
+        self.total().wrapping_sub(freed).cast_signed().max(0).cast_unsigned()
     }
 
     fn raise(&self, peak: &Word, freed_remotely: &Word) {
-        let freed = freed_remotely.get();
-        peak.raise(self.bytes.get().wrapping_sub(freed));
-        self.no_peak_up_to.set(peak.get().saturating_add(freed));
+        let (total, freed) = (self.total(), freed_remotely.get());
+        let live = total.wrapping_sub(freed);
+        peak.raise(live);
+        self.headroom.set(peak.get() - live);
+        self.ceiling.set(total.wrapping_add(peak.get() - live));
     }
 }
 
@@ -103,7 +109,9 @@ impl LaneCounters {
 
     #[inline(always)]
     pub(crate) fn count_bytes(&self, remote: &RemoteCounters, requested_bytes: u64, bytes: u64) {
-        if self.requested.add(requested_bytes) | self.allocated.add(bytes) {
+        self.requested.add(requested_bytes);
+        self.allocated.add(bytes);
+        if (self.requested.headroom.get() | self.allocated.headroom.get()).cast_signed() < 0 {
             self.raise_peaks(remote);
         }
     }
@@ -118,8 +126,8 @@ impl LaneCounters {
     #[inline(always)]
     pub(crate) fn count_free(&self, requested_bytes: u64, bytes: u64) {
         self.frees.bump(1);
-        self.requested.bytes.bump(requested_bytes.wrapping_neg());
-        self.allocated.bytes.bump(bytes.wrapping_neg());
+        self.requested.add(requested_bytes.wrapping_neg());
+        self.allocated.add(bytes.wrapping_neg());
     }
 
     pub(crate) fn set_heaps(&self, owned_bytes: u64, largest_free_bytes: u64) {

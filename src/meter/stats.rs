@@ -37,7 +37,7 @@ pub struct Stats {
     /// The largest request served since the peaks were reset.
     pub largest_allocation_bytes: u64,
     /// The largest free run of one heap, or of the memory that no lane owns. It is current for lanes on which
-    /// the calling thread allocated last. For others it dates from a miss or `Pool::reclaim`.
+    /// the calling thread allocated last, outside a capture and with no recorder. For others it dates from a miss or `Pool::reclaim`.
     /// Among more than 32 runs of nearly that size, it may be 3% low.
     pub largest_free_bytes: u64,
     /// Buffers allocated.

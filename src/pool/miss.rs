@@ -193,7 +193,7 @@ fn allocate<D: Driver>(
     });
     let take = |hole| {
         let mut heaps = core.heaps();
-        heaps.heap_mut(class).stock(Heap::RANGE_SPARES, true);
+        heaps.stock(bytes, Heap::RANGE_SPARES, true);
         heaps.allocate(bytes, request.align, hole)
     };
     match take(None) {

@@ -10,12 +10,14 @@ use std::cell::UnsafeCell;
 
 use super::{AtomicUsize, Ordering, yield_now};
 
-const TAKEN: usize = usize::MAX;
 const NO_OWNER: usize = 0;
+const TAKEN: usize = 1;
+/// How far apart two addresses may be, and still be taken for the same thread's stack.
+const STACK_BYTES: usize = 128 << 10;
 
 /// A value that one thread at a time may claim, for bounded work that calls no driver.
 ///
-/// While the claim is not taken, its word holds an address on the stack of the thread that last
+/// While the claim is not taken, its word holds an address near the stack of the thread that last
 /// took it as the owner. Other threads can then choose to stay out of the owner's way. The address
 /// is only a hint: mistaking one thread for another costs time, and never exclusion.
 #[repr(C)]
@@ -27,19 +29,25 @@ pub(crate) struct Claim<T> {
 // SAFETY: as with a mutex, only the thread that has set the word to `TAKEN` reaches the value.
 unsafe impl<T: Send> Sync for Claim<T> {}
 
-/// An address on the calling thread's stack.
-#[cfg(not(loom))]
-#[inline(always)]
-fn this_thread() -> usize {
-    let local = std::mem::MaybeUninit::<u8>::uninit();
-    local.as_ptr().addr()
-}
+/// Stands for a thread: an address on its stack.
+#[derive(Clone, Copy)]
+pub(crate) struct Caller(usize);
 
-/// Loom's stacks differ from run to run, so its threads get made-up addresses.
-#[cfg(loom)]
-fn this_thread() -> usize {
-    use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
-    BuildHasherDefault::<DefaultHasher>::new().hash_one(loom::thread::current().id()) as usize
+impl Caller {
+    #[cfg(not(loom))]
+    #[inline(always)]
+    pub(crate) fn here() -> Self {
+        let local = std::mem::MaybeUninit::<u8>::uninit();
+        Self(local.as_ptr().addr())
+    }
+
+    /// Loom's stacks differ from run to run, so its threads get made-up addresses.
+    #[cfg(loom)]
+    pub(crate) fn here() -> Self {
+        use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
+        Self(BuildHasherDefault::<DefaultHasher>::new().hash_one(loom::thread::current().id())
+            as usize)
+    }
 }
 
 impl<T> Claim<T> {
@@ -55,13 +63,22 @@ impl<T> Claim<T> {
         (owner != TAKEN).then(|| self.guard(owner))
     }
 
-    /// Takes the claim if it is free and the calling thread is its owner. It writes nothing otherwise.
+    /// Takes the claim if it is free and has any owner, and makes the calling thread the owner.
     #[inline(always)]
-    pub(crate) fn try_take_as_owner(&self) -> Option<Claimed<'_, T>> {
-        const STACK_BYTES: usize = 128 << 10;
-        self.take_if(|owner| {
-            owner.wrapping_sub(this_thread()).wrapping_add(STACK_BYTES) < 2 * STACK_BYTES
-        })
+    pub(crate) fn try_take_over(&self) -> Option<Claimed<'_, T>> {
+        // Acquire: as in `try_take`.
+        match self.word.swap(TAKEN, Ordering::Acquire) {
+            owner if owner > TAKEN => return Some(self.guard(owner).own()),
+            NO_OWNER => drop(self.guard(NO_OWNER)),
+            _ => {}
+        }
+        None
+    }
+
+    /// Takes the claim if it is free and the caller is its owner. It writes nothing otherwise.
+    #[inline(always)]
+    pub(crate) fn try_take_as_owner(&self, caller: Caller) -> Option<Claimed<'_, T>> {
+        self.take_if(|owner| owner.wrapping_sub(caller.0) < 2 * STACK_BYTES)
     }
 
     /// Waits for the claim.
@@ -109,11 +126,11 @@ impl<T> Claimed<'_, T> {
     /// Makes the calling thread the owner.
     #[inline(always)]
     pub(crate) fn own(mut self) -> Self {
-        self.owner = this_thread();
+        self.owner = Caller::here().0.wrapping_add(STACK_BYTES);
         self
     }
 
-    /// Leaves the claim with no owner, so that [`Claim::try_take_as_owner`] fails on every thread.
+    /// Leaves the claim with no owner, so that `try_take_over` and `try_take_as_owner` fail on every thread.
     pub(crate) fn disown(mut self) -> Self {
         self.owner = NO_OWNER;
         self
