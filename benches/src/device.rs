@@ -2,7 +2,8 @@
 
 use std::sync::Arc;
 
-use cupool::cudarc::driver::{CudaContext, CudaStream, result};
+use cupool::cudarc::driver::sys::CUevent_wait_flags;
+use cupool::cudarc::driver::{CudaContext, CudaEvent, CudaStream, result};
 use cupool::driver::Driver;
 use cupool::sim::{Sim, SimStream};
 use cupool::{Builder, Cuda, Pool};
@@ -34,6 +35,8 @@ pub trait Device: Sync {
     fn keep_busy(&self, stream: &Stream<Self>) -> Result;
     /// Waits for all queued work.
     fn synchronize(&self) -> Result;
+    /// Makes `waiter` wait for what is queued on `stream`, with one record and one wait.
+    fn order(&self, stream: &Stream<Self>, waiter: &Stream<Self>) -> Result;
     /// Asks the driver whether `stream` is not capturing.
     fn is_eager(&self, stream: &Stream<Self>) -> bool;
 }
@@ -45,6 +48,7 @@ pub struct Gpu {
     streams: Vec<Arc<CudaStream>>,
     /// [`BUSY_BYTES`] of device memory, held until the process ends.
     scratch: u64,
+    event: CudaEvent,
 }
 
 impl Gpu {
@@ -55,7 +59,7 @@ impl Gpu {
         let streams = streams.collect::<Result<_>>()?;
         // SAFETY: making a stream has bound the context, and the memory is never read.
         let scratch = unsafe { result::malloc_sync(BUSY_BYTES) }?;
-        Ok(Self { context, streams, scratch })
+        Ok(Self { event: context.new_event(None)?, context, streams, scratch })
     }
 }
 
@@ -85,6 +89,16 @@ impl Device for Gpu {
 
     fn synchronize(&self) -> Result {
         Ok(self.context.synchronize()?)
+    }
+
+    #[inline]
+    fn order(&self, stream: &CudaStream, waiter: &CudaStream) -> Result {
+        let (event, flags) = (self.event.cu_event(), CUevent_wait_flags::CU_EVENT_WAIT_DEFAULT);
+        // SAFETY: the streams and the event are alive while they are borrowed.
+        unsafe {
+            result::event::record(event, stream.cu_stream())?;
+            Ok(result::stream::wait_event(waiter.cu_stream(), event, flags)?)
+        }
     }
 
     #[inline]
@@ -134,6 +148,11 @@ impl Device for Simulated {
     fn synchronize(&self) -> Result {
         self.sim.synchronize();
         self.sim.violations().first().map_or(Ok(()), |violation| Err(violation.to_string().into()))
+    }
+
+    fn order(&self, stream: &SimStream, waiter: &SimStream) -> Result {
+        waiter.wait_for(stream);
+        Ok(())
     }
 
     fn is_eager(&self, stream: &SimStream) -> bool {

@@ -31,7 +31,7 @@ fn cost(name: &str, mut round: impl FnMut() -> Result) -> Result {
     Ok(())
 }
 
-/// The life of a buffer on one stream and on two, beside a clock read and a capture check.
+/// The life of a buffer on one stream and on two, beside a clock read and the driver's calls.
 pub fn costs<V: Device>(device: &V) -> Result {
     let (home, other) = (&device.streams()[0], &device.streams()[1]);
     cost("clock read", || {
@@ -42,6 +42,7 @@ pub fn costs<V: Device>(device: &V) -> Result {
         black_box(device.is_eager(home));
         Ok(())
     })?;
+    cost("event record and wait", || device.order(home, other))?;
     let pool = device.pool().build()?;
     let (mut lane, _other_lane) = (pool.lane(home)?, pool.lane(other)?);
     cost("buffer on one stream", || {

@@ -32,10 +32,10 @@ const OTHER_TABLES: [(&str, &str); 3] =
 
 /// A measure, a contestant, a peer, and the least ratio of the peer's time to the contestant's.
 const SPEED_TARGETS: [(&str, &str, &str, f64); 5] = [
-    ("warm", "cupool", "rmm", 6.0),
+    ("warm", "cupool", "rmm", 8.0),
     ("warm", "cupool", "torch-expandable", 7.0),
     ("warm", "cupool", "driver", 20.0),
-    ("warm", "cupool-c", "rmm", 4.0),
+    ("warm", "cupool-c", "rmm", 6.0),
     ("budget-torch", "cupool", "torch-expandable", 1.0),
 ];
 
@@ -160,10 +160,16 @@ impl<'a> Results<'a> {
             .try_fold(f64::INFINITY, |best, peer| Some(best.min(tail(peer)?)));
         judge("warm p99.9, best peer / cupool", ratio(best, tail("cupool")), true, 3.0);
         let threads = |count| self.get("threads", "cupool", count);
-        judge("16 threads / 1 thread", ratio(threads("16"), threads("1")), true, 8.0);
+        judge("16 threads / 1 thread", ratio(threads("16"), threads("1")), true, 10.0);
         let (four, single): (Vec<&str>, _) = traces.iter().partition(|t| t.starts_with("four"));
         judge("footprint, one stream", self.mean("footprint", "cupool", &single), false, 1.15);
         judge("footprint, four streams", self.mean("footprint", "cupool", &four), false, 2.0);
+        judge(
+            "buffer on two streams, ns",
+            self.get("cost", "buffer on two streams", "each"),
+            false,
+            600.0,
+        );
         judge("slab, ns/op", ratio(Some(1e3), self.get("slab", "slab", "1")), false, 20.0);
     }
 }
@@ -179,7 +185,7 @@ mod tests {
     #[test]
     fn a_target_is_judged_on_geometric_means() {
         let tables = Results::parse(ROWS).unwrap().tables(&TRACES);
-        assert!(tables.contains("MISSED warm, rmm / cupool: 5.00 (target >= 6)"), "{tables}");
+        assert!(tables.contains("MISSED warm, rmm / cupool: 5.00 (target >= 8)"), "{tables}");
     }
 
     #[test]

@@ -106,6 +106,7 @@ impl Heaps {
     }
 
     /// Takes back the block of any buffer.
+    #[inline]
     pub(super) fn take_back(&mut self, records: &Records, block: OwnedBlock) {
         self.returned += 1;
         if records.get(block.id()).is_tracked() {

@@ -47,6 +47,7 @@ impl LaneTable {
         Ok(Self { entries: reserved_vec(capacity as usize)?, most_needed_bytes: 0 })
     }
 
+    #[inline]
     fn entry(&self, lane: LaneId) -> &Entry {
         self.entries[lane.0 as usize].as_ref().expect("the lane has a stream")
     }
@@ -121,6 +122,7 @@ impl LaneTable {
         (entry.role, entry.reserved_bytes) = (Role::Closed, 0);
     }
 
+    #[inline]
     pub(super) fn stream(&self, lane: LaneId) -> StreamId {
         self.entry(lane).stream
     }

@@ -142,11 +142,7 @@ fn order_tracked<D: Driver>(
     }
     let (pool, conflicts) = (shared.pointer().addr().get(), uses.conflicts(intent.access, user));
     let waited = if target.waited.0 == pool { target.waited.1 } else { StreamSet::EMPTY };
-    shared.streams.put_behind(
-        &shared.driver,
-        &waiter,
-        shared.streams.members(conflicts.without(waited)),
-    )?;
+    shared.streams.put_behind(&shared.driver, &waiter, conflicts.without(waited))?;
     target.waited = (pool, waited | conflicts);
     if let Some(access) = intent.access.filter(|&access| uses.conflicts_with_owned(access)) {
         let mut launches = shared.launches();
@@ -211,7 +207,7 @@ pub(crate) fn lend_to_stream<D: Driver>(
         return Err(Error::Capturing);
     }
     let earlier = uses.conflicts(Some(Access::Write), waiter.user) | home;
-    shared.streams.put_behind(&shared.driver, &waiter, shared.streams.members(earlier))?;
+    shared.streams.put_behind(&shared.driver, &waiter, earlier)?;
     if uses.conflicts_with_owned(Access::Write) {
         shared.launches().put_behind(&shared.driver, &waiter, block, Access::Write)?;
     }

@@ -233,7 +233,7 @@ impl<D: Driver> OwnedGraph<D> {
         let user = find().map_or(User::Unknown, User::Known);
         let waiter = Waiter { stream, user, foreign: (place != Place::Here).then_some(driver) };
         let earlier = launches.prepare(&pool.driver, &waiter, *graph)?;
-        pool.streams.put_behind(&pool.driver, &waiter, pool.streams.members(earlier))?;
+        pool.streams.put_behind(&pool.driver, &waiter, earlier)?;
         let launched = self.launch_through(rest, object)?;
         // The stream is looked up again. Only if it is retired after this does its last event cover
         // the launch, as whoever gets its entry next relies on.

@@ -87,6 +87,7 @@ pub(super) fn collect<D: Driver>(
 }
 
 /// The streams that must reach a block's tick before its own lane may reuse it.
+#[inline(always)]
 fn awaited<D: Driver>(shared: &Shared<D>, entry: Quarantined) -> StreamSet {
     let uses = shared.blocks.uses(entry.block);
     let stays_on_stream = shared.config.reuses_in_stream_order() && !uses.has(Flags::DEDICATED);
@@ -200,6 +201,7 @@ fn free_finished<D: Driver>(pool: &mut Locked<D>, batch: &mut Batch) -> Result<(
 }
 
 /// Takes a block out of quarantine, and forgets its uses. The last entry takes its place.
+#[inline(always)]
 pub(super) fn release<D: Driver>(
     shared: &Shared<D>,
     quarantine: &mut Quarantine,

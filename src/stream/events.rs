@@ -14,6 +14,7 @@ pub(super) struct Events(ArrayVec<(Event, Option<Tick>), { IN_FLIGHT + 1 }>);
 
 impl Events {
     /// Creates those that are missing.
+    #[inline]
     pub(super) fn create(&mut self, scope: &Scope<impl Driver>) -> DriverResult {
         while !self.0.is_full() {
             self.0.push((scope.create_event()?, None));
@@ -40,9 +41,11 @@ impl Events {
     }
 
     /// An event to record, and the place for its tick: a free one, or else the newest.
+    #[inline]
     pub(super) fn next(&mut self) -> (&Event, &mut Option<Tick>) {
-        let rank = |(_, tick): &&mut (Event, Option<Tick>)| (tick.is_none(), *tick);
-        let (event, tick) = self.0[..IN_FLIGHT].iter_mut().max_by_key(rank).expect("some exist");
+        let rank = |position: &usize| self.0[*position].1.unwrap_or(Tick::END);
+        let position = (0..IN_FLIGHT).max_by_key(rank).unwrap_or(0);
+        let (event, tick) = &mut self.0[position];
         *tick = None;
         (event, tick)
     }

@@ -1,6 +1,7 @@
 //! The streams that a pool knows.
 
 use std::iter;
+use std::num::NonZero;
 use std::sync::Arc;
 
 use super::clock::Clock;
@@ -24,10 +25,12 @@ impl<D: Driver> Streams<D> {
         Self { timelines, used: AtomicU32::new(1), clock: Clock::new(gate) }
     }
 
+    #[inline(always)]
     fn timeline(&self, stream: StreamId) -> &Timeline<D> {
         &self.timelines[stream.0 as usize]
     }
 
+    #[inline(always)]
     fn used(&self) -> u32 {
         // Relaxed: whoever has a stream's id or bit got it after the stream was counted.
         self.used.load(Ordering::Relaxed)
@@ -43,17 +46,16 @@ impl<D: Driver> Streams<D> {
     }
 
     /// Every stream that a set may stand for.
+    #[inline(always)]
     pub(crate) fn members(&self, set: StreamSet) -> impl Iterator<Item = StreamId> + use<D> {
         let (used, mut bits, mut base) = (self.used(), set.0, 0);
         iter::from_fn(move || {
-            if bits == 0 {
+            if bits == 0 && base + 64 < used {
                 (bits, base) = (set.0, base + 64);
             }
-            let index = base + bits.trailing_zeros();
-            (bits != 0 && index < used).then(|| {
-                bits &= bits - 1;
-                StreamId(index)
-            })
+            let index = base + NonZero::new(bits)?.trailing_zeros();
+            bits &= bits - 1;
+            (index < used).then_some(StreamId(index))
         })
     }
 
@@ -95,27 +97,26 @@ impl<D: Driver> Streams<D> {
 
     /// Puts a stream that is not capturing behind all that the others of `earlier` have queued.
     /// Where no event can be had, the host waits for the device instead.
+    #[inline(always)]
     pub(crate) fn put_behind(
         &self,
         driver: &D,
         waiter: &Waiter<D>,
-        earlier: impl IntoIterator<Item = StreamId>,
+        earlier: StreamSet,
     ) -> Result<(), Error> {
-        let mut others =
-            earlier.into_iter().filter(|&it| User::Known(it) != waiter.user).peekable();
-        if others.peek().is_none() {
-            return Ok(());
-        }
-        let scope = &Scope::enter(driver)?;
-        others.try_for_each(|stream| {
-            match self
-                .timeline(stream)
-                .follow_all(scope, &self.clock, |it| waiter.wait(scope, it))?
+        let mut scope = None;
+        for stream in self.members(earlier).filter(|&stream| User::Known(stream) != waiter.user) {
+            let scope = match &scope {
+                Some(scope) => scope,
+                None => &*scope.insert(Scope::enter(driver)?),
+            };
+            if self.timeline(stream).follow_all(scope, &self.clock, |it| waiter.wait(scope, it))?
+                == Progress::Unfenceable
             {
-                Progress::Unfenceable => self.wait_for_device(scope),
-                _ => Ok(()),
+                self.wait_for_device(scope)?;
             }
-        })
+        }
+        Ok(())
     }
 
     /// Blocks until the fence has passed. No lock is held meanwhile.
@@ -146,6 +147,7 @@ impl<D: Driver> Streams<D> {
 
     /// Finds what `object`, whose handle this is, is known as, for a block of a lane on `home`. The
     /// answer stays true for as long as the caller can still queue work through `object`.
+    #[inline(always)]
     pub(crate) fn identify(&self, object: &D::Stream, handle: RawStream, home: StreamId) -> User {
         let is_per_thread = handle == RawStream::PER_THREAD;
         if self.timeline(home).handle() == Some(handle)

@@ -70,6 +70,7 @@ impl<S> State<S> {
     }
 
     /// Whether this is another thread's per-thread stream, which only the legacy stream follows.
+    #[inline(always)]
     fn is_out_of_reach(&self) -> bool {
         self.thread.is_some_and(|owner| owner != thread::current().id())
     }
@@ -81,6 +82,7 @@ impl<D: Driver> Timeline<D> {
         Self { handle: AtomicU64::new(0), finished: AtomicU64::new(Tick::END.0), state }
     }
 
+    #[inline(always)]
     pub(super) fn has_reached(&self, tick: Tick) -> bool {
         // Acquire: pairs with `reach`, so this thread too is behind the query that saw the work end.
         self.finished.load(Ordering::Acquire) >= tick.0
@@ -91,6 +93,7 @@ impl<D: Driver> Timeline<D> {
         self.finished.fetch_max(tick.0, Ordering::Release);
     }
 
+    #[inline(always)]
     pub(super) fn handle(&self) -> Option<RawStream> {
         // Relaxed: a match is checked under the lock, or the reader's own lane keeps it in place.
         Some(RawStream(self.handle.load(Ordering::Relaxed))).filter(|handle| handle.0 != 0)
@@ -166,6 +169,7 @@ impl<D: Driver> Timeline<D> {
 
     /// Locks the entry, and notices if a weakly held stream has been destroyed. If it has not, the
     /// second value keeps it alive.
+    #[inline(always)]
     fn lock(&self, clock: &Clock) -> (MutexGuard<'_, State<D::Stream>>, Option<Arc<D::Stream>>) {
         let mut state = lock(&self.state);
         let Hold::Weak(weak) = &state.hold else { return (state, None) };
@@ -180,6 +184,7 @@ impl<D: Driver> Timeline<D> {
     }
 
     /// The handle through which the calling thread reaches the stream's order, unless it has no stream.
+    #[inline(always)]
     fn queue<'a>(
         &self,
         driver: &D,
@@ -201,6 +206,7 @@ impl<D: Driver> Timeline<D> {
     }
 
     /// Notes that the stream uses other lanes' blocks, unless the entry has just been retired.
+    #[inline(always)]
     pub(super) fn admit(&self, clock: &Clock, object: &D::Stream, handle: RawStream) -> bool {
         let (mut state, _stream) = self.lock(clock);
         let held = match &state.hold {
@@ -241,6 +247,7 @@ impl<D: Driver> Timeline<D> {
 
     /// Records an event behind all of the stream's work, and hands it to `probe`, which queries it
     /// or waits for it. That call is also how to learn that a capture has swallowed the event.
+    #[inline(always)]
     fn record(
         &self,
         (scope, clock): (&Scope<D>, &Clock),
@@ -324,6 +331,7 @@ impl<D: Driver> Timeline<D> {
     }
 
     /// As `follow`, for all work queued so far. A wait costs less than the query that might spare it.
+    #[inline(always)]
     pub(super) fn follow_all(
         &self,
         scope: &Scope<D>,

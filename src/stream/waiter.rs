@@ -38,6 +38,7 @@ impl<'a, D: Driver> Waiter<'a, D> {
     }
 
     /// Makes a call on the stream in its own context. `home` is the pool's.
+    #[inline(always)]
     pub(crate) fn call<R>(
         &self,
         home: &Scope<D>,
@@ -49,6 +50,7 @@ impl<'a, D: Driver> Waiter<'a, D> {
         })
     }
 
+    #[inline(always)]
     pub(crate) fn wait(&self, home: &Scope<D>, event: &Event) -> Result<(), Error> {
         self.call(home, |scope, stream| scope.wait_event(stream, event))
     }

@@ -172,7 +172,7 @@ impl<T, D: Driver> Loan<'_, T, D> {
         shared.check_not_forked()?;
         check_not_capturing(&shared.driver, home)?;
         let waiter = Waiter::local(StreamRef::locate(&shared.driver, home).0, User::Unknown);
-        shared.streams.put_behind(&shared.driver, &waiter, [self.borrower])?;
+        shared.streams.put_behind(&shared.driver, &waiter, self.borrower.into())?;
         self.slab.address_mut(home)?;
         Ok(std::mem::take(&mut self.batch))
     }

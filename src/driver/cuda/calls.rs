@@ -15,6 +15,7 @@ use crate::driver::{
 const CAPTURE_NONE: u32 = 0;
 const CAPTURE_ACTIVE: u32 = 1;
 const MODE_RELAXED: u32 = 2;
+const PUSHED: u32 = 1 << 31;
 const ERROR_NOT_READY: u32 = 600;
 const ERROR_PEER_ENABLED: u32 = 704;
 const ERROR_CAPTURE_IMPLICIT: u32 = 906;
@@ -52,22 +53,34 @@ unsafe impl Driver for Cuda {
         self.0.fork.has_forked()
     }
 
+    /// The token is the thread's capture mode, with [`PUSHED`] if the context was not current already.
+    #[inline]
     fn enter(&self) -> DriverResult<u32> {
-        let mut mode = MODE_RELAXED;
+        let (ours, mut current, mut mode) = (self.context().cu_ctx().addr(), 0, MODE_RELAXED);
         // SAFETY: we keep the context alive, and the pointers are to locals.
         unsafe {
-            call!(self, cuCtxPushCurrent_v2(self.context().cu_ctx().addr()))?;
-            call!(self, cuThreadExchangeStreamCaptureMode(&mut mode))
-                .inspect_err(|_| _ = call!(self, cuCtxPopCurrent_v2(&mut 0)))?;
+            call!(self, cuCtxGetCurrent(&mut current))?;
+            let pushed = if current == ours {
+                0
+            } else {
+                call!(self, cuCtxPushCurrent_v2(ours)).map(|()| PUSHED)?
+            };
+            let relaxed = call!(self, cuThreadExchangeStreamCaptureMode(&mut mode));
+            if relaxed.is_err() && pushed == PUSHED {
+                _ = call!(self, cuCtxPopCurrent_v2(&mut 0));
+            }
+            relaxed.map(|()| mode | pushed)
         }
-        Ok(mode)
     }
 
-    fn leave(&self, mut token: u32) {
+    #[inline]
+    fn leave(&self, token: u32) {
         // SAFETY: undoes `enter`, with pointers to locals. A failure leaves nothing to try.
         unsafe {
-            _ = call!(self, cuThreadExchangeStreamCaptureMode(&mut token));
-            _ = call!(self, cuCtxPopCurrent_v2(&mut 0));
+            _ = call!(self, cuThreadExchangeStreamCaptureMode(&mut (token & !PUSHED)));
+            if token & PUSHED != 0 {
+                _ = call!(self, cuCtxPopCurrent_v2(&mut 0));
+            }
         }
     }
 
@@ -113,6 +126,7 @@ unsafe impl Driver for Cuda {
         }
     }
 
+    #[inline]
     unsafe fn is_capturing(&self, stream: RawStream) -> DriverResult<bool> {
         // SAFETY: the caller's promise.
         match output(|status| unsafe { call!(self, cuStreamIsCapturing(stream.0 as _, status)) }) {
@@ -228,6 +242,7 @@ unsafe impl Driver for Cuda {
         unsafe { call!(self, cuEventDestroy_v2(event.0 as _)) }
     }
 
+    #[inline]
     unsafe fn record_event(&self, event: RawEvent, stream: RawStream) -> DriverResult {
         // SAFETY: the caller's promise.
         unsafe { call!(self, cuEventRecord(event.0 as _, stream.0 as _)) }
@@ -241,6 +256,7 @@ unsafe impl Driver for Cuda {
         }
     }
 
+    #[inline]
     unsafe fn wait_event(&self, stream: RawStream, event: RawEvent) -> DriverResult {
         // SAFETY: the caller's promise.
         unsafe { call!(self, cuStreamWaitEvent(stream.0 as _, event.0 as _, 0)) }
