@@ -311,10 +311,20 @@ impl<D: Driver> Builder<D> {
         let parents = self.parent.as_ref().map(|parent| &parent.config);
         let config = Config {
             name: self.name.clone(),
-            memory: Setup { traits, kind, page_bytes, pages, blocks, guests },
+            memory: Setup {
+                traits,
+                kind,
+                usable_bytes,
+                release_threshold_bytes: self.release_threshold_bytes.unwrap_or(reserve_bytes),
+                is_checked: self.checking != Checking::Off,
+                page_bytes,
+                pages,
+                blocks,
+                guests,
+            },
             budget_bytes,
             has_budget: !matches!(self.budget, Budget::Device),
-            release_threshold_bytes: self.release_threshold_bytes.unwrap_or(reserve_bytes),
+
             sizes: Sizes { step_bytes, page_bytes, adapts_pages: self.page_bytes.is_none() },
             capacities: Capacities { lanes: self.lanes, graphs: self.graphs },
             may_steal: self.take_from_lanes,
@@ -343,7 +353,7 @@ impl<D: Driver> Builder<D> {
             (None, None) => Origin::Driver,
         };
         let handle = Shared::create(driver, config, unit_bytes, origin)?;
-        handle.locked(|pool| pool::start(pool, usable_bytes, reserve_bytes, self.fixed))?;
+        handle.locked(|pool| pool::start(pool, reserve_bytes, self.fixed))?;
         Ok(Pool { handlers, handle })
     }
 

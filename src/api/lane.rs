@@ -17,7 +17,7 @@ use crate::error::Error;
 use crate::graph::GraphGroup;
 use crate::inspect::lane_stats;
 use crate::meter::{Label, Stats};
-use crate::pool::{self, Handlers, HeldBlock, Open, Order, Placement, Target};
+use crate::pool::{self, Handlers, HeldBlock, Open, Placement, Target, Wanted};
 
 /// The largest alignment that can be asked for.
 const MAX_ALIGN: u64 = 1024 * GIB;
@@ -242,8 +242,8 @@ impl<D: Driver> Lane<D> {
             return Ok(block);
         }
         let Effort::Wait(limit) = effort else { return Err(Error::WouldBlock) };
-        let order = Order { bytes, align, placement, label: self.label, group: self.group };
-        persist(self.lane().core(), bytes, limit, |pool| pool::serve(pool, &self.open, &order))
+        let wanted = Wanted { bytes, align, placement, label: self.label, group: self.group };
+        persist(self.lane().core(), bytes, limit, |pool| pool::serve(pool, &self.open, &wanted))
     }
 
     /// Sets aside `bytes` of the pool, in use or free, that no other lane can take from this one.

@@ -132,7 +132,7 @@ impl<D: Driver> Pool<D> {
     /// Gives free pages back to the driver, keeping at least the release threshold, and returns
     /// the bytes given. It skips memory whose work has not finished, and fixed pools give nothing.
     pub fn trim(&self) -> Result<u64, Error> {
-        self.trim_with(self.handle.config.release_threshold_bytes, Aim::AtLeast)
+        self.trim_with(self.handle.config.memory.release_threshold_bytes, Aim::AtLeast)
     }
 
     /// As [`trim`](Self::trim), until no more than `level_bytes` are reserved.

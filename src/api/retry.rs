@@ -51,7 +51,7 @@ pub(super) fn persist<D: Driver, R>(
                 | Error::NoAddresses { .. }
                 | Error::Driver(_)),
             ) => {
-                core.counters().0.count_failure();
+                core.counters().count_failure();
                 core.log(Action::Failure, 0, bytes);
                 return Err(error);
             }

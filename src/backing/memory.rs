@@ -3,12 +3,13 @@
 use std::ops::Range;
 
 use super::mapper::{self, Mapper};
+use super::resources::{Kind, Resource};
 use super::unowned::Unowned;
 use super::{Budget, Page, PageTable, Supply, Traits, segments};
-use crate::block::BlockId;
-use crate::driver::{Driver, OwnStream, RawPage, Scope, StreamRef};
+use crate::block::{ALIGN, BlockId};
+use crate::driver::{Driver, OwnStream, Scope, StreamRef};
 use crate::error::{Error, reserved_vec};
-use crate::stream::{Fence, StreamId, StreamSet, Streams, Tick};
+use crate::stream::{Device, Fence, StreamId, StreamSet, Streams, Tick};
 
 /// What does not change about a pool's memory.
 #[derive(Clone, Copy)]
@@ -16,6 +17,12 @@ pub(crate) struct Setup {
     pub(crate) traits: Traits,
     /// What its memory is. In a child that lives in its parent's, this differs from `traits`.
     pub(crate) kind: Traits,
+    /// The most that the pool can ever have.
+    pub(crate) usable_bytes: u64,
+    /// What a trim leaves reserved.
+    pub(crate) release_threshold_bytes: u64,
+    /// Whether the pool is in a checking mode, and so writes to its memory itself.
+    pub(crate) is_checked: bool,
     /// The largest page that growth makes.
     pub(crate) page_bytes: u64,
     /// The capacities of the settings `pages` and `blocks`.
@@ -23,35 +30,6 @@ pub(crate) struct Setup {
     pub(crate) blocks: u32,
     /// The ordinals of the devices that its pages are open to without being named, as bits.
     pub(crate) guests: u64,
-}
-
-/// Something that the pool has from the driver, outside its heaps.
-#[derive(Clone, Copy)]
-struct Resource {
-    /// The dedicated block that it is for. With none, it is waiting to be released.
-    block: Option<BlockId>,
-    kind: Kind,
-    address: u64,
-    bytes: u64,
-}
-
-#[derive(Clone, Copy)]
-enum Kind {
-    Segment(Traits),
-    /// A page that is not mapped.
-    Page(RawPage),
-    /// A growable block's addresses, with the pages that the table lists in them.
-    Addresses,
-}
-
-impl Resource {
-    fn range(&self) -> Range<u64> {
-        self.address..self.address + self.bytes
-    }
-
-    fn unmapped(page: Page) -> Self {
-        Self { block: None, kind: Kind::Page(page.handle), address: 0, bytes: page.bytes }
-    }
 }
 
 pub(crate) struct Memory {
@@ -122,24 +100,22 @@ impl Memory {
         self.own_stream.as_ref().map_or(StreamRef::LEGACY, OwnStream::borrow)
     }
 
-    /// Readies the backing for a pool of up to `usable_bytes`. With `fills`, the pool will write to
-    /// its memory itself.
+    /// Gets what the backing needs before any memory: a stream, and addresses.
     pub(crate) fn start(
         &mut self,
         scope: &Scope<impl Driver>,
-        (usable_bytes, threshold_bytes): (u64, u64),
         is_fixed: bool,
-        fills: bool,
     ) -> Result<(), Error> {
         let (traits, unit_bytes) = (self.setup.traits, self.budget.unit_bytes());
-        if fills || traits.needs_stream() {
+        if self.setup.is_checked || traits.needs_stream() {
             self.own_stream = Some(scope.create_stream()?);
         }
         if traits.is_stream_ordered {
-            scope.driver().raise_release_threshold(threshold_bytes)?;
+            scope.driver().raise_release_threshold(self.setup.release_threshold_bytes)?;
         }
         if traits.supply == Supply::Pages {
-            let least_bytes = (usable_bytes + self.setup.page_bytes).next_multiple_of(unit_bytes);
+            let least_bytes =
+                (self.setup.usable_bytes + self.setup.page_bytes).next_multiple_of(unit_bytes);
             let addresses =
                 mapper::reserve_for_pool(scope.driver(), least_bytes, unit_bytes, !is_fixed)?;
             self.pages.set_addresses(addresses, 32 * least_bytes);
@@ -200,9 +176,10 @@ impl Memory {
     /// the driver is out of memory. The budget then knows how much it has.
     pub(crate) fn map<D: Driver>(
         &mut self,
-        (scope, streams): (&Scope<D>, &Streams<D>),
+        (scope, streams): Device<D>,
         start: u64,
-        (moving, fresh_bytes): (&[Page], u64),
+        moving: &[Page],
+        fresh_bytes: u64,
         stream: Option<StreamId>,
     ) -> Result<Option<Range<u64>>, Error> {
         assert!(moving.iter().all(|page| self.unowned.covers(&page.range(), |_| true)));
@@ -237,7 +214,7 @@ impl Memory {
     /// Books the run that the mapper has mapped, of which the first `moving` pages have moved.
     fn commit<D: Driver>(
         &mut self,
-        (scope, streams): (&Scope<D>, &Streams<D>),
+        (scope, streams): Device<D>,
         start: u64,
         moving: usize,
         stream: Option<StreamId>,
@@ -261,15 +238,16 @@ impl Memory {
     /// `None` if it has not even that. Stream-ordered memory is allocated in the order of `stream`.
     pub(crate) fn add_segment<D: Driver>(
         &mut self,
-        (scope, streams): (&Scope<D>, &Streams<D>),
-        (bytes, least_bytes): (u64, u64),
+        device @ (scope, streams): Device<D>,
+        bytes: u64,
+        least_bytes: u64,
         stream: Option<(StreamRef, StreamId)>,
     ) -> Result<Option<Range<u64>>, Error> {
         let (traits, in_order) =
             (self.setup.traits, stream.filter(|_| self.setup.traits.is_stream_ordered));
         let address = match self.allocate(scope, traits, bytes, in_order.map(|it| it.0))? {
             None if bytes > least_bytes => {
-                return self.add_segment((scope, streams), (least_bytes, least_bytes), stream);
+                return self.add_segment(device, least_bytes, least_bytes, stream);
             }
             None => {
                 self.budget.set_obtainable(0);
@@ -278,15 +256,10 @@ impl Memory {
             Some(address) => address,
         };
         if in_order.is_none()
-            && let Err(error) = segments::settle(scope, traits, (address, bytes), self.own_stream())
+            && let Err(error) = segments::settle(scope, traits, address, bytes, self.own_stream())
         {
             self.budget.keep_unusable(bytes);
-            self.resources.push(Resource {
-                block: None,
-                kind: Kind::Segment(traits),
-                address,
-                bytes,
-            });
+            self.resources.push(Resource::segment(None, traits, address, bytes));
             return Err(error.into());
         }
         self.adopt(
@@ -317,25 +290,21 @@ impl Memory {
         self.disown(range, fence);
     }
 
-    /// Gives a block a segment of `asked_bytes`, which counts as `bytes`, and returns its address.
+    /// Gives a block a segment of its own, and returns its address.
     pub(crate) fn allocate_dedicated(
         &mut self,
         scope: &Scope<impl Driver>,
         block: BlockId,
         traits: Traits,
-        (asked_bytes, bytes): (u64, u64),
+        asked_bytes: u64,
     ) -> Result<Option<u64>, Error> {
         let Some(address) = self.allocate(scope, traits, asked_bytes, None)? else {
             self.budget.set_obtainable(0);
             return Ok(None);
         };
+        let bytes = asked_bytes.next_multiple_of(ALIGN);
         self.budget.grow(bytes);
-        self.resources.push(Resource {
-            block: Some(block),
-            kind: Kind::Segment(traits),
-            address,
-            bytes,
-        });
+        self.resources.push(Resource::segment(Some(block), traits, address, bytes));
         Ok(Some(address))
     }
 
@@ -364,15 +333,14 @@ impl Memory {
     /// The bytes that count as reserved, and are not in the table of pages.
     #[cfg(feature = "sim")]
     pub(crate) fn unlisted_bytes(&self) -> u64 {
-        let counted = self.resources.iter().filter(|it| !matches!(it.kind, Kind::Addresses));
-        counted.map(|resource| resource.bytes).sum()
+        self.resources.iter().map(Resource::reserved_bytes).sum()
     }
 
     /// Moves the pages of a freed growable block to a new site, as unowned memory. `stream` is
     /// behind all work on them. Says whether there were addresses for that.
     pub(crate) fn move_growable<D: Driver>(
         &mut self,
-        (scope, streams): (&Scope<D>, &Streams<D>),
+        (scope, streams): Device<D>,
         range: Range<u64>,
         stream: Option<StreamId>,
     ) -> Result<bool, Error> {
@@ -413,7 +381,7 @@ impl Memory {
     /// Releases the pages in `range` that are larger than `kept_bytes`, unowned, and finished with.
     pub(crate) fn release<D: Driver>(
         &mut self,
-        (scope, streams): (&Scope<D>, &Streams<D>),
+        (scope, streams): Device<D>,
         mut range: Range<u64>,
         kept_bytes: u64,
     ) -> Result<(), Error> {
@@ -512,9 +480,7 @@ impl Memory {
                 }
             }
         }
-        if !matches!(self.resources.swap_remove(position).kind, Kind::Addresses) {
-            self.budget.shrink(bytes);
-        }
+        self.budget.shrink(self.resources.swap_remove(position).reserved_bytes());
         Ok(())
     }
 

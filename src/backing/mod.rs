@@ -10,6 +10,7 @@ mod kinds;
 mod mapper;
 mod memory;
 mod pages;
+mod resources;
 mod segments;
 mod unowned;
 

@@ -22,6 +22,11 @@ impl Page {
         Self { start: range.start, bytes: range.end - range.start, handle: RawPage(0), moved: None }
     }
 
+    /// From the start of the first of these pages to the end of the last.
+    pub(crate) fn extent(pages: &[Self]) -> Range<u64> {
+        pages.first().map_or(0..0, |first| first.start..pages[pages.len() - 1].range().end)
+    }
+
     pub(crate) fn range(&self) -> Range<u64> {
         self.start..self.start + self.bytes
     }

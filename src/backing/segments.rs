@@ -18,7 +18,8 @@ pub(super) fn allocate(
 pub(super) fn settle(
     scope: &Scope<impl Driver>,
     traits: Traits,
-    (address, bytes): (u64, u64),
+    address: u64,
+    bytes: u64,
     stream: StreamRef,
 ) -> DriverResult {
     if traits.migrates {

@@ -51,6 +51,13 @@ impl Unowned {
         self.runs.get(self.positions(range)).unwrap_or_default()
     }
 
+    pub(crate) fn bytes_within(&self, range: &Range<u64>) -> u64 {
+        self.within(range)
+            .iter()
+            .map(|run| run.end.min(range.end) - run.start.max(range.start))
+            .sum()
+    }
+
     /// Whether all of `range` is here, with fences that `has_passed`.
     pub(super) fn covers(&self, range: &Range<u64>, has_passed: impl Fn(Fence) -> bool) -> bool {
         let extend =

@@ -1,5 +1,6 @@
 //! Lists of blocks, linked through their records, so that freeing needs no storage.
 
+use super::table::BlockLinks;
 use super::{BlockId, OwnedBlock, Records};
 use crate::arena::{Links, List, NIL};
 
@@ -51,8 +52,8 @@ impl BlockList {
 
     /// Returns the flag as it was at the instant of the push. Nothing is touched after that instant.
     #[inline]
-    pub(crate) fn push(&self, records: &Records, block: OwnedBlock) -> bool {
-        self.0.push(&{ *records.indexed() }, block.0.0)
+    pub(crate) fn push(&self, links: BlockLinks, block: OwnedBlock) -> bool {
+        self.0.push(links.indexed(), block.0.0)
     }
 
     pub(crate) fn take_all(&self, flag: bool) -> BlockStack {

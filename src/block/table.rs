@@ -1,5 +1,6 @@
 //! The pool's block records, which its lanes draw from one lock-free list.
 
+use std::marker::PhantomData;
 use std::ops::Range;
 use std::ptr::NonNull;
 use std::sync::Arc;
@@ -162,6 +163,18 @@ impl Links for Indexed {
     }
 }
 
+/// The records' links, by value. Unlike a reference into a lane, it may be held while another
+/// thread frees that lane, as long as it is not used.
+#[derive(Clone, Copy)]
+pub(crate) struct BlockLinks<'a>(Indexed, PhantomData<&'a Records>);
+
+impl BlockLinks<'_> {
+    #[inline]
+    pub(super) fn indexed(&self) -> &Indexed {
+        &self.0
+    }
+}
+
 /// A hold on the table that finds a record with one load.
 #[derive(Clone)]
 pub(crate) struct Records {
@@ -182,6 +195,11 @@ impl Records {
     #[inline(always)]
     pub(crate) fn get(&self, id: BlockId) -> &Record {
         self.indexed.get(id.0)
+    }
+
+    #[inline]
+    pub(crate) fn links(&self) -> BlockLinks<'_> {
+        BlockLinks(self.indexed, PhantomData)
     }
 
     #[inline]

@@ -4,7 +4,7 @@
 use crate::block::{Access, Flags, Uses};
 use crate::driver::{Driver, Event, OwnStream, Scope};
 use crate::error::{Error, reserved_vec};
-use crate::stream::{StreamId, StreamSet, Streams, Waiter};
+use crate::stream::{Device, StreamId, StreamSet, Streams, Waiter};
 
 pub(crate) struct Foreign {
     /// The streams that were capturing when the pool first saw it. It may be launched on any.
@@ -62,9 +62,10 @@ impl Foreign {
     /// Has the waiter's branch of each launch wait for all that `earlier` have queued so far.
     pub(crate) fn put_behind<D: Driver>(
         &mut self,
-        (scope, streams): (&Scope<D>, &Streams<D>),
+        (scope, streams): Device<D>,
         relay: &mut Relay,
-        (waiter, capture_id): (&Waiter<D>, u64),
+        waiter: &Waiter<D>,
+        capture_id: u64,
         earlier: StreamSet,
     ) -> Result<(), Error> {
         let branch = waiter.user.known().and_then(StreamId::exact_bit).unwrap_or(0);

@@ -21,14 +21,12 @@ pub(crate) fn pool_stats<D: Driver>(shared: &Shared<D>) -> Stats {
 
 /// The figures of a lane's entry since the pool was built.
 pub(crate) fn lane_stats<D: Driver>(core: &Core<D>) -> Stats {
-    let (own, remote) = core.counters();
-    complete(core.owner(), core.owner().counters.complete(own.stats(remote)))
+    complete(core.owner(), core.owner().counters.complete(core.counters().stats()))
 }
 
 pub(crate) fn reset_peaks<D: Driver>(shared: &Shared<D>) {
     for core in shared.cores().iter().filter(|_| shared.check_not_forked().is_ok()) {
-        let (_claimed, (own, remote)) = (core.heaps(), core.counters());
-        own.reset_peaks(remote);
+        core.edit(|_| core.counters().reset_peaks());
     }
     shared.counters.reset_peaks();
 }

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use super::Heaps;
 use crate::block::{BlockList, Blocks, Records};
 use crate::driver::{Driver, Place, RawStream};
-use crate::meter::{Action, LaneCounters, Recorder, RemoteCounters};
+use crate::meter::{Action, LaneCounters, Recorder};
 use crate::stream::StreamId;
 use crate::sync::{
     AtomicBool, AtomicUsize, Caller, Claim, Claimed, Counted, Ordering, Table, Teardown, Word,
@@ -26,20 +26,13 @@ pub(crate) trait Owner<D: Driver>: Teardown {
     fn lane_closed(this: &Counted<Self>, lane: LaneId);
 }
 
-/// What other threads' frees write, on cache lines of its own.
-#[derive(Default)]
-#[repr(C, align(128))]
-struct Remote {
-    /// Its flag says that the lane is closed.
-    frees: BlockList,
-    counters: RemoteCounters,
-}
-
 /// A lane is *open* while it has a handle, which holds one reference to the pool for all of its
 /// buffers. While it is *closed*, each buffer that is out holds one of its own.
-#[repr(C)]
+#[repr(C, align(128))]
 pub(crate) struct LaneCore<D: Driver, P> {
-    remote: Remote,
+    /// Its flag says that the lane is closed. It shares its cache line only with the remote counts.
+    remote_frees: BlockList,
+    counters: LaneCounters,
     records: Records,
     driver: D,
     /// The handle of the stream whose uses of its blocks need no record, or zero.
@@ -48,12 +41,11 @@ pub(crate) struct LaneCore<D: Driver, P> {
     takes_slow_path: AtomicBool,
     /// Whether the slow path must end at the pool's lock, whose holder is after this lane's memory.
     is_paused: AtomicBool,
-    /// Changed only under the claim, together with the flag of `remote.frees`.
+    /// Changed only under the claim, together with the flag of `remote_frees`.
     is_closed: AtomicBool,
     id: LaneId,
     /// How many buffers it has ever handed out. Written under the claim.
     handed_out: Word,
-    counters: LaneCounters,
     /// Empty buffers, which need the lane's stream and nothing else.
     empty_buffers: AtomicUsize,
     /// Written only by `bind`.
@@ -74,15 +66,16 @@ impl<D: Driver, P: Owner<D>> LaneCore<D, P> {
     /// Adds a closed lane with no stream to the owner's table, unless that is full.
     pub(crate) fn add(
         owner: &Counted<P>,
-        (driver, blocks): (&D, &Arc<Blocks>),
+        driver: &D,
+        blocks: &Arc<Blocks>,
         small_bytes: u64,
         recorder: Option<&Arc<Recorder>>,
     ) -> Option<LaneId> {
         let make = |number| {
-            let (remote, records) = (Remote::default(), Records::new(blocks));
-            _ = remote.frees.take_all(true);
+            let (remote_frees, records) = (BlockList::default(), Records::new(blocks));
+            _ = remote_frees.take_all(true);
             Self {
-                remote,
+                remote_frees,
                 heaps: Claim::new(Heaps::new(&records, small_bytes)),
                 records,
                 driver: driver.clone(),
@@ -124,8 +117,8 @@ impl<D: Driver, P: Owner<D>> LaneCore<D, P> {
     }
 
     #[inline(always)]
-    pub(crate) fn counters(&self) -> (&LaneCounters, &RemoteCounters) {
-        (&self.counters, &self.remote.counters)
+    pub(crate) fn counters(&self) -> &LaneCounters {
+        &self.counters
     }
 
     /// A count that rises whenever the lane allocates. It is exact under the claim.
@@ -168,7 +161,7 @@ impl<D: Driver, P: Owner<D>> LaneCore<D, P> {
         }
         // Relaxed: see `is_closed`.
         self.is_closed.store(is_closed, Ordering::Relaxed);
-        heaps.set_backlog(self.remote.frees.take_all(is_closed));
+        heaps.set_backlog(self.remote_frees.take_all(is_closed));
         heaps.drain_backlog(&self.records, usize::MAX);
         let after = self.buffers_out(&heaps);
         // SAFETY: these are the references of blocks whose frees did not, or will not, see the flag.
@@ -254,7 +247,9 @@ impl<D: Driver, P: Owner<D>> LaneCore<D, P> {
 
     /// Makes every free a remote one, until the lane next allocates. Its free blocks then stay as they are.
     pub(crate) fn exclude_frees(&self) {
-        drop(self.heaps.take().disown());
+        if !self.owner().is_forked() {
+            drop(self.heaps.take().disown());
+        }
     }
 
     #[inline(always)]
@@ -273,7 +268,7 @@ impl<D: Driver, P: Owner<D>> LaneCore<D, P> {
 
     #[inline(always)]
     pub(super) fn remote_frees(&self) -> &BlockList {
-        &self.remote.frees
+        &self.remote_frees
     }
 
     /// Waits for the claim, for a look at the heaps.
@@ -310,8 +305,8 @@ impl<D: Driver, P: Owner<D>> LaneCore<D, P> {
     #[inline(never)]
     pub(crate) fn drain(&self, heaps: &mut Heaps, limit: usize) {
         let limit = heaps.drain_backlog(&self.records, limit);
-        if limit > 0 && !self.remote.frees.is_empty() {
-            heaps.set_backlog(self.remote.frees.take_all(self.is_closed(heaps)));
+        if limit > 0 && !self.remote_frees.is_empty() {
+            heaps.set_backlog(self.remote_frees.take_all(self.is_closed(heaps)));
             heaps.drain_backlog(&self.records, limit);
         }
     }

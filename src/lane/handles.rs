@@ -111,7 +111,7 @@ impl<D: Driver, P: Owner<D>> OpenLane<D, P> {
         }
         let mut heaps = core.claim().try_take_over()?;
         let block = heaps.allocate(block_bytes, ALIGN, None).ok()?;
-        Some(Held::count(core, &mut heaps, block, (bytes, block_bytes), *label))
+        Some(Held::count(core, &mut heaps, block, bytes, block_bytes, *label))
     }
 
     /// As `take`, for a valid size at any alignment. It also takes back remote frees, and gets more records.
@@ -129,9 +129,8 @@ impl<D: Driver, P: Owner<D>> OpenLane<D, P> {
             }
             round += 1;
         };
-        let held = block
-            .ok()
-            .map(|block| Held::count(core, &mut heaps, block, (bytes, block_bytes), label));
+        let held =
+            block.ok().map(|block| Held::count(core, &mut heaps, block, bytes, block_bytes, label));
         core.resume(heaps);
         held.inspect(|held| held.log_allocation(bytes))
     }
@@ -175,7 +174,7 @@ impl<D: Driver, P: Owner<D>> Held<D, P> {
             if core.is_closed(heaps) {
                 core.owner().add_references(1);
             }
-            Self::count(core, heaps, block, (bytes, block_bytes), label)
+            Self::count(core, heaps, block, bytes, block_bytes, label)
         });
         held.0.address = address;
         held.log_allocation(bytes);
@@ -195,13 +194,14 @@ impl<D: Driver, P: Owner<D>> Held<D, P> {
         core: &LaneCore<D, P>,
         heaps: &mut Heaps,
         block: OwnedBlock,
-        (bytes, block_bytes): (u64, u64),
+        bytes: u64,
+        block_bytes: u64,
         label: u64,
     ) -> Self {
-        let (record, (counters, remote)) = (core.records().get(block.id()), core.counters());
+        let record = core.records().get(block.id());
         record.begin(bytes, label);
         core.count_out(heaps);
-        counters.count_allocation(remote, bytes, block_bytes);
+        core.counters().count_allocation(bytes, block_bytes);
         Self(
             RawHeld { core: core.into(), address: record.range().start, block: block.id() },
             PhantomData,
@@ -277,7 +277,7 @@ impl<D: Driver, P: Owner<D>> Held<D, P> {
             && let Some(mut heaps) = core.claim().try_take_as_owner(caller)
         {
             let (requested_bytes, bytes) = (record.requested_bytes(), record.bytes());
-            core.counters().0.count_free(requested_bytes, bytes);
+            core.counters().count_free(requested_bytes, bytes);
             return heaps.take_back_untracked(block, bytes);
         }
         // SAFETY: the caller's promise.
@@ -293,7 +293,7 @@ impl<D: Driver, P: Owner<D>> Held<D, P> {
         // SAFETY: the caller's promise. A block keeps its lane until the claim is released or the
         // push is done, and nothing of the lane is touched after either.
         let (core, block) = unsafe { (core.as_ref(), OwnedBlock::from_id(id)) };
-        let (owner, record, (counters, remote)) =
+        let (owner, record, counters) =
             (core.owner().pointer(), core.records().get(id), core.counters());
         let has_reference = if id == BlockId::EMPTY {
             core.remove_empty_buffer();
@@ -302,14 +302,14 @@ impl<D: Driver, P: Owner<D>> Held<D, P> {
             let uses = core.records().table().uses(id);
             core.log(Action::Free, uses.address(), record.requested_bytes());
             if record.is_tracked() {
-                remote.count_quarantined(uses.has_graphs(), record.bytes());
+                counters.count_quarantined(uses.has_graphs(), record.bytes());
             }
             if let Some(mut heaps) = core.claim().try_take_as_owner(caller) {
                 counters.count_free(record.requested_bytes(), record.bytes());
                 return heaps.take_back(core.records(), block);
             }
-            remote.count_free(record.requested_bytes(), record.bytes());
-            core.remote_frees().push(core.records(), block)
+            counters.count_remote_free(record.requested_bytes(), record.bytes());
+            core.remote_frees().push(core.records().links(), block)
         };
         if has_reference {
             // SAFETY: an empty buffer, and any block of a closed lane, has been given a reference.

@@ -14,6 +14,12 @@ pub(crate) enum Class {
 
 impl Class {
     pub(crate) const BOTH: [Self; 2] = [Self::Large, Self::Small];
+
+    /// Blocks under `small_bytes` are small.
+    #[inline(always)]
+    pub(crate) fn of(bytes: u64, small_bytes: u64) -> Self {
+        if bytes < small_bytes { Self::Small } else { Self::Large }
+    }
 }
 
 #[repr(C)]
@@ -24,7 +30,6 @@ pub(crate) struct Heaps {
     tracked: BlockStack,
     /// How many buffers have come back, not counting those that are still in the backlog.
     returned: u64,
-    /// Blocks under this size are small.
     small_bytes: u64,
     /// The size of the blocks that are not free.
     used_bytes: u64,
@@ -40,7 +45,7 @@ impl Heaps {
 
     #[inline(always)]
     pub(crate) fn class_of(&self, bytes: u64) -> Class {
-        if bytes < self.small_bytes { Class::Small } else { Class::Large }
+        Class::of(bytes, self.small_bytes)
     }
 
     pub(crate) fn heap(&self, class: Class) -> &BlockHeap {

@@ -3,49 +3,31 @@
 use super::Stats;
 use crate::sync::Word;
 
-/// A total of live bytes and its peak. Bytes that other threads free are counted apart, so that the
-/// lane's own thread needs no locked instruction.
+/// Buffers, and their bytes as requested and as allocated.
 #[derive(Default)]
-struct Gauge {
-    /// How much may be added before there can be a new peak, whatever other threads have freed since.
-    headroom: Word,
-    /// The total and the headroom together.
-    ceiling: Word,
+struct Totals {
+    buffers: Word,
+    requested_bytes: Word,
+    allocated_bytes: Word,
 }
 
-impl Gauge {
-    #[inline(always)]
-    fn add(&self, bytes: u64) {
-        self.headroom.bump(bytes.wrapping_neg());
-    }
-
-    fn total(&self) -> u64 {
-        self.ceiling.get().wrapping_sub(self.headroom.get())
-    }
-
-    fn live(&self, freed_remotely: &Word) -> u64 {
-        // Two counters read a moment apart can put the difference below zero.
-        let freed = freed_remotely.get();
-        self.total().wrapping_sub(freed).cast_signed().max(0).cast_unsigned()
-    }
-
-    fn raise(&self, peak: &Word, freed_remotely: &Word) {
-        let (total, freed) = (self.total(), freed_remotely.get());
-        let live = total.wrapping_sub(freed);
-        peak.raise(live);
-        self.headroom.set(peak.get() - live);
-        self.ceiling.set(total.wrapping_add(peak.get() - live));
-    }
-}
-
-/// What a lane counts under its claim or the pool's lock. The counts run on when its entry is reused.
+/// One lane's counts, which run on when its entry is reused. They are written under the lane's claim
+/// or the pool's lock, but for the first three fields and `failures`.
 #[derive(Default)]
 #[repr(C)]
 pub(crate) struct LaneCounters {
-    requested: Gauge,
-    allocated: Gauge,
-    allocations: Word,
+    /// Remote frees are counted apart, so that the lane's own thread needs no locked instruction.
+    freed_remotely: Totals,
+    /// The bytes in quarantine: for streams, then for graphs.
+    quarantined_bytes: [Word; 2],
+    peak_quarantined_bytes: [Word; 2],
+    /// Keeps what other threads write off the cache lines of the warm path.
+    _padding: [u64; 8],
+    /// The buffers ever allocated, and the bytes that are live or were freed remotely.
+    allocated: Totals,
     frees: Word,
+    /// No more than what can be allocated before there is a new peak. It may fall below zero.
+    headroom_bytes: Word,
     largest_allocation_bytes: Word,
     peak_requested_bytes: Word,
     peak_allocated_bytes: Word,
@@ -62,23 +44,63 @@ pub(crate) struct LaneCounters {
     failures: Word,
 }
 
-/// What any thread counts of a lane.
-#[derive(Default)]
-#[repr(C)]
-pub(crate) struct RemoteCounters {
-    frees: Word,
-    requested_bytes: Word,
-    allocated_bytes: Word,
-    /// The bytes in quarantine: for streams, then for graphs.
-    quarantined_bytes: [Word; 2],
-    peak_quarantined_bytes: [Word; 2],
-}
+impl LaneCounters {
+    #[inline(always)]
+    pub(crate) fn count_allocation(&self, requested_bytes: u64, bytes: u64) {
+        self.allocated.buffers.bump(1);
+        self.largest_allocation_bytes.raise(requested_bytes);
+        self.allocated.requested_bytes.bump(requested_bytes);
+        self.allocated.allocated_bytes.bump(bytes);
+        self.headroom_bytes.bump(bytes.wrapping_neg());
+        if self.headroom_bytes.get().cast_signed() < 0 {
+            self.raise_peaks();
+        }
+    }
 
-impl RemoteCounters {
-    pub(crate) fn count_free(&self, requested_bytes: u64, allocated_bytes: u64) {
-        self.frees.add(1);
-        self.requested_bytes.add(requested_bytes);
-        self.allocated_bytes.add(allocated_bytes);
+    /// Counts a change in the size of a live buffer.
+    pub(crate) fn count_growth(&self, requested_bytes: u64, bytes: u64) {
+        self.allocated.requested_bytes.bump(requested_bytes);
+        self.allocated.allocated_bytes.bump(bytes);
+        self.raise_peaks();
+    }
+
+    /// The live bytes, as requested and as allocated.
+    fn live_bytes(&self) -> [u64; 2] {
+        // Two counters read a moment apart can put their difference below zero.
+        let live =
+            |freed: u64, all: u64| all.wrapping_sub(freed).cast_signed().max(0).cast_unsigned();
+        let (freed, all) = (&self.freed_remotely, &self.allocated);
+        [
+            live(freed.requested_bytes.get(), all.requested_bytes.get()),
+            live(freed.allocated_bytes.get(), all.allocated_bytes.get()),
+        ]
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn raise_peaks(&self) {
+        let [requested_bytes, bytes] = self.live_bytes();
+        let headroom = |peak: &Word, live_bytes| {
+            peak.raise(live_bytes);
+            peak.get() - live_bytes
+        };
+        let requested_headroom = headroom(&self.peak_requested_bytes, requested_bytes);
+        self.headroom_bytes
+            .set(headroom(&self.peak_allocated_bytes, bytes).min(requested_headroom));
+    }
+
+    #[inline(always)]
+    pub(crate) fn count_free(&self, requested_bytes: u64, bytes: u64) {
+        self.frees.bump(1);
+        self.allocated.requested_bytes.bump(requested_bytes.wrapping_neg());
+        self.allocated.allocated_bytes.bump(bytes.wrapping_neg());
+        self.headroom_bytes.bump(requested_bytes);
+    }
+
+    pub(crate) fn count_remote_free(&self, requested_bytes: u64, bytes: u64) {
+        self.freed_remotely.buffers.add(1);
+        self.freed_remotely.requested_bytes.add(requested_bytes);
+        self.freed_remotely.allocated_bytes.add(bytes);
     }
 
     #[inline]
@@ -91,43 +113,6 @@ impl RemoteCounters {
     #[inline]
     pub(crate) fn count_released(&self, for_graphs: bool, bytes: u64) {
         self.quarantined_bytes[usize::from(for_graphs)].subtract(bytes);
-    }
-}
-
-impl LaneCounters {
-    #[inline(always)]
-    pub(crate) fn count_allocation(
-        &self,
-        remote: &RemoteCounters,
-        requested_bytes: u64,
-        bytes: u64,
-    ) {
-        self.allocations.bump(1);
-        self.largest_allocation_bytes.raise(requested_bytes);
-        self.count_bytes(remote, requested_bytes, bytes);
-    }
-
-    #[inline(always)]
-    pub(crate) fn count_bytes(&self, remote: &RemoteCounters, requested_bytes: u64, bytes: u64) {
-        self.requested.add(requested_bytes);
-        self.allocated.add(bytes);
-        if (self.requested.headroom.get() | self.allocated.headroom.get()).cast_signed() < 0 {
-            self.raise_peaks(remote);
-        }
-    }
-
-    #[cold]
-    #[inline(never)]
-    fn raise_peaks(&self, remote: &RemoteCounters) {
-        self.requested.raise(&self.peak_requested_bytes, &remote.requested_bytes);
-        self.allocated.raise(&self.peak_allocated_bytes, &remote.allocated_bytes);
-    }
-
-    #[inline(always)]
-    pub(crate) fn count_free(&self, requested_bytes: u64, bytes: u64) {
-        self.frees.bump(1);
-        self.requested.add(requested_bytes.wrapping_neg());
-        self.allocated.add(bytes.wrapping_neg());
     }
 
     pub(crate) fn set_heaps(&self, owned_bytes: u64, largest_free_bytes: u64) {
@@ -162,27 +147,28 @@ impl LaneCounters {
     }
 
     /// The lane's own figures, with the pool-wide ones left at zero.
-    pub(crate) fn stats(&self, remote: &RemoteCounters) -> Stats {
+    pub(crate) fn stats(&self) -> Stats {
+        let [requested_bytes, allocated_bytes] = self.live_bytes();
         let reserved_bytes = self.heap_bytes.get() + self.dedicated_bytes.get();
         let (graph_bytes, peak_graph_bytes) = match self.is_scratch.get() {
-            0 => (remote.quarantined_bytes[1].get(), remote.peak_quarantined_bytes[1].get()),
+            0 => (self.quarantined_bytes[1].get(), self.peak_quarantined_bytes[1].get()),
             _ => (reserved_bytes, self.peak_reserved_bytes.get()),
         };
         Stats {
-            requested_bytes: self.requested.live(&remote.requested_bytes),
-            allocated_bytes: self.allocated.live(&remote.allocated_bytes),
+            requested_bytes,
+            allocated_bytes,
             reserved_bytes,
-            pending_bytes: remote.quarantined_bytes[0].get(),
+            pending_bytes: self.quarantined_bytes[0].get(),
             graph_bytes,
             peak_requested_bytes: self.peak_requested_bytes.get(),
             peak_allocated_bytes: self.peak_allocated_bytes.get(),
             peak_reserved_bytes: self.peak_reserved_bytes.get(),
-            peak_pending_bytes: remote.peak_quarantined_bytes[0].get(),
+            peak_pending_bytes: self.peak_quarantined_bytes[0].get(),
             peak_graph_bytes,
             largest_allocation_bytes: self.largest_allocation_bytes.get(),
             largest_free_bytes: self.largest_free_bytes.get(),
-            frees: self.frees.get() + remote.frees.get(),
-            allocations: self.allocations.get(),
+            frees: self.frees.get() + self.freed_remotely.buffers.get(),
+            allocations: self.allocated.buffers.get(),
             misses: self.misses.get(),
             growths: self.growths.get(),
             page_moves: self.page_moves.get(),
@@ -193,30 +179,17 @@ impl LaneCounters {
     }
 
     /// Restarts the peaks from the present figures. The caller holds the lane's claim.
-    pub(crate) fn reset_peaks(&self, remote: &RemoteCounters) {
-        for peak in
-            [&self.peak_requested_bytes, &self.peak_allocated_bytes, &self.largest_allocation_bytes]
-        {
-            peak.set(0);
-        }
-        self.raise_peaks(remote);
+    pub(crate) fn reset_peaks(&self) {
+        let [requested_bytes, bytes] = self.live_bytes();
+        self.peak_requested_bytes.set(requested_bytes);
+        self.peak_allocated_bytes.set(bytes);
+        self.headroom_bytes.set(0);
+        self.largest_allocation_bytes.set(0);
         self.peak_reserved_bytes.set(self.heap_bytes.get() + self.dedicated_bytes.get());
-        for (peak, bytes) in remote.peak_quarantined_bytes.iter().zip(&remote.quarantined_bytes) {
+        for (peak, bytes) in self.peak_quarantined_bytes.iter().zip(&self.quarantined_bytes) {
             peak.set(bytes.get());
         }
     }
-}
-
-/// What the pool publishes each time that its lock is released.
-pub(crate) struct PoolFigures {
-    pub(crate) reserved_bytes: u64,
-    /// These two are for the time that the lock was held.
-    pub(crate) peak_reserved_bytes: u64,
-    pub(crate) growths: u64,
-    pub(crate) child_bytes: u64,
-    pub(crate) largest_unowned_bytes: u64,
-    pub(crate) address_bytes: u64,
-    pub(crate) pages_used: u64,
 }
 
 #[derive(Default)]
@@ -232,18 +205,24 @@ pub(crate) struct PoolCounters {
     earlier_peaks: [Word; 5],
 }
 
-/// The counters of one lane.
-type Lane<'a> = (&'a LaneCounters, &'a RemoteCounters);
-
 impl PoolCounters {
-    pub(crate) fn publish(&self, figures: &PoolFigures) {
-        self.reserved_bytes.set(figures.reserved_bytes);
-        self.peak_reserved_bytes.raise(figures.peak_reserved_bytes.max(figures.reserved_bytes));
-        self.growths.bump(figures.growths);
-        self.child_bytes.set(figures.child_bytes);
-        self.largest_unowned_bytes.set(figures.largest_unowned_bytes);
-        self.address_bytes.set(figures.address_bytes);
-        self.pages_used.set(figures.pages_used);
+    /// These two publish what one hold of the pool's lock has left behind.
+    pub(crate) fn set_reserved(&self, bytes: u64, peak_bytes: u64, growths: u64, child_bytes: u64) {
+        self.reserved_bytes.set(bytes);
+        self.peak_reserved_bytes.raise(peak_bytes.max(bytes));
+        self.growths.bump(growths);
+        self.child_bytes.set(child_bytes);
+    }
+
+    pub(crate) fn set_layout(
+        &self,
+        largest_unowned_bytes: u64,
+        address_bytes: u64,
+        pages_used: u64,
+    ) {
+        self.largest_unowned_bytes.set(largest_unowned_bytes);
+        self.address_bytes.set(address_bytes);
+        self.pages_used.set(pages_used);
     }
 
     /// Adds the pool-wide figures that a lane's statistics repeat.
@@ -252,10 +231,10 @@ impl PoolCounters {
         Stats { child_bytes, pages_used, address_bytes: self.address_bytes.get(), ..stats }
     }
 
-    pub(crate) fn stats<'a>(&self, lanes: impl Iterator<Item = Lane<'a>>) -> Stats {
-        let mut stats =
-            Stats { largest_free_bytes: self.largest_unowned_bytes.get(), ..Stats::default() };
-        lanes.for_each(|(own, remote)| stats.include(own.stats(remote)));
+    pub(crate) fn stats<'a>(&self, lanes: impl Iterator<Item = &'a LaneCounters>) -> Stats {
+        let largest_free_bytes = self.largest_unowned_bytes.get();
+        let mut stats = Stats { largest_free_bytes, ..Stats::default() };
+        lanes.for_each(|lane| stats.include(lane.stats()));
         let peak_reserved_bytes = self.peak_reserved_bytes.get();
         for (peak, earlier) in stats.peaks().into_iter().zip(&self.earlier_peaks) {
             *peak = earlier.get().max(*peak).min(peak_reserved_bytes);
@@ -265,7 +244,7 @@ impl PoolCounters {
     }
 
     /// Remembers the pool's peaks, before a lane's part of them is cleared.
-    pub(crate) fn keep_peaks<'a>(&self, lanes: impl Iterator<Item = Lane<'a>>) {
+    pub(crate) fn keep_peaks<'a>(&self, lanes: impl Iterator<Item = &'a LaneCounters>) {
         for (peak, earlier) in self.stats(lanes).peaks().into_iter().zip(&self.earlier_peaks) {
             earlier.set(*peak);
         }

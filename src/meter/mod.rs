@@ -5,7 +5,7 @@ mod labels;
 mod recorder;
 mod stats;
 
-pub(crate) use self::counters::{LaneCounters, PoolCounters, PoolFigures, RemoteCounters};
+pub(crate) use self::counters::{LaneCounters, PoolCounters};
 pub use self::labels::Label;
 pub(crate) use self::labels::Labels;
 pub use self::recorder::{Action, Record, Recorder};

@@ -1,7 +1,8 @@
 //! What a lane's recent misses say about its next one: when memory is worth the misses that it saves.
 
-use super::Sizes;
+use super::{Request, Sizes};
 use crate::backing::Budget;
+use crate::block::ALIGN;
 
 /// The lane's allocations after which one steal is forgotten.
 const ALLOCATIONS_PER_STEAL: u64 = 512;
@@ -15,6 +16,13 @@ const CONTENDED_STEAL: u64 = 16;
 const FULL_BATCH: u64 = 32;
 /// The short batches in a row after which a heap is lengthened.
 const SHORT_BATCHES: u32 = 16;
+
+/// What a lane has put in quarantine since its last miss.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Batch {
+    pub(crate) blocks: u64,
+    pub(crate) bytes: u64,
+}
 
 #[derive(Clone, Copy, Default)]
 pub(crate) struct History {
@@ -71,15 +79,16 @@ impl History {
         self.kept_bytes
     }
 
-    /// Notes a miss that found `blocks` of `bytes` in all newly in quarantine, and no need for more
-    /// memory. Returns the size of a hole to add to the heap, if the lane keeps missing for a few
-    /// small blocks.
-    pub(crate) fn note_batch(&mut self, blocks: u64, bytes: u64, sizes: Sizes) -> Option<u64> {
+    /// Notes a miss that needed no more memory once it had looked at this batch. Returns a hole to add
+    /// to the heap, if the lane keeps missing for a few small blocks.
+    pub(crate) fn note_batch(&mut self, batch: Batch, sizes: Sizes) -> Option<Request> {
+        let Batch { blocks, bytes } = batch;
         let most_bytes = FULL_BATCH / 2 * sizes.step_bytes;
         let is_short = (1..FULL_BATCH).contains(&blocks)
             && bytes <= blocks * sizes.step_bytes
             && bytes < most_bytes;
         self.short_batches = if is_short { self.short_batches % SHORT_BATCHES + 1 } else { 0 };
-        (self.short_batches == SHORT_BATCHES).then(|| (2 * bytes).min(most_bytes))
+        let hole = Request::hole((2 * bytes).min(most_bytes), ALIGN, sizes).optional();
+        (self.short_batches == SHORT_BATCHES).then_some(hole)
     }
 }

@@ -117,6 +117,13 @@ impl FreeMap {
             ..self.pieces.partition_point(|piece| piece.range.start < range.end)
     }
 
+    /// The first block in `range` that is in the recipient's heap already.
+    pub(crate) fn own_block(&self, range: &Range<u64>) -> Option<BlockId> {
+        let own =
+            |piece: &Piece| if let Source::Own(block) = piece.source { Some(block) } else { None };
+        self.pieces.get(self.positions(range))?.iter().find_map(own)
+    }
+
     pub(super) fn spans(&self) -> &[Span] {
         &self.spans
     }

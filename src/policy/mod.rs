@@ -13,7 +13,7 @@ mod request;
 #[cfg(all(test, not(loom)))]
 mod tests;
 
-pub(crate) use self::history::History;
+pub(crate) use self::history::{Batch, History};
 pub(crate) use self::map::{FreeMap, Piece, Source};
 pub(crate) use self::pages::{Aim, choose_donors, to_release};
 pub(crate) use self::plan::{Cause, Plan, cause, first_share, plan};

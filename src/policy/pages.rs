@@ -3,13 +3,12 @@
 use std::ops::Range;
 
 use super::map::Span;
-use super::{FreeMap, Goal, Request, Terms};
+use super::{FreeMap, Request, Terms};
 use crate::backing::{Page, PageTable};
 
 /// Whether a span's pages may move to the end of `anchor`.
 fn may_move(span: &Span, request: &Request, anchor: &Range<u64>) -> bool {
-    span.start != anchor.start
-        && !(span.has_own && matches!(request.goal, Goal::Hole { is_scratch: true, .. }))
+    span.start != anchor.start && !(span.has_own && request.is_scratch)
 }
 
 pub(super) fn movable_bytes(

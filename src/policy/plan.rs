@@ -45,11 +45,11 @@ pub(crate) enum Plan {
 
 pub(crate) fn plan(request: &Request, map: &FreeMap, terms: &Terms) -> Plan {
     let plan = match (request.goal, request.reach) {
-        (Goal::Hole { .. }, Reach::Idle) => segment_after_release(request, map, terms),
-        (Goal::Hole { .. }, Reach::Near | Reach::Surplus) => {
+        (Goal::Hole(_), Reach::Idle) => segment_after_release(request, map, terms),
+        (Goal::Hole(_), Reach::Near | Reach::Surplus) => {
             best_fit(request, map, terms).or_else(|| at_ease(request, map, terms))
         }
-        (Goal::Hole { .. }, _) => {
+        (Goal::Hole(_), _) => {
             best_fit(request, map, terms).or_else(|| under_pressure(request, map, terms))
         }
         (Goal::Pages { at }, _) => pages_at(request, map, terms, at),
@@ -73,9 +73,9 @@ fn look(request: &Request, reach: Reach) -> Option<Plan> {
 /// While there is room, a hole that the heap's own search passed over is left alone. Using it would
 /// make the layout depend on the size of the heap's free end, and a second pass might then grow.
 fn best_fit(request: &Request, map: &FreeMap, terms: &Terms) -> Option<Plan> {
-    let Goal::Hole { class, is_scratch } = request.goal else { return None };
+    let Goal::Hole(class) = request.goal else { return None };
     // A load that moves to this lane comes from the one with most to spare, and brings more requests.
-    let follows_load = request.reach == Reach::Surplus && !is_scratch;
+    let follows_load = request.reach == Reach::Surplus && !request.is_scratch;
     let only_own = request.is_contiguous && map.spans().iter().any(|span| span.starts_own);
     let is_allowed = |span: &&Span| {
         (request.reach.is_exhaustive() || !span.is_own) && (span.starts_own || !only_own)
@@ -182,7 +182,7 @@ fn mapping(request: &Request, map: &FreeMap, terms: &Terms, room_bytes: u64) -> 
     })?;
     let short_bytes = (request.end_from(anchor.start) - anchor.end).next_multiple_of(unit_bytes);
     // A large pool grows by whole large pages, which map faster by the byte.
-    let is_coarse = matches!(request.goal, Goal::Hole { class: Class::Large, .. })
+    let is_coarse = request.goal == Goal::Hole(Class::Large)
         && terms.budget.reserved_bytes() / 128 >= page_bytes;
     let wish_bytes = if is_coarse { short_bytes.next_multiple_of(page_bytes) } else { short_bytes };
     map_after(request, map, terms, anchor, short_bytes, wish_bytes.min(room_bytes))

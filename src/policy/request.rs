@@ -40,9 +40,8 @@ impl Reach {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Goal {
-    /// A free block in one of a lane's heaps. A graph has the addresses of a scratch lane's free
-    /// blocks, so their pages never move.
-    Hole { class: Class, is_scratch: bool },
+    /// A free block in one of a lane's heaps.
+    Hole(Class),
     /// Pages at this address, where a growable block ends.
     Pages { at: u64 },
     /// A run of the pool's memory, for a child of a fixed pool.
@@ -60,6 +59,9 @@ pub(crate) struct Request {
     pub(crate) reach: Reach,
     /// Whether to try other lanes' surplus before growth.
     pub(crate) steals_first: bool,
+    /// Whether it is for a scratch lane. A graph has the addresses of such a lane's free blocks, so
+    /// their pages never move.
+    pub(crate) is_scratch: bool,
     /// Whether the heap should only extend itself. A group's graphs share scratch best in one run.
     pub(crate) is_contiguous: bool,
     /// Whether to give up as soon as the request would cost another lane anything.
@@ -72,17 +74,26 @@ impl Request {
     pub(crate) fn new(goal: Goal, bytes: u64) -> Self {
         let reach =
             if matches!(goal, Goal::Run | Goal::Budget) { Reach::Idle } else { Reach::Near };
-        let (steals_first, is_contiguous, is_optional) = Default::default();
+
         Self {
             goal,
             bytes,
             align: ALIGN,
             reach,
-            steals_first,
-            is_contiguous,
-            is_optional,
+            steals_first: false,
+            is_scratch: false,
+            is_contiguous: false,
+            is_optional: false,
             may_shrink: true,
         }
+    }
+
+    pub(crate) fn hole(bytes: u64, align: u64, sizes: Sizes) -> Self {
+        Self { align, steals_first: true, ..Self::new(Goal::Hole(sizes.class_of(bytes)), bytes) }
+    }
+
+    pub(super) fn optional(self) -> Self {
+        Self { is_optional: true, steals_first: false, ..self }
     }
 
     /// Where a search that began with this request goes on, when a plan made at `reach` has failed.
@@ -103,12 +114,23 @@ impl Request {
 /// The sizes that a pool works in.
 #[derive(Clone, Copy)]
 pub(crate) struct Sizes {
-    /// The least that a lane is given at a time, while there is room. Half of it is a small block.
+    /// The least that a lane is given at a time, while there is room.
     pub(crate) step_bytes: u64,
     /// The largest page that growth makes.
     pub(crate) page_bytes: u64,
     /// Whether the pool may go over to smaller pages.
     pub(crate) adapts_pages: bool,
+}
+
+impl Sizes {
+    /// Blocks under this size go to a lane's small heap.
+    pub(crate) fn small_bytes(self) -> u64 {
+        self.step_bytes / 2
+    }
+
+    pub(crate) fn class_of(self, bytes: u64) -> Class {
+        Class::of(bytes, self.small_bytes())
+    }
 }
 
 /// All that a plan depends on, besides the request and the map.

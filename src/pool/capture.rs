@@ -8,6 +8,7 @@ use crate::driver::{Capture, Driver};
 use crate::error::Error;
 use crate::graph::{Foreign, GraphGroup, Graphs, Kind, ScratchOwner};
 use crate::lane::LaneId;
+use crate::policy::Request;
 use crate::stream::{User, Waiter};
 
 /// The capture that an allocation is part of.
@@ -89,8 +90,7 @@ pub(super) fn reuse_early_block<D: Driver>(
     pool: &mut Locked<D>,
     lane: LaneId,
     captured: Captured,
-    bytes: u64,
-    align: u64,
+    &Request { bytes, align, .. }: &Request,
 ) -> Option<OwnedBlock> {
     let (shared, State { quarantine, graphs, .. }) = (pool.shared, &mut *pool.state);
     let position = quarantine.positions().find(|&position| {
@@ -148,7 +148,8 @@ pub(super) fn is_scratch_in_use<D: Driver>(
 pub(super) fn note_use<D: Driver>(
     pool: &mut Locked<D>,
     block: BlockId,
-    (waiter, id): (&Waiter<D>, u64),
+    waiter: &Waiter<D>,
+    id: u64,
     intent: Intent,
 ) -> Result<(), Error> {
     let graph = match pool.state.graphs.find(id) {
@@ -174,7 +175,7 @@ pub(super) fn note_use<D: Driver>(
         // Reading what a buffer has been given can harm no other buffer.
         let is_harmless = intent.access == Some(Access::Read) && record.has_eager_use();
         if shared.config.reuses_in_stream_order() && !is_harmless {
-            foreign.put_behind(device, relay, (waiter, id), uses.streams())?;
+            foreign.put_behind(device, relay, waiter, id, uses.streams())?;
         }
         foreign.note_use(uses, waiter.user.fenced_by(), intent.access);
     } else {
@@ -185,7 +186,7 @@ pub(super) fn note_use<D: Driver>(
         let access = if uses.has(Flags::FOREIGN_WRITE) { Access::Write } else { Access::Read };
         shared.launches().note_replayers(block, access, uses.replayers());
     }
-    order_branches(pool, block, (waiter, id), intent)
+    order_branches(pool, block, waiter, id, intent)
 }
 
 fn note_owned_use<D: Driver>(
@@ -215,7 +216,8 @@ fn note_owned_use<D: Driver>(
 fn order_branches<D: Driver>(
     pool: &Locked<D>,
     block: BlockId,
-    (waiter, id): (&Waiter<D>, u64),
+    waiter: &Waiter<D>,
+    id: u64,
     intent: Intent,
 ) -> Result<(), Error> {
     let ((scope, streams), uses) = (pool.device(), pool.shared.blocks.uses(block));

@@ -7,7 +7,8 @@ use super::dedicated::free_budget;
 use super::free_map::Recipient;
 use super::reclaim::reclaim_all;
 use super::search::search;
-use super::{Failure, Handle, Locked};
+use super::{Failure, Handle, Locked, State};
+use crate::backing::Supply;
 use crate::driver::Driver;
 use crate::error::Error;
 use crate::policy::{Goal, Request};
@@ -22,7 +23,7 @@ pub(crate) enum Origin<D: Driver> {
 
 impl<D: Driver> Origin<D> {
     /// The memory that the pool is given, unless it asks the driver.
-    pub(super) fn region(&self) -> Option<Range<u64>> {
+    fn region(&self) -> Option<Range<u64>> {
         match self {
             Self::Driver => None,
             Self::Region(range, _) => Some(range.clone()),
@@ -33,6 +34,27 @@ impl<D: Driver> Origin<D> {
     pub(super) fn parents_peers(&self) -> u64 {
         if let Self::Parent(share) = self { share.parent.peers() } else { 0 }
     }
+}
+
+/// Gives a new pool its first `bytes`, from its origin.
+pub(crate) fn start<D: Driver>(
+    pool: &mut Locked<D>,
+    bytes: u64,
+    is_fixed: bool,
+) -> Result<(), Error> {
+    let (device, State { memory, origin, .. }) = (pool.device(), &mut *pool.state);
+    memory.start(pool.scope, is_fixed)?;
+    let (base, given) = (memory.pages().addresses().start, origin.region());
+    let first = match memory.supply() {
+        Supply::Nothing => given.inspect(|region| memory.adopt(region.clone(), Fence::PASSED)),
+        _ if bytes == 0 => Some(0..0),
+        Supply::Pages => memory.map(device, base, &[], bytes, None)?,
+        Supply::Segments => memory.add_segment(device, bytes, bytes, None)?,
+    };
+    let (available_bytes, limit) = (memory.budget().obtainable_bytes(), "what the driver gave");
+    first.ok_or(Error::ReservationTooLarge { bytes, available_bytes, limit })?;
+    memory.budget_mut().set_frozen(is_fixed);
+    Ok(())
 }
 
 #[derive(Default)]

@@ -44,7 +44,6 @@ pub(crate) struct Config {
     pub(crate) budget_bytes: u64,
     /// Whether the caller chose the budget.
     pub(crate) has_budget: bool,
-    pub(crate) release_threshold_bytes: u64,
     pub(crate) sizes: Sizes,
     pub(crate) capacities: Capacities,
     pub(crate) may_steal: bool,

@@ -4,11 +4,12 @@ use std::ops::Range;
 
 use super::free_map::Recipient;
 use super::lane_table::LaneTable;
-use super::miss::{count_driver_work, with_rescue};
+use super::miss::count_driver_work;
 use super::reclaim::{self, fences_of, reclaim_all};
+use super::rescue::with_rescue;
 use super::search::search;
 use super::transfer::Transfer;
-use super::{Failure, Lane, Locked, Order, Placement, Refusal, Shared, State};
+use super::{Failure, Lane, Locked, Placement, Refusal, Shared, State, Wanted};
 use crate::MIB;
 use crate::backing::{Memory, Supply, Traits};
 use crate::block::{ALIGN, Access, Flags, OwnedBlock};
@@ -27,10 +28,10 @@ pub(super) fn allocate<D: Driver>(
     pool: &mut Locked<D>,
     recipient: Recipient,
     lane: LaneId,
-    order: &Order,
+    wanted: &Wanted,
 ) -> Result<(OwnedBlock, u64), Failure> {
     let (shared, supply) = (pool.shared, pool.state.memory.supply());
-    let refusal = match order.placement {
+    let refusal = match wanted.placement {
         _ if supply == Supply::Nothing => Some(
             "a fixed or frozen pool never asks the driver for memory, as exportable and growable buffers must",
         ),
@@ -47,7 +48,7 @@ pub(super) fn allocate<D: Driver>(
     let uses = shared.blocks.uses(block.id());
     uses.set_lane_number(lane.0);
     pool.state.lanes.count_dedicated(lane, 1, 0);
-    let address = match order.placement {
+    let address = match wanted.placement {
         Placement::Growable { max_bytes } => pool
             .state
             .memory
@@ -55,14 +56,14 @@ pub(super) fn allocate<D: Driver>(
             .map_err(Failure::from)
             .and_then(|address| {
                 set_range(shared, &mut pool.state.lanes, lane, &block, address..address);
-                map_growable(pool, recipient, (lane, &block), order.bytes).map(|()| address)
+                map_growable(pool, recipient, lane, &block, wanted.bytes).map(|()| address)
             }),
-        _ => allocate_segment(pool, (lane, &block), order),
+        _ => allocate_segment(pool, lane, &block, wanted),
     };
     match address {
         Ok(address) => {
             uses.insert(Flags::DEDICATED);
-            if order.placement == Placement::Exportable {
+            if wanted.placement == Placement::Exportable {
                 uses.insert(Flags::EXPORTABLE);
             }
             shared.blocks.record(block.id()).set_tracked(true);
@@ -77,18 +78,19 @@ pub(super) fn allocate<D: Driver>(
 
 fn allocate_segment<D: Driver>(
     pool: &mut Locked<D>,
-    (lane, block): (LaneId, &OwnedBlock),
-    order: &Order,
+    lane: LaneId,
+    block: &OwnedBlock,
+    wanted: &Wanted,
 ) -> Result<u64, Failure> {
     let config = &pool.shared.config;
     let traits = if config.is_host_visible { config.memory.kind } else { Traits::DEDICATED };
-    let asked_bytes = match order.placement {
-        Placement::Exportable => order.bytes.next_multiple_of(EXPORT_UNIT_BYTES),
-        _ => order.bytes + (order.align - ALIGN),
+    let asked_bytes = match wanted.placement {
+        Placement::Exportable => wanted.bytes.next_multiple_of(EXPORT_UNIT_BYTES),
+        _ => wanted.bytes + (wanted.align - ALIGN),
     };
     let bytes = asked_bytes.next_multiple_of(ALIGN);
     let refused = |cause| {
-        Failure::Refused(Refusal { requested_bytes: order.bytes, needed_bytes: bytes, cause })
+        Failure::Refused(Refusal { requested_bytes: wanted.bytes, needed_bytes: bytes, cause })
     };
     // If the driver refuses, the second round gives it all that is free first.
     for _ in 0..2 {
@@ -96,14 +98,11 @@ fn allocate_segment<D: Driver>(
             Failure::Refused(refusal) => refused(refusal.cause),
             error => error,
         })?;
-        if let Some(address) = pool.state.memory.allocate_dedicated(
-            pool.scope,
-            block.id(),
-            traits,
-            (asked_bytes, bytes),
-        )? {
+        if let Some(address) =
+            pool.state.memory.allocate_dedicated(pool.scope, block.id(), traits, asked_bytes)?
+        {
             set_range(pool.shared, &mut pool.state.lanes, lane, block, address..address + bytes);
-            return Ok(address.next_multiple_of(order.align));
+            return Ok(address.next_multiple_of(wanted.align));
         }
     }
     let State { map, memory, .. } = &*pool.state;
@@ -127,7 +126,7 @@ fn set_range<D: Driver>(
     range: Range<u64>,
 ) {
     let change = (range.end - range.start).wrapping_sub(shared.blocks.record(block.id()).bytes());
-    shared.core(lane).counters().0.set_dedicated_bytes(lanes.count_dedicated(
+    shared.core(lane).counters().set_dedicated_bytes(lanes.count_dedicated(
         lane,
         0,
         change.cast_signed(),
@@ -139,7 +138,8 @@ fn set_range<D: Driver>(
 fn map_growable<D: Driver>(
     pool: &mut Locked<D>,
     recipient: Recipient,
-    (lane, block): (LaneId, &OwnedBlock),
+    lane: LaneId,
+    block: &OwnedBlock,
     bytes: u64,
 ) -> Result<(), Failure> {
     let (shared, budget) = (pool.shared, pool.state.memory.budget());
@@ -186,19 +186,14 @@ pub(crate) fn grow<D: Driver>(
     let record = pool.shared.blocks.record(block.id());
     let (requested_bytes, block_bytes) = (record.requested_bytes(), record.bytes());
     let mapped = with_rescue(pool, lane, Placement::Heap, |pool| {
-        map_growable(pool, Recipient::of(pool.scope, lane)?, (lane.id(), block), bytes)
+        map_growable(pool, Recipient::of(pool.scope, lane)?, lane.id(), block, bytes)
     });
     count_driver_work(pool, lane);
     mapped?;
-    let (counters, remote) = lane.counters();
+
     // The request falls if a handler's panic kept the buffer from learning of its last growth.
-    lane.edit(|_| {
-        counters.count_bytes(
-            remote,
-            bytes.wrapping_sub(requested_bytes),
-            record.bytes() - block_bytes,
-        )
-    });
+    let more_requested = bytes.wrapping_sub(requested_bytes);
+    lane.edit(|_| lane.counters().count_growth(more_requested, record.bytes() - block_bytes));
     // The log's format has no row for growth, and a free must have its allocation's size.
     lane.log(Action::Free, record.range().start, requested_bytes);
     lane.log(Action::Allocate, record.range().start, bytes);

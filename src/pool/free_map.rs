@@ -67,9 +67,10 @@ impl<'a> Recipient<'a> {
 /// Fills the pool's map.
 pub(super) fn fill<D: Driver>(
     pool: &mut Locked<D>,
-    recipient: &Recipient,
+    recipient: Recipient,
     reach: Reach,
 ) -> Result<(), Error> {
+    let recipient = if reach == Reach::Idle { &Recipient::OUTSIDER } else { &recipient };
     if reach != Reach::Near {
         collect_all(pool.shared, pool.state, reach.is_exhaustive());
         settle(pool)?;

@@ -56,7 +56,7 @@ pub(crate) fn open_lane<D: Driver>(
     tidy_up(pool)?;
     let id = shared.streams.open(pool.scope, stream)?;
     let core =
-        shared.core(find_or_occupy(shared, &mut pool.state.lanes, Role::Closed, (stream, id))?);
+        shared.core(find_or_occupy(shared, &mut pool.state.lanes, Role::Closed, stream, id)?);
     let open = Open::new(core).expect("only a lane with that role is open");
     pool.state.lanes.open(core.id());
     // The per-thread stream's handle names another queue on each thread.
@@ -71,7 +71,7 @@ pub(crate) fn open_lane<D: Driver>(
 
 fn restart_peaks<D: Driver>(shared: &Shared<D>, core: &Core<D>) {
     shared.counters.keep_peaks(shared.lane_counters());
-    core.edit(|_| core.counters().0.reset_peaks(core.counters().1));
+    core.edit(|_| core.counters().reset_peaks());
 }
 
 /// A lane with this role, which is not `Open`, on this stream.
@@ -79,27 +79,22 @@ pub(super) fn find_or_occupy<D: Driver>(
     shared: &Counted<Shared<D>>,
     lanes: &mut LaneTable,
     role: Role,
-    (stream, id): (&Arc<D::Stream>, StreamId),
+    stream: &Arc<D::Stream>,
+    id: StreamId,
 ) -> Result<LaneId, Error> {
     if let Some(lane) = lanes.find(role, id) {
         return Ok(lane);
     }
     let config = &shared.config;
-    let add = || {
-        Core::add(
-            shared,
-            (&shared.driver, &shared.blocks),
-            config.sizes.step_bytes / 2,
-            config.recorder.as_ref(),
-        )
-    };
+    let (small_bytes, recorder) = (config.sizes.small_bytes(), config.recorder.as_ref());
+    let add = || Core::add(shared, &shared.driver, &shared.blocks, small_bytes, recorder);
     let lane = lanes.find_vacant().or_else(add);
     let core = shared
         .core(lane.ok_or(Error::Capacity { setting: "lanes", capacity: config.capacities.lanes })?);
     core.bind(Some((stream.clone(), id))).expect("a vacant lane has no buffer");
     shared.streams.count_lanes(id, 1);
     lanes.occupy(core.id(), role, id, core.heaps().returned());
-    core.counters().0.set_scratch(matches!(role, Role::Scratch(_)));
+    core.counters().set_scratch(matches!(role, Role::Scratch(_)));
     Ok(core.id())
 }
 

@@ -15,24 +15,29 @@ mod miss;
 mod ordering;
 mod owned;
 mod reclaim;
+mod rescue;
+mod reservation;
+mod rivals;
 mod search;
 mod shared;
 mod teardown;
 mod transfer;
+mod trim;
 
 pub(crate) use self::capture::forget_graphs;
-pub(crate) use self::children::{Origin, enable_peer, lend};
+pub(crate) use self::children::{Origin, enable_peer, lend, start};
 pub use self::config::Event;
 pub(crate) use self::config::{Capacities, Config, Handlers};
 pub(crate) use self::dedicated::grow;
 pub(crate) use self::host::{give_to_host, lend_to_host, wait_for_host};
 pub(crate) use self::lane_table::Role;
 pub(crate) use self::lanes::{forget_stream, open_lane};
-pub(crate) use self::miss::{Order, Placement, reserve, serve, start};
+pub(crate) use self::miss::{Placement, Wanted, serve};
 pub(crate) use self::ordering::{Target, add_borrowers, lend_to_stream, order, order_once};
 pub(crate) use self::owned::{OwnedGraph, Run};
 pub(crate) use self::reclaim::reclaim_and_report;
-pub(crate) use self::search::trim;
+pub(crate) use self::reservation::reserve;
 pub(crate) use self::shared::{
     Core, Failure, Handle, HeldBlock, Lane, Locked, Open, Refusal, Shared, State,
 };
+pub(crate) use self::trim::trim;

@@ -135,7 +135,7 @@ fn order_tracked<D: Driver>(
         Capture::None => check_eager_use(lane, block, &waiter, intent)?,
         Capture::Active(id) => {
             return shared
-                .locked(|pool| capture::note_use(pool, block, (&waiter, id), intent))
+                .locked(|pool| capture::note_use(pool, block, &waiter, id, intent))
                 .map(|()| false);
         }
         Capture::Blocked => return Err(Error::Capturing),

@@ -9,6 +9,7 @@ use crate::block::{BlockStack, Flags, OwnedBlock};
 use crate::driver::Driver;
 use crate::error::Error;
 use crate::lane::{LaneId, Quarantine, Quarantined};
+use crate::policy::Batch;
 use crate::stream::{Fence, StreamSet, Tick};
 use crate::sync::lock;
 
@@ -17,15 +18,16 @@ use crate::sync::lock;
 pub(super) fn reclaim<D: Driver>(pool: &mut Locked<D>) -> Result<(), Error> {
     pool.state.guards.finish((pool.scope, pool.state.memory.own_stream()))?;
     forget_graphs(pool)?;
-    let (shared, State { lanes, quarantine, graphs, .. }) = (pool.shared, &mut *pool.state);
-    for lane in lanes.ids() {
+    let shared = pool.shared;
+    for lane in pool.state.lanes.ids() {
+        let State { lanes, graphs, .. } = &mut *pool.state;
         if matches!(lanes.role(lane), Some(Role::Scratch(owner)) if !graphs.is_live(owner)) {
             shared.counters.keep_peaks(shared.lane_counters());
             lanes.close(lane);
-            shared.core(lane).counters().0.set_scratch(false);
+            shared.core(lane).counters().set_scratch(false);
         }
         if lanes.role(lane) == Some(Role::Closed) {
-            collect(shared, lanes, quarantine, lane, false);
+            collect(shared, pool.state, lane, false);
         }
     }
     settle(pool)?;
@@ -55,35 +57,35 @@ pub(crate) fn reclaim_and_report<D: Driver>(pool: &mut Locked<D>) -> Result<(), 
 pub(super) fn collect_all<D: Driver>(shared: &Shared<D>, state: &mut State<D>, waits: bool) {
     for lane in state.lanes.ids() {
         if state.lanes.role(lane).is_some() {
-            collect(shared, &mut state.lanes, &mut state.quarantine, lane, waits);
+            collect(shared, state, lane, waits);
         }
     }
 }
 
-/// Drains a lane's remote frees, and moves its freed, tracked blocks to the quarantine. Returns
-/// their number and size. Unless it `waits`, it skips a lane whose heaps are claimed.
+/// Drains a lane's remote frees, and moves its freed, tracked blocks to the quarantine.
+/// Unless it `waits`, it skips a lane whose heaps are claimed.
 pub(super) fn collect<D: Driver>(
     shared: &Shared<D>,
-    lanes: &mut LaneTable,
-    quarantine: &mut Quarantine,
+    state: &mut State<D>,
     lane: LaneId,
     waits: bool,
-) -> (u64, u64) {
-    let core = shared.core(lane);
+) -> Batch {
+    let (core, State { lanes, quarantine, .. }) = (shared.core(lane), state);
     let Some(mut heaps) = (if waits { Some(core.heaps()) } else { core.try_heaps() }) else {
-        return (0, 0);
+        return Batch::default();
     };
     core.drain(&mut heaps, usize::MAX);
     core.publish(&heaps);
     lanes.set_heaps(lane, heaps.owned_bytes(), heaps.used_bytes());
-    let (mut freed, mut tick, (mut count, mut bytes)) = (heaps.take_tracked(), None, (0, 0));
+    let (mut freed, mut tick, mut batch) = (heaps.take_tracked(), None, Batch::default());
     drop(heaps);
     while let Some(block) = freed.pop(core.records()) {
-        (count, bytes) = (count + 1, bytes + core.records().get(block.id()).bytes());
+        batch.blocks += 1;
+        batch.bytes += core.records().get(block.id()).bytes();
         let tick = *tick.get_or_insert_with(|| shared.streams.now());
         quarantine.push(&shared.blocks, block, lane, lanes.stream(lane), tick);
     }
-    (count, bytes)
+    batch
 }
 
 /// The streams that must reach a block's tick before its own lane may reuse it.
@@ -118,7 +120,7 @@ pub(super) fn settle<D: Driver>(pool: &mut Locked<D>) -> Result<(), Error> {
         let uses = shared.blocks.uses(entry.block);
         if uses.has_graphs() && !graphs.holds(uses) {
             let (counters, bytes) =
-                (shared.core(entry.lane).counters().1, shared.blocks.record(entry.block).bytes());
+                (shared.core(entry.lane).counters(), shared.blocks.record(entry.block).bytes());
             counters.count_released(true, bytes);
             counters.count_quarantined(false, bytes);
             uses.clear_graphs();
@@ -128,18 +130,18 @@ pub(super) fn settle<D: Driver>(pool: &mut Locked<D>) -> Result<(), Error> {
         }
     }
     shared.streams.poll(pool.scope, streams, tick)?;
-    let mut batch = Batch::default();
-    let freed = free_finished(pool, &mut batch);
-    batch.merge(shared, &mut pool.state.lanes);
+    let mut freed = Freed::default();
+    let result = free_finished(pool, &mut freed);
+    freed.merge(shared, &mut pool.state.lanes);
     // A dedicated block's memory is of use to a miss only once the driver has it back.
-    freed.and_then(|()| pool.state.memory.release_due(pool.scope, &shared.streams))
+    result.and_then(|()| pool.state.memory.release_due(pool.scope, &shared.streams))
 }
 
 /// Blocks of one lane that have left the quarantine, and go into its heaps under one claim.
 #[derive(Default)]
-struct Batch(Option<LaneId>, BlockStack);
+struct Freed(Option<LaneId>, BlockStack);
 
-impl Batch {
+impl Freed {
     fn merge<D: Driver>(&mut self, shared: &Shared<D>, lanes: &mut LaneTable) {
         let Some(core) = self.0.take().map(|lane| shared.core(lane)) else { return };
         edit(core, lanes, |heaps| {
@@ -150,7 +152,7 @@ impl Batch {
     }
 }
 
-fn free_finished<D: Driver>(pool: &mut Locked<D>, batch: &mut Batch) -> Result<(), Error> {
+fn free_finished<D: Driver>(pool: &mut Locked<D>, freed: &mut Freed) -> Result<(), Error> {
     let (shared, State { quarantine, graphs, lanes, memory, guards, .. }) =
         (pool.shared, &mut *pool.state);
     let mut position = quarantine.positions().start;
@@ -190,11 +192,11 @@ fn free_finished<D: Driver>(pool: &mut Locked<D>, batch: &mut Batch) -> Result<(
                     name_of,
                 )?;
             }
-            if batch.0 != Some(entry.lane) {
-                batch.merge(shared, lanes);
-                batch.0 = Some(entry.lane);
+            if freed.0 != Some(entry.lane) {
+                freed.merge(shared, lanes);
+                freed.0 = Some(entry.lane);
             }
-            batch.1.push(shared.core(entry.lane).records(), release(shared, quarantine, position));
+            freed.1.push(shared.core(entry.lane).records(), release(shared, quarantine, position));
         }
     }
     Ok(())
@@ -209,7 +211,7 @@ pub(super) fn release<D: Driver>(
 ) -> OwnedBlock {
     let (entry, block) = quarantine.remove(&shared.blocks, position);
     let (record, uses) = (shared.blocks.record(entry.block), shared.blocks.uses(entry.block));
-    shared.core(entry.lane).counters().1.count_released(uses.has_graphs(), record.bytes());
+    shared.core(entry.lane).counters().count_released(uses.has_graphs(), record.bytes());
     if uses.has(Flags::OWNED_USE) {
         shared.launches().forget_block(entry.block);
     }

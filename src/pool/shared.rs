@@ -11,9 +11,9 @@ use crate::driver::{Driver, DriverError, ForkWatch, Place, Scope};
 use crate::error::{Error, NO_HOST_MEMORY};
 use crate::graph::{Graphs, Launches};
 use crate::lane::{Held, LaneCore, LaneId, LaneRef, OpenLane, Owner, Quarantine};
-use crate::meter::{LaneCounters, PoolCounters, PoolFigures, RemoteCounters};
+use crate::meter::{LaneCounters, PoolCounters};
 use crate::policy::{Cause, FreeMap};
-use crate::stream::Streams;
+use crate::stream::{Device, Streams};
 use crate::sync::{Counted, Kept, Mutex, MutexGuard, Table, Teardown, Word, lock};
 
 /// One reference to a pool. Each `Pool`, `Lane`, `Graph` and child has one, and so has each buffer
@@ -64,7 +64,7 @@ pub(crate) struct Locked<'a, D: Driver> {
 
 impl<'a, D: Driver> Locked<'a, D> {
     /// What it takes to ask about fences.
-    pub(super) fn device(&self) -> (&'a Scope<'a, D>, &'a Streams<D>) {
+    pub(super) fn device(&self) -> Device<'a, D> {
         (self.scope, &self.shared.streams)
     }
 }
@@ -154,7 +154,7 @@ impl<D: Driver> Shared<D> {
         &self.cores()[lane.0 as usize]
     }
 
-    pub(crate) fn lane_counters(&self) -> impl Iterator<Item = (&LaneCounters, &RemoteCounters)> {
+    pub(crate) fn lane_counters(&self) -> impl Iterator<Item = &LaneCounters> {
         self.cores().iter().map(Core::counters)
     }
 
@@ -214,15 +214,16 @@ impl<D: Driver> Shared<D> {
         let (changes, memory) = (state.memory.budget_mut().take_changes(), &state.memory);
         self.peers.set(memory.peers());
         self.is_frozen.set(memory.budget().is_frozen().into());
-        self.counters.publish(&PoolFigures {
-            reserved_bytes: memory.budget().reserved_bytes(),
-            peak_reserved_bytes: changes.peak_reserved_bytes,
-            growths: changes.growths,
-            child_bytes: state.children.bytes(),
-            largest_unowned_bytes: memory.unowned().largest_bytes(),
-            address_bytes: memory.pages().open_bytes(),
-            pages_used: memory.entries_used() as u64,
-        });
+        let (Changes { peak_reserved_bytes, growths, .. }, budget) = (changes, memory.budget());
+        self.counters.set_reserved(
+            budget.reserved_bytes(),
+            peak_reserved_bytes,
+            growths,
+            state.children.bytes(),
+        );
+        let (largest_bytes, pages) =
+            (memory.unowned().largest_bytes(), memory.entries_used() as u64);
+        self.counters.set_layout(largest_bytes, memory.pages().open_bytes(), pages);
         changes
     }
 }

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use super::capture::forget_graphs;
 use super::free_map::{self, Recipient};
 use super::reclaim::reclaim_all;
-use super::search::trim;
+use super::trim::trim;
 use super::{Locked, Origin, Role, Shared, State};
 use crate::backing::Supply;
 use crate::driver::{Driver, Scope};
@@ -144,7 +144,7 @@ fn release_free_memory<D: Driver>(pool: &mut Locked<D>) -> Result<u64, Error> {
     let mut free = Vec::new();
     pool.state.memory.budget_mut().set_frozen(false);
     if pool.state.memory.supply() == Supply::Nothing {
-        free_map::fill(pool, &Recipient::OUTSIDER, Reach::Idle)?;
+        free_map::fill(pool, Recipient::OUTSIDER, Reach::Idle)?;
         free.extend((0..pool.state.map.span_count()).map(|position| pool.state.map.span(position)));
     } else {
         trim(pool, 0, Aim::AtMost)?;

@@ -8,15 +8,15 @@ use super::free_map::Recipient;
 use super::lane_table::LaneTable;
 use super::lanes::{edit, fence_behind};
 use super::reclaim::{fences_of, release};
-use super::{Locked, Role, Shared, State};
+use super::{Core, Locked, Role, State};
 use crate::arena::{Joins, Shortage};
 use crate::backing::Memory;
 use crate::block::BlockId;
-use crate::driver::{Driver, Scope};
+use crate::driver::Driver;
 use crate::error::Error;
 use crate::lane::{Class, LaneId};
 use crate::policy::{Piece, Source};
-use crate::stream::{Fence, Progress, Streams};
+use crate::stream::{Device, Fence, Progress};
 
 fn overlap(one: &Range<u64>, other: &Range<u64>) -> Range<u64> {
     one.start.max(other.start)..one.end.min(other.end)
@@ -36,6 +36,10 @@ impl<'a> Transfer<'a> {
         Self { recipient, may_wait, has_stolen: false, has_stolen_elsewhere: false }
     }
 
+    pub(super) fn recipient(&self) -> Recipient<'a> {
+        self.recipient
+    }
+
     pub(super) fn has_stolen(&self) -> bool {
         self.has_stolen
     }
@@ -47,7 +51,7 @@ impl<'a> Transfer<'a> {
     /// Puts the recipient's stream behind a fence, if need be and if it may wait. Says whether it is now behind.
     pub(super) fn pass<D: Driver>(
         &self,
-        (scope, streams): (&Scope<D>, &Streams<D>),
+        (scope, streams): Device<D>,
         fence: Fence,
     ) -> Result<bool, Error> {
         let waiter = self.recipient.queue.filter(|_| self.may_wait);
@@ -153,10 +157,11 @@ impl<'a> Transfer<'a> {
 /// Gives a heap the unowned memory in `range`, which is safe for its stream. Returns the free block
 /// that holds the last of it.
 pub(super) fn grant<D: Driver>(
-    shared: &Shared<D>,
-    (lanes, memory): (&mut LaneTable, &mut Memory),
+    core: &Core<D>,
+    lanes: &mut LaneTable,
+    memory: &mut Memory,
     range: &Range<u64>,
-    (lane, class): (LaneId, Class),
+    class: Class,
 ) -> Result<Option<BlockId>, Error> {
     let mut block = None;
     while let Some(run) = memory.unowned().within(range).first() {
@@ -168,9 +173,8 @@ pub(super) fn grant<D: Driver>(
             before: memory.pages().joins(part.start),
             after: memory.pages().joins(part.end),
         };
-        let added =
-            edit(shared.core(lane), lanes, |heaps| heaps.heap_mut(class).add(part.clone(), joins));
-        block = Some(added.map_err(|_| shared.blocks.exhausted())?);
+        let added = edit(core, lanes, |heaps| heaps.heap_mut(class).add(part.clone(), joins));
+        block = Some(added.map_err(|_| core.owner().blocks.exhausted())?);
         memory.assign(&part);
     }
     Ok(block)

@@ -32,6 +32,13 @@ enum Hold<S> {
     Lost(Tick),
 }
 
+impl<S> Hold<S> {
+    #[inline(always)]
+    fn strong(&self) -> Option<&Arc<S>> {
+        if let Self::Strong(stream) = self { Some(stream) } else { None }
+    }
+}
+
 struct State<S> {
     hold: Hold<S>,
     events: Events,
@@ -73,6 +80,101 @@ impl<S> State<S> {
     #[inline(always)]
     fn is_out_of_reach(&self) -> bool {
         self.thread.is_some_and(|owner| owner != thread::current().id())
+    }
+}
+
+/// An entry whose lock this thread holds.
+struct Entered<'a, D: Driver> {
+    timeline: &'a Timeline<D>,
+    clock: &'a Clock,
+    state: MutexGuard<'a, State<D::Stream>>,
+    /// Keeps a weakly held stream alive meanwhile.
+    upgraded: Option<Arc<D::Stream>>,
+}
+
+impl<D: Driver> Entered<'_, D> {
+    /// The stream, if it is not the legacy one, and the calling thread can reach it.
+    fn stream(&self) -> Option<&Arc<D::Stream>> {
+        self.state
+            .hold
+            .strong()
+            .or(self.upgraded.as_ref())
+            .filter(|_| !self.state.is_out_of_reach())
+    }
+
+    /// Records an event behind all of the stream's work, and hands it to `probe`, which queries it
+    /// or waits for it. That call is also how to learn that a capture has swallowed the event.
+    #[inline(always)]
+    fn record(
+        &mut self,
+        scope: &Scope<D>,
+        probe: impl FnOnce(&Event) -> Result<Progress, Error>,
+    ) -> Result<Progress, Error> {
+        let (timeline, clock, state) = (self.timeline, self.clock, &mut *self.state);
+        let held =
+            state.hold.strong().or(self.upgraded.as_ref()).filter(|_| !state.is_out_of_reach());
+        let stream = match timeline.handle() {
+            Some(_) => held.map_or(StreamRef::LEGACY, |it| StreamRef::locate(scope.driver(), it).0),
+            None => return Ok(Progress::Unfenceable),
+        };
+        state.events.create(scope)?;
+        let lane_captures = clock.pass_gate();
+        // A blocking stream may enter a capture at any moment, which a record on the legacy stream would spoil.
+        if (stream == StreamRef::LEGACY && *lane_captures > 0) || scope.is_capturing(stream)? {
+            return Ok(Progress::Unfenceable);
+        }
+        let ((event, recorded), now) = (state.events.next(), clock.now());
+        scope.record_event(event, stream)?;
+        // A capture may have begun on another thread. Touching its event would invalidate it.
+        if scope.is_capturing(stream)? {
+            return Ok(Progress::Unfenceable);
+        }
+        let progress = probe(event).or_else(|error| match error.driver_code() {
+            // A whole capture came and went around the record.
+            Some(DriverError::INVALID_VALUE | DriverError::CAPTURED_EVENT) => {
+                Ok(Progress::Unfenceable)
+            }
+            _ => Err(error),
+        })?;
+        match progress {
+            Progress::Queued => *recorded = Some(now),
+            Progress::Finished => {
+                timeline.reach(now);
+                state.events.clear();
+            }
+            Progress::Unfenceable => {}
+        }
+        Ok(progress)
+    }
+
+    /// Finds how far the work before `tick` has got, with a new event if none answers for it.
+    /// `wait` is handed the event behind work that has not finished.
+    fn follow(
+        &mut self,
+        scope: &Scope<D>,
+        tick: Tick,
+        wait: impl FnOnce(&Event) -> Result<(), Error>,
+    ) -> Result<Progress, Error> {
+        let (timeline, clock, state) = (self.timeline, self.clock, &mut *self.state);
+        timeline.poll(scope, state)?;
+        // Nothing that a lane has captured runs, so the event from before the capture covers all.
+        let tick = state.captured_at.map_or(tick, |captured_at| tick.min(captured_at));
+        if timeline.has_reached(tick) {
+            if state.captured_at == Some(tick) {
+                timeline.reach(clock.now());
+            }
+            return Ok(Progress::Finished);
+        }
+        if state.events.covering(tick).is_none() {
+            let query = |event: &Event| {
+                Ok(if scope.query_event(event)? { Progress::Finished } else { Progress::Queued })
+            };
+            if self.record(scope, query)? == Progress::Finished {
+                return Ok(Progress::Finished);
+            }
+        }
+        let event = self.state.events.covering(tick);
+        event.map_or(Ok(Progress::Unfenceable), |event| wait(event).map(|()| Progress::Queued))
     }
 }
 
@@ -167,59 +269,42 @@ impl<D: Driver> Timeline<D> {
         state.lanes = state.lanes.wrapping_add_signed(change);
     }
 
-    /// Locks the entry, and notices if a weakly held stream has been destroyed. If it has not, the
-    /// second value keeps it alive.
+    /// Locks the entry, and notices if a weakly held stream has been destroyed.
     #[inline(always)]
-    fn lock(&self, clock: &Clock) -> (MutexGuard<'_, State<D::Stream>>, Option<Arc<D::Stream>>) {
-        let mut state = lock(&self.state);
-        let Hold::Weak(weak) = &state.hold else { return (state, None) };
-        let stream = weak.upgrade();
-        if stream.is_none() {
-            // Acquire: pairs with the Release in the stream's last drop, which follows its last work.
-            fence(Ordering::Acquire);
-            state.hold = Hold::Lost(clock.now());
-            self.clear_handle();
+    fn enter<'a>(&'a self, clock: &'a Clock) -> Entered<'a, D> {
+        let (mut state, mut upgraded) = (lock(&self.state), None);
+        if let Hold::Weak(weak) = &state.hold {
+            upgraded = weak.upgrade();
+            if upgraded.is_none() {
+                // Acquire: pairs with the Release in the stream's last drop, which follows its last work.
+                fence(Ordering::Acquire);
+                state.hold = Hold::Lost(clock.now());
+                self.clear_handle();
+            }
         }
-        (state, stream)
-    }
-
-    /// The handle through which the calling thread reaches the stream's order, unless it has no stream.
-    #[inline(always)]
-    fn queue<'a>(
-        &self,
-        driver: &D,
-        hold: &'a Hold<D::Stream>,
-        upgraded: &'a Option<Arc<D::Stream>>,
-        is_out_of_reach: bool,
-    ) -> Option<StreamRef<'a>> {
-        let stream = if let Hold::Strong(stream) = hold { Some(stream) } else { upgraded.as_ref() };
-        let own = stream.filter(|_| !is_out_of_reach).map(|it| StreamRef::locate(driver, it).0);
-        self.handle().map(|_| own.unwrap_or(StreamRef::LEGACY))
+        Entered { timeline: self, clock, state, upgraded }
     }
 
     /// Whether `handle`, on the calling thread, names this entry's stream.
     pub(super) fn is_named_by(&self, clock: &Clock, handle: RawStream) -> bool {
         self.handle() == Some(handle) && {
-            let (state, _stream) = self.lock(clock);
-            self.handle() == Some(handle) && !state.is_out_of_reach()
+            let entered = self.enter(clock);
+            self.handle() == Some(handle) && !entered.state.is_out_of_reach()
         }
     }
 
     /// Notes that the stream uses other lanes' blocks, unless the entry has just been retired.
     #[inline(always)]
     pub(super) fn admit(&self, clock: &Clock, object: &D::Stream, handle: RawStream) -> bool {
-        let (mut state, _stream) = self.lock(clock);
+        let Entered { state, .. } = &mut self.enter(clock);
         let held = match &state.hold {
             _ if self.handle() != Some(handle) => return false,
             Hold::Strong(held) => Arc::as_ptr(held),
             Hold::Weak(held) => held.as_ptr(),
             Hold::Nothing | Hold::Lost(_) => return false,
         };
-        *if std::ptr::eq(held, object) {
-            &mut state.has_used_others
-        } else {
-            &mut state.has_alias
-        } = true;
+        state.has_used_others |= std::ptr::eq(held, object);
+        state.has_alias |= !std::ptr::eq(held, object);
         true
     }
 
@@ -245,77 +330,6 @@ impl<D: Driver> Timeline<D> {
         Ok(())
     }
 
-    /// Records an event behind all of the stream's work, and hands it to `probe`, which queries it
-    /// or waits for it. That call is also how to learn that a capture has swallowed the event.
-    #[inline(always)]
-    fn record(
-        &self,
-        (scope, clock): (&Scope<D>, &Clock),
-        (state, upgraded): (&mut State<D::Stream>, &Option<Arc<D::Stream>>),
-        probe: impl FnOnce(&Event) -> Result<Progress, Error>,
-    ) -> Result<Progress, Error> {
-        let queue = self.queue(scope.driver(), &state.hold, upgraded, state.is_out_of_reach());
-        let Some(stream) = queue else { return Ok(Progress::Unfenceable) };
-        state.events.create(scope)?;
-        let lane_captures = clock.pass_gate();
-        // A blocking stream may enter a capture at any moment, which a record on the legacy stream would spoil.
-        if (stream == StreamRef::LEGACY && *lane_captures > 0) || scope.is_capturing(stream)? {
-            return Ok(Progress::Unfenceable);
-        }
-        let ((event, recorded), now) = (state.events.next(), clock.now());
-        scope.record_event(event, stream)?;
-        // A capture may have begun on another thread. Touching its event would invalidate it.
-        if scope.is_capturing(stream)? {
-            return Ok(Progress::Unfenceable);
-        }
-        let progress = probe(event).or_else(|error| match error.driver_code() {
-            // A whole capture came and went around the record.
-            Some(DriverError::INVALID_VALUE | DriverError::CAPTURED_EVENT) => {
-                Ok(Progress::Unfenceable)
-            }
-            _ => Err(error),
-        })?;
-        match progress {
-            Progress::Queued => *recorded = Some(now),
-            Progress::Finished => {
-                self.reach(now);
-                state.events.clear();
-            }
-            Progress::Unfenceable => {}
-        }
-        Ok(progress)
-    }
-
-    /// Finds how far the work before `tick` has got, with a new event if none answers for it.
-    /// `wait` is handed the event behind work that has not finished.
-    fn follow_locked(
-        &self,
-        (scope, clock): (&Scope<D>, &Clock),
-        (state, upgraded): (&mut State<D::Stream>, &Option<Arc<D::Stream>>),
-        tick: Tick,
-        wait: impl FnOnce(&Event) -> Result<(), Error>,
-    ) -> Result<Progress, Error> {
-        self.poll(scope, state)?;
-        // Nothing that a lane has captured runs, so the event from before the capture covers all.
-        let tick = state.captured_at.map_or(tick, |captured_at| tick.min(captured_at));
-        if self.has_reached(tick) {
-            if state.captured_at == Some(tick) {
-                self.reach(clock.now());
-            }
-            return Ok(Progress::Finished);
-        }
-        if state.events.covering(tick).is_none() {
-            let query = |event: &Event| {
-                Ok(if scope.query_event(event)? { Progress::Finished } else { Progress::Queued })
-            };
-            if self.record((scope, clock), (state, upgraded), query)? == Progress::Finished {
-                return Ok(Progress::Finished);
-            }
-        }
-        let event = state.events.covering(tick);
-        event.map_or(Ok(Progress::Unfenceable), |event| wait(event).map(|()| Progress::Queued))
-    }
-
     pub(super) fn follow(
         &self,
         scope: &Scope<D>,
@@ -326,8 +340,7 @@ impl<D: Driver> Timeline<D> {
         if self.has_reached(tick) {
             return Ok(Progress::Finished);
         }
-        let (mut state, upgraded) = self.lock(clock);
-        self.follow_locked((scope, clock), (&mut state, &upgraded), tick, wait)
+        self.enter(clock).follow(scope, tick, wait)
     }
 
     /// As `follow`, for all work queued so far. A wait costs less than the query that might spare it.
@@ -338,13 +351,11 @@ impl<D: Driver> Timeline<D> {
         clock: &Clock,
         wait: impl FnOnce(&Event) -> Result<(), Error>,
     ) -> Result<Progress, Error> {
-        let (mut state, upgraded) = self.lock(clock);
-        if self.handle().is_none() || state.captured_at.is_some() {
-            return self.follow_locked((scope, clock), (&mut state, &upgraded), clock.now(), wait);
+        let mut entered = self.enter(clock);
+        if self.handle().is_none() || entered.state.captured_at.is_some() {
+            return entered.follow(scope, clock.now(), wait);
         }
-        self.record((scope, clock), (&mut state, &upgraded), |it| {
-            wait(it).map(|()| Progress::Queued)
-        })
+        entered.record(scope, |it| wait(it).map(|()| Progress::Queued))
     }
 
     /// Records the stream's last event and lets go of it. Unless `forced`, this happens only if no
@@ -356,11 +367,9 @@ impl<D: Driver> Timeline<D> {
         forced: bool,
         is_crowded: impl FnOnce() -> bool,
     ) -> Result<bool, Error> {
-        let (mut state, upgraded) = self.lock(clock);
-        let stream = match (&state.hold, &upgraded) {
-            (Hold::Strong(stream), _) | (_, Some(stream)) => stream,
-            _ => return Ok(true),
-        };
+        let mut entered = self.enter(clock);
+        let Entered { state, upgraded, .. } = &mut entered;
+        let Some(stream) = state.hold.strong().or(upgraded.as_ref()) else { return Ok(true) };
         // The body of a capture may close the last lane on its stream.
         if state.captured_at.is_some() || (!forced && (state.lanes != 0 || state.has_alias)) {
             return Ok(false);
@@ -380,13 +389,13 @@ impl<D: Driver> Timeline<D> {
             fence(Ordering::Acquire);
         }
         let now = clock.now();
-        match self.follow_locked((scope, clock), (&mut state, &upgraded), now, |_| Ok(()))? {
+        match entered.follow(scope, now, |_| Ok(()))? {
             Progress::Finished => self.reach(Tick::END),
-            Progress::Queued => state.events.make_last(now),
+            Progress::Queued => entered.state.events.make_last(now),
             Progress::Unfenceable => return Ok(false),
         }
         self.clear_handle();
-        state.hold = Hold::Nothing;
+        entered.state.hold = Hold::Nothing;
         Ok(true)
     }
 
@@ -405,14 +414,13 @@ impl<D: Driver> Timeline<D> {
         clock: &Clock,
         begin: impl FnOnce() -> Result<R, Error>,
     ) -> Result<R, Error> {
-        let (now, (mut state, upgraded)) = (clock.now(), self.lock(clock));
+        let (now, mut entered) = (clock.now(), self.enter(clock));
         // On another thread than its own, a per-thread lane captures some other queue.
-        let is_fenced = !state.is_out_of_reach()
-            && self.follow_locked((scope, clock), (&mut state, &upgraded), now, |_| Ok(()))?
-                != Progress::Unfenceable;
+        let is_fenced = !entered.state.is_out_of_reach()
+            && entered.follow(scope, now, |_| Ok(()))? != Progress::Unfenceable;
         clock.clear_gate(1);
         let begun = begin().inspect_err(|_| clock.clear_gate(-1))?;
-        state.captured_at = is_fenced.then_some(now);
+        entered.state.captured_at = is_fenced.then_some(now);
         Ok(begun)
     }
 
@@ -426,11 +434,9 @@ impl<D: Driver> Timeline<D> {
 
     /// Whether the stream is in any capture, as far as the calling thread can ask.
     pub(super) fn is_capturing(&self, scope: &Scope<D>, clock: &Clock) -> Result<bool, Error> {
-        let (state, upgraded) = self.lock(clock);
-        match self.queue(scope.driver(), &state.hold, &upgraded, state.is_out_of_reach()) {
-            Some(stream) if stream != StreamRef::LEGACY => Ok(scope.is_capturing(stream)?),
-            _ => Ok(false),
-        }
+        let ask =
+            |stream: &Arc<_>| scope.is_capturing(StreamRef::locate(scope.driver(), &**stream).0);
+        Ok(self.enter(clock).stream().map_or(Ok(false), ask)?)
     }
 
     pub(super) fn note_capture(&self, id: u64) {
@@ -459,8 +465,10 @@ impl<D: Driver> Timeline<D> {
         if state.capture_id != Some(id) {
             return Ok(true);
         }
-        let queue = self.queue(scope.driver(), &state.hold, &None, state.is_out_of_reach());
-        let Some(stream) = queue.filter(|&it| it != StreamRef::LEGACY) else { return Ok(false) };
+        let Some(stream) = state.hold.strong().filter(|_| !state.is_out_of_reach()) else {
+            return Ok(false);
+        };
+        let stream = StreamRef::locate(scope.driver(), &**stream).0;
         scope.record_event(state.events.for_captures(), stream)?;
         wait(state.events.for_captures()).map(|()| true)
     }

@@ -197,7 +197,7 @@ unsafe impl Driver for Cuda {
     fn synchronize_device(&self) -> DriverResult {
         // SAFETY: these backings ignore the stream, and nothing uses the new segment.
         let allocate_and_free = |backing| unsafe {
-            let address = self.allocate(backing, crate::ALIGN, RawStream::LEGACY)?;
+            let address = self.allocate(backing, 256, RawStream::LEGACY)?;
             self.free(backing, address, RawStream::LEGACY)
         };
         allocate_and_free(Backing::Plain).or_else(|_| allocate_and_free(Backing::Pinned))

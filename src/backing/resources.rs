@@ -1,0 +1,50 @@
+//! What a pool has from the driver outside its heaps: the memory of dedicated blocks, and whatever
+//! is waiting to go back.
+
+use std::ops::Range;
+
+use super::{Page, Traits};
+use crate::block::BlockId;
+use crate::driver::RawPage;
+
+#[derive(Clone, Copy)]
+pub(super) struct Resource {
+    /// The dedicated block that it is for. With none, it is waiting to be released.
+    pub(super) block: Option<BlockId>,
+    pub(super) kind: Kind,
+    pub(super) address: u64,
+    pub(super) bytes: u64,
+}
+
+#[derive(Clone, Copy)]
+pub(super) enum Kind {
+    Segment(Traits),
+    /// A page that is not mapped.
+    Page(RawPage),
+    /// A growable block's addresses, with the pages that the table lists in them.
+    Addresses,
+}
+
+impl Resource {
+    pub(super) fn unmapped(page: Page) -> Self {
+        Self { block: None, kind: Kind::Page(page.handle), address: 0, bytes: page.bytes }
+    }
+
+    pub(super) fn segment(
+        block: Option<BlockId>,
+        traits: Traits,
+        address: u64,
+        bytes: u64,
+    ) -> Self {
+        Self { block, kind: Kind::Segment(traits), address, bytes }
+    }
+
+    pub(super) fn range(&self) -> Range<u64> {
+        self.address..self.address + self.bytes
+    }
+
+    /// What it counts as in the budget. Addresses are free, and their pages count by themselves.
+    pub(super) fn reserved_bytes(&self) -> u64 {
+        if matches!(self.kind, Kind::Addresses) { 0 } else { self.bytes }
+    }
+}

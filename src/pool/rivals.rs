@@ -1,0 +1,62 @@
+//! The open lanes that can allocate memory from under a search.
+//!
+//! A map sees the lanes one after another, so it can miss memory that was free all along, now in one
+//! lane and now in another. A search therefore watches these lanes, and pauses them if it must.
+
+use super::free_map::Recipient;
+use super::lane_table::LaneTable;
+use super::{Core, Role, Shared};
+use crate::driver::Driver;
+
+/// Dropping it lets paused lanes go on.
+pub(super) struct Rivals<'a, D: Driver> {
+    shared: &'a Shared<D>,
+    recipient: Recipient<'a>,
+    /// Their allocations in all, when the watch began.
+    allocations: Option<u64>,
+    are_paused: bool,
+}
+
+impl<'a, D: Driver> Rivals<'a, D> {
+    pub(super) fn new(shared: &'a Shared<D>, recipient: Recipient<'a>) -> Self {
+        Self { shared, recipient, allocations: None, are_paused: false }
+    }
+
+    fn cores(&self, lanes: &LaneTable) -> impl Iterator<Item = &Core<D>> {
+        let is_rival = |&lane: &_| {
+            !self.recipient.is_heap_of(lane)
+                && self.recipient.may_take_from(&self.shared.config, lanes, lane)
+                && lanes.spare_bytes(lane) > 0
+        };
+        lanes.with_role(|it| it == Role::Open).filter(is_rival).map(|lane| self.shared.core(lane))
+    }
+
+    /// Each count is read under its claim, so that a map sees every free that came before.
+    fn count(&self, lanes: &LaneTable) -> u64 {
+        self.cores(lanes).map(|core| (core.heaps(), core.handed_out()).1).sum()
+    }
+
+    /// Begins a watch, unless one is under way.
+    pub(super) fn watch(&mut self, lanes: &LaneTable) {
+        self.allocations = self.allocations.or_else(|| Some(self.count(lanes)));
+    }
+
+    /// Ends a watch.
+    pub(super) fn have_allocated(&mut self, lanes: &LaneTable) -> bool {
+        self.allocations.take().is_some_and(|before| before != self.count(lanes))
+    }
+
+    /// Each rival finishes at most two allocations once it is paused, so a search ends.
+    pub(super) fn pause(&mut self, lanes: &LaneTable) {
+        self.are_paused = true;
+        self.cores(lanes).for_each(|core| core.set_paused(true));
+    }
+}
+
+impl<D: Driver> Drop for Rivals<'_, D> {
+    fn drop(&mut self) {
+        if self.are_paused {
+            self.shared.cores().iter().for_each(|core| core.set_paused(false));
+        }
+    }
+}
