@@ -1,5 +1,7 @@
 //! The choices of the miss policy. Any of them would be safe and would serve the request, so the
 //! random programs cannot tell them apart.
+//!
+//! Where a choice turns on a tuning constant, the cases lie well to either side of it.
 
 use cupool::sim::{CaptureMode, Fault, Sim};
 use cupool::{Backing, Buffer, Builder, Error, Lane, Limit, MIB, OutOfMemory, Pool};
@@ -49,15 +51,15 @@ fn refusal(lane: &mut Lane<Sim>, bytes: u64) -> OutOfMemory {
 }
 
 #[test]
-fn idle_memory_comes_first_then_surplus_then_growth() {
+fn unowned_memory_comes_first_then_surplus_then_growth() {
     let pool = builder(256).build().unwrap();
     let [mut closed, mut quiet, mut taker] = lanes(&pool);
     let kept = take(&mut quiet, 2 * PAGE);
-    let ((idle, _live), surplus) = (leave_runs(&mut closed, &[3]), at(&kept));
+    let ((unowned, _live), surplus) = (leave_runs(&mut closed, &[3]), at(&kept));
     drop((closed, kept));
     pool.driver().synchronize();
     let taken = [2, 2, 2].map(|pages| take(&mut taker, pages * PAGE));
-    assert_eq!([at(&taken[0]), at(&taken[1])], [idle[0], surplus]);
+    assert_eq!([at(&taken[0]), at(&taken[1])], [unowned[0], surplus]);
     assert_eq!((taker.stats().takes, taker.stats().growths), (1, 1));
 }
 
@@ -127,24 +129,28 @@ fn growth_goes_on_from_the_lanes_last_block() {
 }
 
 #[test]
-fn a_large_pool_grows_by_large_pages_for_its_large_blocks() {
-    let pool = builder(1024).page_size(4 * PAGE).build().unwrap();
-    let [mut lane] = lanes(&pool);
-    let mut live = Vec::new();
-    for (bytes, pages) in [(PAGE, 1), (511 * PAGE, 512), (PAGE, 516), (256, 517)] {
-        live.push(take(&mut lane, bytes));
-        assert_eq!(reserved_pages(&pool), pages);
+fn a_pool_grows_by_large_pages_once_they_are_a_small_part_of_it() {
+    let pool = builder(4096).page_size(4 * PAGE).build().unwrap();
+    let ([mut lane], mut live) = (lanes(&pool), Vec::new());
+    for pages in 1..=2048 {
+        live.push(take(&mut lane, PAGE));
+        assert!(reserved_pages(&pool) <= pages + pages / 32);
     }
+    assert!(lane.stats().growths < 2048 * 3 / 4);
+    let before = reserved_pages(&pool);
+    take(&mut lane, 256);
+    assert_eq!(reserved_pages(&pool), before + 1);
 }
 
 #[test]
-fn segments_grow_with_the_pool_up_to_sixteen_pages() {
-    let pool = builder(1024).backing(Backing::Plain).build().unwrap();
-    let [mut lane] = lanes(&pool);
-    let _live: Vec<_> = (0..200).map(|_| take(&mut lane, PAGE)).collect();
-    let sizes = pool.dump().unwrap().pages.into_iter().map(|page| (page.end - page.start) / PAGE);
-    let sizes: Vec<u64> = sizes.collect();
-    assert_eq!((sizes[8], sizes[9], sizes[sizes.len() - 1]), (1, 2, 16), "{sizes:?}");
+fn segments_grow_with_the_pool_up_to_a_limit() {
+    let pool = builder(2048).backing(Backing::Plain).build().unwrap();
+    let ([mut lane], mut live) = (lanes(&pool), Vec::new());
+    for pages in 1..=1500 {
+        live.push(take(&mut lane, PAGE));
+        assert!(reserved_pages(&pool) <= pages + (pages / 4).min(64));
+    }
+    assert!(lane.stats().growths < 1500 / 5);
 }
 
 #[test]
@@ -162,7 +168,7 @@ fn small_blocks_go_to_the_far_end_of_memory_that_cannot_be_lengthened() {
 
 #[test]
 fn a_lanes_heaps_stay_apart_while_there_is_room_and_the_small_one_is_small() {
-    for (small_pages, budget_pages, growth_pages) in [(15, 256, 2), (16, 256, 0), (15, 15, 0)] {
+    for (small_pages, budget_pages, growth_pages) in [(4, 256, 2), (64, 256, 0), (4, 4, 0)] {
         let pool = builder(budget_pages).build().unwrap();
         let [mut lane] = lanes(&pool);
         drop(Vec::from_iter((0..64 * small_pages).map(|_| take(&mut lane, PAGE / 64))));
@@ -178,7 +184,7 @@ fn turn_of_growth(other_pages: u64, warm_allocations: usize) -> Option<usize> {
     let [mut first, mut second, mut other] = lanes(&pool);
     let _live = take(&mut other, other_pages * PAGE);
     drop(first.alloc::<u8>(8 * PAGE as usize).unwrap());
-    (0..200).find(|turn| {
+    (0..400).find(|turn| {
         let lane = if turn % 2 == 0 { &mut first } else { &mut second };
         (0..=warm_allocations).for_each(|_| drop(lane.alloc::<u8>(6 * PAGE as usize).unwrap()));
         reserved_pages(&pool) > other_pages + 8
@@ -186,24 +192,22 @@ fn turn_of_growth(other_pages: u64, warm_allocations: usize) -> Option<usize> {
 }
 
 #[test]
-fn trades_pay_for_growth_by_its_share_of_the_pool_and_are_forgotten() {
-    // A lane trades in every second turn. Growth costs 4 trades, and 64 more to double the pool.
-    assert_eq!(turn_of_growth(0, 0), Some(2 * (4 + 64 * 6 / 8 + 1)));
-    assert_eq!(turn_of_growth(8, 0), Some(2 * (4 + 64 * 6 / 16 + 1)));
-    // One trade is forgotten every 512 allocations.
-    assert!(turn_of_growth(8, 255).is_some_and(|turn| (108..=120).contains(&turn)));
-    assert_eq!(turn_of_growth(8, 511), None);
+fn lanes_that_keep_stealing_from_each_other_grow_and_sooner_in_a_larger_pool() {
+    let [alone, beside_others] = [0, 8].map(|pages| turn_of_growth(pages, 0).unwrap());
+    assert!(10 < beside_others && beside_others < alone);
+    // Steals that are far apart cost little, and never add up to growth.
+    assert_eq!(turn_of_growth(8, 4096), None);
 }
 
 #[test]
-fn a_lane_keeps_what_it_took_up_to_a_sixteenth_of_a_pool_that_can_grow() {
-    assert!(turn_of_growth(24, 0) > Some(2));
-    assert_eq!(turn_of_growth(25, 0), Some(2));
+fn a_lane_keeps_what_it_stole_if_that_is_a_small_part_of_a_pool_that_can_grow() {
+    assert!(turn_of_growth(0, 0) > Some(2));
+    assert_eq!(turn_of_growth(200, 0), Some(2));
 }
 
 #[test]
-fn with_no_budget_scattered_surplus_is_gathered_before_the_pool_is_half_too_large() {
-    for (pages, moves) in [(8, 0), (9, 9), (12, 12), (13, 0)] {
+fn with_no_budget_scattered_surplus_is_gathered_before_the_pool_is_far_too_large() {
+    for (pages, moves) in [(4, 0), (12, 12), (13, 0)] {
         let pool = Pool::builder(Sim::new(512 * PAGE)).page_size(PAGE).build().unwrap();
         let [mut scattered, mut taker] = lanes(&pool);
         let _live = leave_runs(&mut scattered, &[3; 4]);
@@ -273,7 +277,7 @@ fn the_drivers_pool_blames_a_capture_only_if_the_budget_has_room() {
 }
 
 #[test]
-fn with_taking_off_a_capture_still_has_its_own_streams_memory_and_no_other() {
+fn with_stealing_off_a_capture_still_has_its_own_streams_memory_and_no_other() {
     let pool = builder(4).take_from_lanes(false).build().unwrap();
     let [mut lane, mut other] = lanes(&pool);
     let (own, _) = (at(&take(&mut lane, 2 * PAGE)), take(&mut other, 2 * PAGE));
@@ -327,16 +331,62 @@ fn a_move_that_fails_leaves_the_reservation_whole() {
 }
 
 #[test]
-fn a_load_that_moves_takes_three_times_its_request_from_the_longest_surplus() {
+fn a_reservation_is_not_made_whole_with_memory_that_another_stream_is_using() {
+    let pool = builder(8).take_from_lanes(false).build().unwrap();
+    let [mut busy, mut lane] = lanes(&pool);
+    let (gate, lowest) = (busy.stream().hold(), take(&mut busy, 2 * PAGE));
+    let address = at(&lowest);
+    lane.reserve(6 * PAGE).unwrap();
+    let _live = leave_runs(&mut lane, &[2, 2]);
+    drop((lowest, busy));
+    pool.driver().inject(Fault::nth(0).of("map"));
+    lane.alloc::<u8>(4 * PAGE as usize).unwrap_err();
+    let refill = [(); 2].map(|()| take(&mut lane, 2 * PAGE));
+    assert!(refill.iter().all(|buffer| at(buffer) != address));
+    drop(gate);
+    pool.driver().assert_clean();
+}
+
+#[test]
+fn a_reservation_counts_the_lanes_own_pending_blocks_once() {
+    let pool = builder(32).build().unwrap();
+    let [mut lane, mut other] = lanes(&pool);
+    let (pending, _live) = (take(&mut lane, 8 * PAGE), take(&mut other, 24 * PAGE));
+    let _gate = other.stream().hold();
+    pending.declare(other.stream()).unwrap();
+    drop(pending);
+    lane.reserve(16 * PAGE).unwrap_err();
+    lane.reserve(8 * PAGE).unwrap();
+}
+
+#[test]
+fn a_lane_whose_buffers_all_visit_another_stream_seldom_misses_unless_it_may_not_be_stolen_from() {
+    for may_steal in [true, false] {
+        let pool = builder(256).take_from_lanes(may_steal).build().unwrap();
+        let [mut lane, reader] = lanes(&pool);
+        for _ in 0..2000 {
+            take(&mut lane, PAGE).declare(reader.stream()).unwrap();
+            pool.driver().synchronize();
+        }
+        match may_steal {
+            true => assert!(lane.stats().misses < 2000 / 4 && reserved_pages(&pool) < 64),
+            false => assert_eq!(reserved_pages(&pool), 1),
+        }
+    }
+}
+
+#[test]
+fn a_load_that_moves_steals_more_than_its_request_from_the_longest_surplus() {
     let pool = builder(256).build().unwrap();
     let [mut giver, mut taker] = lanes(&pool);
     let (runs, _live) = leave_runs(&mut giver, &[3, 12, 4]);
     let buffer = take(&mut taker, 2 * PAGE);
-    assert_eq!((at(&buffer), taker.stats().reserved_bytes), (runs[1], 6 * PAGE));
+    assert_eq!(at(&buffer), runs[1]);
+    assert!((3 * PAGE..12 * PAGE).contains(&taker.stats().reserved_bytes));
 }
 
 #[test]
-fn growth_spends_the_trades_that_paid_for_it() {
+fn growth_spends_the_steals_that_paid_for_it() {
     let pool = builder(256).build().unwrap();
     let (mut lanes, mut growths) = (lanes::<2>(&pool), 0);
     for turn in 0..420 {
@@ -347,22 +397,22 @@ fn growth_spends_the_trades_that_paid_for_it() {
         }
         drop(lanes[turn % 2].alloc::<u8>(6 * PAGE as usize).unwrap());
     }
-    // Once at the start, and then each lane once in about a hundred turns.
-    assert_eq!(growths, 1 + 2 * 4);
+    // If the steals were not spent, nearly every turn after the first growth would grow again.
+    assert!((2..42).contains(&growths), "{growths}");
 }
 
 #[test]
-fn surplus_is_gathered_only_if_other_lanes_have_half_of_the_request() {
-    for (pages, has_moved) in [(32, true), (34, false)] {
+fn surplus_is_gathered_only_if_other_lanes_have_much_of_the_request() {
+    for (other_pages, own_runs, has_moved) in [(12, 1, true), (1, 6, false)] {
         let pool = Pool::builder(Sim::new(512 * PAGE)).page_size(PAGE).build().unwrap();
         let [mut scattered, mut taker] = lanes(&pool);
         let pair = |lane: &mut _, pages| (take(lane, pages * PAGE), take(lane, PAGE));
-        let mut pairs = Vec::from_iter((0..4).map(|_| pair(&mut scattered, 4)));
-        pairs.extend((0..3).map(|_| pair(&mut taker, 8)));
+        let mut pairs = Vec::from_iter((0..4).map(|_| pair(&mut scattered, other_pages)));
+        pairs.extend((0..own_runs).map(|_| pair(&mut taker, 8)));
         let _live = Vec::from_iter(pairs.into_iter().map(|(_freed, kept)| kept));
         pool.driver().synchronize();
-        take(&mut taker, pages * PAGE);
-        assert_eq!(pool.stats().page_moves > 0, has_moved, "{pages} pages");
+        take(&mut taker, 48 * PAGE);
+        assert_eq!(pool.stats().page_moves > 0, has_moved, "{other_pages} pages");
     }
 }
 
@@ -390,14 +440,14 @@ fn a_lane_gets_the_slots_that_others_have_spare() {
 }
 
 #[test]
-fn a_large_pools_small_heap_stays_apart_up_to_a_sixteenth_of_it() {
-    for (small_pages, growth_pages) in [(20, 2), (22, 0)] {
-        let pool = builder(1024).build().unwrap();
+fn a_larger_pool_keeps_a_larger_small_heap_apart() {
+    for (live_pages, growth_pages) in [(3000, 2), (1, 0)] {
+        let pool = builder(4096).build().unwrap();
         let [mut lane] = lanes(&pool);
-        let _live = take(&mut lane, 320 * PAGE);
-        drop(Vec::from_iter((0..4 * small_pages).map(|_| take(&mut lane, PAGE / 4))));
+        let _live = take(&mut lane, live_pages * PAGE);
+        drop(Vec::from_iter((0..4 * 64).map(|_| take(&mut lane, PAGE / 4))));
         take(&mut lane, 2 * PAGE);
-        assert_eq!(reserved_pages(&pool), 320 + small_pages + growth_pages);
+        assert_eq!(reserved_pages(&pool), live_pages + 64 + growth_pages);
     }
 }
 
@@ -470,7 +520,7 @@ fn short_of_room_a_lane_scrapes_a_hole_together_before_it_moves_pages() {
 }
 
 #[test]
-fn only_memory_from_an_open_lane_counts_as_taken() {
+fn only_memory_from_an_open_lane_counts_as_stolen() {
     let pool = builder(4).build().unwrap();
     let [mut closed, mut taker] = lanes(&pool);
     let (buffer, _gate) = (take(&mut closed, 4 * PAGE), closed.stream().hold());
@@ -501,7 +551,7 @@ fn of_two_runs_growth_lengthens_the_longer_or_else_the_lanes_own() {
 }
 
 #[test]
-fn a_full_list_of_idle_runs_still_gives_its_memory_out() {
+fn a_full_list_of_unowned_runs_still_gives_its_memory_out() {
     let builder = builder(32).backing(Backing::Plain).fixed().take_from_lanes(false);
     let pool = builder.blocks(8).pages(1).build().unwrap();
     let mut gates = Vec::new();

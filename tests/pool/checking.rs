@@ -1,8 +1,8 @@
 //! The modes that look for users' bugs.
 
-use cupool::{Checking, Error, MIB};
+use cupool::{Backing, Checking, Error, MIB};
 
-use crate::{Bench, assert_says};
+use crate::{Bench, assert_says, mib};
 
 #[test]
 fn guards_catch_a_write_on_either_side() {
@@ -59,6 +59,22 @@ fn hidden_use_after_free_reads_poison_once_the_declared_uses_are_over() {
     bench.pool.reclaim().unwrap();
     bench.stream.check(stale, 4096, Checking::POISON);
     bench.finish();
+}
+
+/// The pool writes guards on a stream of its own, so it cannot count on the order of the lane's.
+#[test]
+fn guards_are_not_written_on_memory_that_the_lanes_stream_has_yet_to_reach() {
+    for backing in [Backing::Virtual, Backing::DriverPool] {
+        let mut bench = Bench::new(|builder| builder.backing(backing).checking(Checking::Guards));
+        let gate = bench.stream.hold();
+        if backing == Backing::Virtual {
+            let mut grown = bench.lane.alloc_growable::<u8>(mib(4), mib(8)).unwrap().into_buffer();
+            grown.fill(&bench.stream, 1).unwrap();
+        }
+        let buffer = bench.lane.alloc::<u8>(mib(1)).unwrap();
+        drop((gate, buffer));
+        bench.finish();
+    }
 }
 
 #[test]

@@ -4,6 +4,7 @@ mod buffers;
 mod building;
 mod checking;
 mod children;
+mod costs;
 mod crowds;
 mod family;
 mod gpu;

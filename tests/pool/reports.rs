@@ -140,3 +140,20 @@ fn the_recorder_keeps_the_oldest_rows_and_counts_the_rest() {
     assert_eq!(recorder.drain_csv(&mut log).unwrap(), 2);
     assert!(String::from_utf8(log).unwrap().ends_with(&format!(",free,{address:#x},9,0x0\n")));
 }
+
+#[test]
+fn live_bytes_never_read_low_while_another_thread_frees() {
+    let mut bench = Bench::new(|builder| builder);
+    let kept = bench.lane.alloc::<u8>(mib(1)).unwrap();
+    let (sender, receiver) = std::sync::mpsc::sync_channel(4);
+    std::thread::scope(|scope| {
+        let freer = scope.spawn(move || receiver.into_iter().for_each(drop));
+        let lane = &mut bench.lane;
+        scope.spawn(move || (0..20_000).try_for_each(|_| sender.send(lane.alloc::<u8>(4096))));
+        while !freer.is_finished() {
+            assert!((MIB..2 * MIB).contains(&bench.pool.stats().requested_bytes));
+        }
+    });
+    drop(kept);
+    bench.finish();
+}

@@ -6,7 +6,7 @@ use std::thread;
 
 use cupool::driver::RawStream;
 use cupool::sim::CaptureMode;
-use cupool::{Backing, Error, Limit, Pool};
+use cupool::{Backing, Driver, DriverError, Error, Limit, Pool};
 
 use crate::rig::{MIB, PATIENCE, Rig, Stream, out_of_memory};
 
@@ -16,6 +16,7 @@ scenarios!(
     housekeeping_during_capture_on_the_drivers_pool,
     housekeeping_during_capture_on_pinned_memory,
     housekeeping_races_with_captures_that_come_and_go,
+    a_wait_for_an_event_that_a_capture_swallowed_is_refused,
     a_capture_does_not_wait_for_busy_memory,
     the_drivers_pool_does_not_grow_in_a_capture,
     a_prefetch_is_left_out_of_a_capture,
@@ -104,6 +105,24 @@ fn housekeeping_races_with_captures_that_come_and_go<R: Rig>(rig: &R) {
         done.store(true, Ordering::Relaxed);
         outcome.unwrap();
     });
+}
+
+/// The pool orders streams with no query between the record and the wait, so it relies on this to
+/// learn that a whole capture came and went around the record.
+fn a_wait_for_an_event_that_a_capture_swallowed_is_refused<R: Rig>(rig: &R) {
+    let (a, b) = (rig.stream(), rig.stream());
+    let [captured, waiting] = [&a, &b].map(|stream| rig.driver().locate(stream).0);
+    let event = rig.call(|driver| driver.create_event()).unwrap();
+    // SAFETY: the event and the streams are alive.
+    let record = || rig.call(|driver| unsafe { driver.record_event(event, captured) }).unwrap();
+    record();
+    let _graph = rig.capture(&a, record);
+    // SAFETY: as above.
+    let refusal = rig.call(|driver| unsafe { driver.wait_event(waiting, event) }).unwrap_err();
+    assert_eq!(refusal.code, DriverError::INVALID_VALUE);
+    // SAFETY: as above, and the event is not used again.
+    rig.call(|driver| unsafe { driver.destroy_event(event) }).unwrap();
+    rig.finish(&b);
 }
 
 fn a_capture_does_not_wait_for_busy_memory<R: Rig>(rig: &R) {
