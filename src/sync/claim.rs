@@ -78,30 +78,25 @@ impl<T> Claim<T> {
     /// Takes the claim if it is free and the caller is its owner. It writes nothing otherwise.
     #[inline(always)]
     pub(crate) fn try_take_as_owner(&self, caller: Caller) -> Option<Claimed<'_, T>> {
-        self.take_if(|owner| owner.wrapping_sub(caller.0) < 2 * STACK_BYTES)
-    }
-
-    /// Waits for the claim.
-    pub(crate) fn take(&self) -> Claimed<'_, T> {
-        loop {
-            match self.take_if(|owner| owner != TAKEN) {
-                Some(claimed) => return claimed,
-                None => yield_now(),
-            }
-        }
-    }
-
-    /// `accepts` refuses `TAKEN`, near which no stack lies.
-    #[inline(always)]
-    fn take_if(&self, accepts: impl FnOnce(usize) -> bool) -> Option<Claimed<'_, T>> {
         // Relaxed: the value is only a guess for the swap.
         let owner = self.word.load(Ordering::Relaxed);
-        if !accepts(owner) {
+        // No stack lies near `TAKEN` or `NO_OWNER`, so this refuses both.
+        if owner.wrapping_sub(caller.0) >= 2 * STACK_BYTES {
             return None;
         }
         // Acquire: as in `try_take`.
         self.word.compare_exchange(owner, TAKEN, Ordering::Acquire, Ordering::Relaxed).ok()?;
         Some(self.guard(owner))
+    }
+
+    /// Waits for the claim.
+    pub(crate) fn take(&self) -> Claimed<'_, T> {
+        loop {
+            match self.try_take() {
+                Some(claimed) => return claimed,
+                None => yield_now(),
+            }
+        }
     }
 
     #[inline(always)]
