@@ -256,13 +256,13 @@ impl<D: Driver> Builder<D> {
     /// Builds the pool as if the device had at most `most_bytes`.
     fn build_within(&mut self, most_bytes: u64) -> Result<Pool<D>, Error> {
         let driver = self.driver.clone()?;
-        let kind = self.kind(&driver)?;
+        let physical = self.physical(&driver)?;
         let (free_bytes, total_bytes) = match &self.region {
             Some((range, _)) => (range.end - range.start, range.end - range.start),
-            None => Scope::enter(&driver)?.driver().memory(kind.backing)?,
+            None => Scope::enter(&driver)?.driver().memory(physical.backing)?,
         };
         let parent_is_fixed = self.parent.as_ref().is_some_and(|parent| parent.is_frozen());
-        let traits = if parent_is_fixed { Traits::GIVEN } else { kind };
+        let traits = if parent_is_fixed { Traits::GIVEN } else { physical };
         let unit_bytes = driver
             .capabilities()
             .page_bytes
@@ -286,7 +286,7 @@ impl<D: Driver> Builder<D> {
             self.reserve_bytes.min(budget_bytes).next_multiple_of(unit_bytes)
         };
         // A parent may free memory for its child, and managed memory may exceed the card.
-        if reserve_bytes > free_bytes && self.parent.is_none() && !kind.migrates {
+        if reserve_bytes > free_bytes && self.parent.is_none() && !physical.migrates {
             let limit = if self.region.is_some() { "the region" } else { "free memory" };
             return Err(Error::ReservationTooLarge {
                 bytes: reserve_bytes,
@@ -294,7 +294,8 @@ impl<D: Driver> Builder<D> {
                 limit,
             });
         }
-        let usable_bytes = if kind.migrates { budget_bytes } else { budget_bytes.min(total_bytes) };
+        let usable_bytes =
+            if physical.migrates { budget_bytes } else { budget_bytes.min(total_bytes) };
         let guests = if self.open_to_peers {
             Scope::enter(&driver)?.driver().neighbours()?.peers
         } else {
@@ -313,7 +314,7 @@ impl<D: Driver> Builder<D> {
             name: self.name.clone(),
             memory: Setup {
                 traits,
-                kind,
+                physical,
                 usable_bytes,
                 release_threshold_bytes: self.release_threshold_bytes.unwrap_or(reserve_bytes),
                 is_checked: self.checking != Checking::Off,
@@ -330,7 +331,7 @@ impl<D: Driver> Builder<D> {
             may_steal: self.take_from_lanes,
             checking: self.checking,
             is_host_visible: driver.capabilities().synchronous
-                || (self.host_access && kind.is_host_memory),
+                || (self.host_access && physical.is_host_memory),
             recorder: self.recorder.clone(),
             handlers: Arc::downgrade(&handlers),
             labels: parents.map_or_else(Arc::default, |it| it.labels.clone()),
@@ -358,18 +359,18 @@ impl<D: Driver> Builder<D> {
     }
 
     /// What the pool's memory is.
-    fn kind(&self, driver: &D) -> Result<Traits, Error> {
+    fn physical(&self, driver: &D) -> Result<Traits, Error> {
         let given = self
             .parent
             .as_ref()
-            .map(|parent| parent.config.memory.kind)
+            .map(|parent| parent.config.memory.physical)
             .or(self.region.as_ref().map(|_| Traits::GIVEN));
         let fixed_bytes = if let (Budget::Bytes(bytes), true) = (self.budget, self.fixed) {
             Some(bytes)
         } else {
             None
         };
-        backing::choose(driver, self.backing, given.map(|kind| kind.backing), fixed_bytes)
+        backing::choose(driver, self.backing, given.map(|physical| physical.backing), fixed_bytes)
     }
 
     fn budget_bytes(

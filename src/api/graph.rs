@@ -4,7 +4,7 @@ use super::Lane;
 use crate::driver::{Cuda, Driver};
 use crate::error::Error;
 use crate::graph::GraphGroup;
-use crate::pool::{OwnedGraph, Run};
+use crate::pool::{CaptureAttempt, OwnedGraph};
 
 /// A CUDA graph from [`Lane::capture`](crate::Lane::capture).
 ///
@@ -94,13 +94,13 @@ impl<D: Driver> Lane<D> {
     ) -> Result<(Graph<D>, T), E> {
         let mut earlier = Vec::new();
         for _ in 0..2 {
-            let run = Run::begin(self.lane(), group, earlier)?;
+            let run = CaptureAttempt::begin(self.lane(), group, earlier)?;
             let value = body(self)?;
-            let (graph, survivors) = run.finish()?;
-            if !survivors.iter().any(|survivors| survivors.any_on_scratch()) {
+            let (graph, lasting) = run.finish()?;
+            if !lasting.iter().any(|lasting| lasting.any_on_scratch()) {
                 return Ok((Graph(graph), value));
             }
-            earlier = survivors;
+            earlier = lasting;
         }
         Err(E::from(Error::Invalid(
             "the capture's body had to run again, and allocated differently the second time",

@@ -80,7 +80,7 @@ impl<D: Driver> Lane<D> {
 
     /// Its pool.
     pub fn pool(&self) -> Pool<D> {
-        Pool { handlers: self.handlers.clone(), handle: self.open.owner().clone() }
+        Pool { handlers: self.handlers.clone(), handle: self.open.pool().clone() }
     }
 
     /// Allocates `len` elements with whatever values the memory held, aligned to 256 bytes.
@@ -161,7 +161,7 @@ impl<D: Driver> Lane<D> {
 
     /// As [`alloc`](Self::alloc), for a pinned, managed or host pool: the host can use the buffer.
     pub fn alloc_host<T: Plain>(&mut self, len: usize) -> Result<HostBuffer<T, D>, Error> {
-        check_host_visible(self.open.owner())?;
+        check_host_visible(self.open.pool())?;
         self.alloc(len)?.into_host().map_err(|(_, error)| error)
     }
 
@@ -208,7 +208,7 @@ impl<D: Driver> Lane<D> {
 
     /// Whether the lane's own heap may serve a request that has left the warm path.
     fn may_use_heap(&self) -> bool {
-        let (lane, shared) = (self.lane(), self.open.owner());
+        let (lane, shared) = (self.lane(), self.open.pool());
         if !lane.takes_slow_path() {
             return true;
         }
@@ -216,7 +216,7 @@ impl<D: Driver> Lane<D> {
             && !lane.is_paused()
             && shared.driver.is_eager(lane.stream());
         if may && self.group.is_none() && !shared.needs_slow_path() {
-            lane.set_slow_path(false);
+            lane.leave_slow_path(|| shared.needs_slow_path());
         }
         may
     }
@@ -250,7 +250,7 @@ impl<D: Driver> Lane<D> {
     /// It replaces any earlier reservation, and ends with the lane. Growable and exportable buffers
     /// do not draw on it.
     pub fn reserve(&mut self, bytes: u64) -> Result<(), Error> {
-        while_pending(self.open.owner(), Duration::ZERO, |pool| {
+        while_pending(self.open.pool(), Duration::ZERO, |pool| {
             pool::reserve(pool, &self.open, bytes)
         })
     }
@@ -269,7 +269,7 @@ impl<D: Driver> Lane<D> {
     /// allocated during one's capture keeps its contents only until another of them is launched.
     pub unsafe fn set_graph_group(&mut self, group: Option<GraphGroup>) {
         self.group = group;
-        self.lane().set_slow_path(true);
+        self.lane().enter_slow_path();
     }
 
     /// Its figures since it was opened. What it allocates during a capture counts only in the pool's.
@@ -283,7 +283,7 @@ impl<D: Driver> std::fmt::Debug for Lane<D> {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         let stream = self.lane().logged_handle();
         f.debug_struct("Lane")
-            .field("pool", &self.open.owner().config.name)
+            .field("pool", &self.open.pool().config.name)
             .field("stream", &stream)
             .finish()
     }

@@ -121,7 +121,7 @@ impl<D: Driver> Pool<D> {
         if self.handle.config.checking == Checking::PassThrough {
             return Err(Error::Invalid("a pass-through pool has no memory of its own to freeze"));
         }
-        self.handle.with_state(|state| state.memory.budget_mut().set_frozen(true))
+        self.handle.with_state(|state| state.freeze())
     }
 
     /// Whether it is fixed or frozen.
@@ -144,7 +144,7 @@ impl<D: Driver> Pool<D> {
         self.handle.locked(|pool| {
             pool::trim(pool, level_bytes, aim)?;
             pool.shared.streams.retire_unused(pool.scope)?;
-            Ok(pool.state.memory.budget().changes().trimmed_bytes)
+            Ok(pool.state.memory().budget().changes().trimmed_bytes)
         })
     }
 
@@ -178,14 +178,14 @@ impl<D: Driver> Pool<D> {
 
     /// A new group for [`Lane::capture_in`].
     pub fn graph_group(&self) -> Result<GraphGroup, Error> {
-        self.handle.with_state(|state| state.graphs.new_group())
+        self.handle.with_state(|state| state.new_group())
     }
 
     /// Sets whether a group keeps its scratch memory while the pool knows no graph of it. It is for
     /// an adapter whose host can capture without the pool's seeing it.
     #[doc(hidden)]
     pub fn keep_group(&self, group: GraphGroup, is_kept: bool) -> Result<(), Error> {
-        self.handle.with_state(|state| state.graphs.keep_group(group, is_kept))
+        self.handle.with_state(|state| state.keep_group(group, is_kept))
     }
 
     /// Panics, and names the rule, if the books of the pool's parts disagree. It is for tests, in
@@ -199,7 +199,7 @@ impl<D: Driver> Pool<D> {
     /// How many graphs hold its memory. The driver reports the end of a graph that the pool does not
     /// own from a thread of its own, so such a graph can count for a moment after it is gone and idle.
     pub fn live_graphs(&self) -> Result<usize, Error> {
-        self.handle.locked(|pool| pool::forget_graphs(pool).map(|()| pool.state.graphs.count()))
+        self.handle.locked(|pool| pool::forget_graphs(pool).map(|()| pool.state.graphs().count()))
     }
 
     /// Lets the device of `peer` use the pool's memory, present and future. Children that are built

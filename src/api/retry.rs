@@ -40,9 +40,9 @@ pub(super) fn persist<D: Driver, R>(
     limit: Duration,
     mut attempt: impl FnMut(&mut Locked<D>) -> Result<R, Failure>,
 ) -> Result<R, Error> {
-    let handler = || core.owner().config.handlers.upgrade()?.on_out_of_memory.clone();
+    let handler = || core.pool().config.handlers.upgrade()?.on_out_of_memory.clone();
     loop {
-        match while_pending(core.owner(), limit, &mut attempt) {
+        match while_pending(core.pool(), limit, &mut attempt) {
             Err(Error::OutOfMemory(figures))
                 if handler().is_some_and(|handler| handler(&figures)) => {}
             Err(

@@ -9,14 +9,15 @@ use super::{Budget, Page, PageTable, Supply, Traits, segments};
 use crate::block::{ALIGN, BlockId};
 use crate::driver::{Driver, OwnStream, Scope, StreamRef};
 use crate::error::{Error, reserved_vec};
-use crate::stream::{Device, Fence, StreamId, StreamSet, Streams, Tick};
+use crate::stream::{Fence, FenceContext, StreamId, StreamSet, Streams, Tick};
 
 /// What does not change about a pool's memory.
 #[derive(Clone, Copy)]
 pub(crate) struct Setup {
+    /// How the pool gets memory. A child that lives in its parent's memory has a region.
     pub(crate) traits: Traits,
-    /// What its memory is. In a child that lives in its parent's, this differs from `traits`.
-    pub(crate) kind: Traits,
+    /// What the bytes really are. For such a child this is the parent's backing.
+    pub(crate) physical: Traits,
     /// The most that the pool can ever have.
     pub(crate) usable_bytes: u64,
     /// What a trim leaves reserved.
@@ -143,12 +144,12 @@ impl Memory {
     }
 
     /// Takes in memory that its owner has given up, with the fence behind its last use.
-    pub(crate) fn disown(&mut self, range: Range<u64>, fence: Fence) {
+    pub(crate) fn add_unowned(&mut self, range: Range<u64>, fence: Fence) {
         self.unowned.insert(range, fence, |address| self.pages.joins(address));
     }
 
     /// Notes that whatever was unowned in `range` has an owner now.
-    pub(crate) fn assign(&mut self, range: &Range<u64>) {
+    pub(crate) fn remove_unowned(&mut self, range: &Range<u64>) {
         self.unowned.remove(range);
     }
 
@@ -172,17 +173,18 @@ impl Memory {
     }
 
     /// Maps `moving`, which are unowned pages, and then `fresh_bytes` of new ones, from `start` on.
-    /// `stream` is behind all work on the former. Returns the new run, which is unowned, or `None` if
+    /// `stream` is behind all work on the former. With no stream, that work has finished. Returns the new run, which is unowned, or `None` if
     /// the driver is out of memory. The budget then knows how much it has.
-    pub(crate) fn map<D: Driver>(
+    pub(crate) fn map_pages<D: Driver>(
         &mut self,
-        (scope, streams): Device<D>,
+        (scope, streams): FenceContext<D>,
         start: u64,
         moving: &[Page],
         fresh_bytes: u64,
         stream: Option<StreamId>,
     ) -> Result<Option<Range<u64>>, Error> {
-        assert!(moving.iter().all(|page| self.unowned.covers(&page.range(), |_| true)));
+        let is_behind = |fence| stream.is_some() || streams.has_passed(fence);
+        assert!(moving.iter().all(|page| self.unowned.covers(&page.range(), is_behind)));
         if !self.pages.is_vacant(start..start + fresh_bytes.max(1)) {
             // An earlier attempt at this address has failed to undo its mappings.
             mapper::unmap_moved(scope, streams, &mut self.pages)?;
@@ -214,7 +216,7 @@ impl Memory {
     /// Books the run that the mapper has mapped, of which the first `moving` pages have moved.
     fn commit<D: Driver>(
         &mut self,
-        (scope, streams): Device<D>,
+        (scope, streams): FenceContext<D>,
         start: u64,
         moving: usize,
         stream: Option<StreamId>,
@@ -228,7 +230,7 @@ impl Memory {
             self.budget.count_move(page.bytes);
         }
         let range = self.mapper.commit(&mut self.pages, start);
-        self.disown(range.clone(), if is_busy { fence } else { Fence::PASSED });
+        self.add_unowned(range.clone(), if is_busy { fence } else { Fence::PASSED });
         // A failure here is met again, and reported, by the next `release_due`.
         _ = mapper::unmap_moved(scope, streams, &mut self.pages);
         range
@@ -238,7 +240,7 @@ impl Memory {
     /// `None` if it has not even that. Stream-ordered memory is allocated in the order of `stream`.
     pub(crate) fn add_segment<D: Driver>(
         &mut self,
-        device @ (scope, streams): Device<D>,
+        context @ (scope, streams): FenceContext<D>,
         bytes: u64,
         least_bytes: u64,
         stream: Option<(StreamRef, StreamId)>,
@@ -247,7 +249,7 @@ impl Memory {
             (self.setup.traits, stream.filter(|_| self.setup.traits.is_stream_ordered));
         let address = match self.allocate(scope, traits, bytes, in_order.map(|it| it.0))? {
             None if bytes > least_bytes => {
-                return self.add_segment(device, least_bytes, least_bytes, stream);
+                return self.add_segment(context, least_bytes, least_bytes, stream);
             }
             None => {
                 self.budget.set_obtainable(0);
@@ -287,7 +289,7 @@ impl Memory {
     pub(crate) fn adopt(&mut self, range: Range<u64>, fence: Fence) {
         self.pages.insert(&[Page::at(range.clone())]);
         self.budget.grow(range.end - range.start);
-        self.disown(range, fence);
+        self.add_unowned(range, fence);
     }
 
     /// Gives a block a segment of its own, and returns its address.
@@ -340,7 +342,7 @@ impl Memory {
     /// behind all work on them. Says whether there were addresses for that.
     pub(crate) fn move_growable<D: Driver>(
         &mut self,
-        (scope, streams): Device<D>,
+        (scope, streams): FenceContext<D>,
         range: Range<u64>,
         stream: Option<StreamId>,
     ) -> Result<bool, Error> {
@@ -351,7 +353,7 @@ impl Memory {
         self.mapper.begin(self.pages.inside(&range));
         self.entry_check()(self.mapper.run().len())?;
         self.mapper.map(scope.driver(), &mut self.pages, site)?;
-        self.disown(range, stream.map_or(Fence::PASSED, |it| streams.fence(it)));
+        self.add_unowned(range, stream.map_or(Fence::PASSED, |it| streams.fence(it)));
         self.commit((scope, streams), site, self.mapper.run().len(), stream);
         Ok(true)
     }
@@ -381,7 +383,7 @@ impl Memory {
     /// Releases the pages in `range` that are larger than `kept_bytes`, unowned, and finished with.
     pub(crate) fn release<D: Driver>(
         &mut self,
-        (scope, streams): Device<D>,
+        (scope, streams): FenceContext<D>,
         mut range: Range<u64>,
         kept_bytes: u64,
     ) -> Result<(), Error> {
@@ -490,7 +492,7 @@ impl Memory {
         scope: &Scope<D>,
         peer: &D,
     ) -> Result<(), Error> {
-        let device = scope.driver().enable_peer(self.setup.kind.backing, peer)?;
+        let device = scope.driver().enable_peer(self.setup.physical.backing, peer)?;
         if device >= 64 {
             return Err(Error::Invalid("peer access is limited to the first 64 devices"));
         }

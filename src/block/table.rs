@@ -52,7 +52,8 @@ impl OwnedBlock {
 #[repr(C, align(64))]
 pub(crate) struct Record {
     /// Belongs to whoever has claimed the block's heap. While the block is owned its range does not
-    /// change, and anybody may read that.
+    /// change, and anybody may read that. Only a dedicated block's does: under the pool's lock, and
+    /// while its buffer is borrowed mutably.
     node: Node,
     /// Chains the record on the pool's free list, or the block on a list of its lane.
     link: Link,
@@ -104,7 +105,8 @@ impl Record {
         self.label.set(label);
     }
 
-    /// Whether the block's [`Uses`] count. If not, only its lane's stream has used it.
+    /// Whether the block's [`Uses`] are kept, so that it passes through the quarantine when it is freed.
+    /// If not, only its lane's stream has used it.
     #[inline(always)]
     pub(crate) fn is_tracked(&self) -> bool {
         // Acquire: pairs with `set_tracked`, so a second reader sees the uses that the first began.

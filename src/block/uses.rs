@@ -39,17 +39,19 @@ pub(crate) struct Flags(u64);
 impl Flags {
     /// It has been used on a stream other than its lane's.
     pub(crate) const OTHER_STREAM: Self = Self(1);
-    /// It lies where a graph writes temporaries. A foreign capture clears this by writing the block.
+    /// It may lie on bytes that its graph also uses for a temporary, so a launch could overwrite a
+    /// value that was written outside the graph. A foreign capture clears this by writing the block.
     pub(crate) const ON_SCRATCH: Self = Self(1 << 1);
     /// A foreign graph writes it.
     pub(crate) const FOREIGN_WRITE: Self = Self(1 << 2);
-    /// It has been freed, and is in quarantine.
+    /// It has been freed. It is in the quarantine, or on its lane's list of blocks that will go there.
     pub(crate) const QUARANTINED: Self = Self(1 << 3);
     /// It is in no heap, since it has driver memory of its own.
     pub(crate) const DEDICATED: Self = Self(1 << 4);
     pub(crate) const EXPORTABLE: Self = Self(1 << 5);
-    /// An owned graph uses it, and one writes it. The record of launches says which.
+    /// Some owned graph uses it. The pool's record of launches says which.
     pub(crate) const OWNED_USE: Self = Self(1 << 6);
+    /// Some owned graph writes it.
     pub(crate) const OWNED_WRITE: Self = Self(1 << 7);
     /// Its buffer has been given up for a bare address.
     const BARE: Self = Self(1 << 8);

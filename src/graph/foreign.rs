@@ -4,7 +4,7 @@
 use crate::block::{Access, Flags, Uses};
 use crate::driver::{Driver, Event, OwnStream, Scope};
 use crate::error::{Error, reserved_vec};
-use crate::stream::{Device, StreamId, StreamSet, Streams, Waiter};
+use crate::stream::{FenceContext, StreamId, StreamSet, Streams, Waiter};
 
 pub(crate) struct Foreign {
     /// The streams that were capturing when the pool first saw it. It may be launched on any.
@@ -62,7 +62,7 @@ impl Foreign {
     /// Has the waiter's branch of each launch wait for all that `earlier` have queued so far.
     pub(crate) fn put_behind<D: Driver>(
         &mut self,
-        (scope, streams): Device<D>,
+        (scope, streams): FenceContext<D>,
         relay: &mut Relay,
         waiter: &Waiter<D>,
         capture_id: u64,

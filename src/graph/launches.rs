@@ -189,6 +189,8 @@ impl<D: Driver> Launches<D> {
         streams: StreamSet,
     ) {
         let users = self.users.entry(block).or_default();
+        // The graphs of a block that is already written are in one chain, so merging with one of them
+        // is enough. A first writer merges with every reader, and a reader with none.
         let count = match access {
             _ if users.is_written => 1,
             Access::Write => usize::MAX,
@@ -296,10 +298,11 @@ impl<D: Driver> Launches<D> {
         Ok(earlier | recent | replayers)
     }
 
-    /// Records a launch that `prepare` ordered. `fenced` has its stream, unless it got no event.
-    pub(crate) fn note_launch(&mut self, id: GraphId, fenced: Option<Option<StreamId>>) {
+    /// Records a launch that `prepare` ordered, on a stream that the pool may not know.
+    pub(crate) fn note_launch(&mut self, id: GraphId, stream: Option<StreamId>, has_event: bool) {
         let entry = self.entry(id);
-        entry.last_launch = fenced.map_or(LastLaunch::Unfenced, LastLaunch::Queued);
+        entry.last_launch =
+            if has_event { LastLaunch::Queued(stream) } else { LastLaunch::Unfenced };
         entry.awaited.note_launch();
         let label = entry.chain;
         let tails = &mut self.chains.entry(label).or_default().tails;

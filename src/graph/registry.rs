@@ -31,9 +31,31 @@ pub(crate) enum Kind {
 #[derive(Default)]
 pub(crate) struct Owned {
     /// The blocks that the capture has allocated, in order.
-    pub(crate) allocations: Vec<BlockId>,
+    allocations: Vec<BlockId>,
     /// The places in that order of the buffers that are known to outlive the capture, sorted.
-    pub(crate) lasting: Vec<u32>,
+    lasting: Vec<u32>,
+}
+
+impl Owned {
+    pub(crate) fn new(mut lasting: Vec<u32>) -> Self {
+        lasting.sort_unstable();
+        Self { allocations: Vec::new(), lasting }
+    }
+
+    /// Whether the capture's next allocation is known to outlive it.
+    pub(crate) fn is_next_lasting(&self) -> bool {
+        self.lasting.binary_search(&(self.allocations.len() as u32)).is_ok()
+    }
+
+    /// Notes an allocation, and returns its place in the order.
+    pub(crate) fn push(&mut self, block: BlockId) -> u32 {
+        self.allocations.push(block);
+        self.allocations.len() as u32 - 1
+    }
+
+    pub(crate) fn into_allocations(self) -> Vec<BlockId> {
+        self.allocations
+    }
 }
 
 /// A graph that is being captured, or can still be launched.

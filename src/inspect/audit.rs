@@ -14,7 +14,7 @@ fn bytes_in<'a>(ranges: impl IntoIterator<Item = &'a Range<u64>>) -> u64 {
 
 /// Panics, and names the rule, if the books disagree. No other thread may be using the pool.
 pub(crate) fn audit<D: Driver>(shared: &Shared<D>, state: &State<D>) {
-    let (memory, budget) = (&state.memory, state.memory.budget());
+    let (memory, budget) = (state.memory(), state.memory().budget());
     let mut owned: Vec<_> = memory.unowned().runs().iter().map(|run| run.start..run.end).collect();
     shared.cores().iter().for_each(|core| audit_lane(core, state, &mut owned));
     owned.sort_by_key(|range| range.start);
@@ -47,7 +47,7 @@ pub(crate) fn audit<D: Driver>(shared: &Shared<D>, state: &State<D>) {
     // The pages outside the pool's own addresses are those of growable blocks.
     let addresses = memory.pages().addresses();
     mapped.retain(|page| addresses.is_empty() || addresses.contains(&page.start));
-    let in_children = state.children.bytes() - budget.lent_bytes();
+    let in_children = state.children().bytes() - budget.lent_bytes();
     assert_eq!(bytes_in(&owned) + in_children, bytes_in(&mapped), "some bytes have no owner");
     mapped.dedup_by(|next, run| {
         let joins = run.end == next.start && memory.pages().joins(run.end);
@@ -62,9 +62,9 @@ pub(crate) fn audit<D: Driver>(shared: &Shared<D>, state: &State<D>) {
         );
     }
 
-    for (position, entry) in state.quarantine.all().enumerate() {
+    for (position, entry) in state.quarantine().all().enumerate() {
         assert_eq!(
-            state.quarantine.find(&shared.blocks, entry.block),
+            state.quarantine().find(&shared.blocks, entry.block),
             Some(position),
             "the quarantine has lost a block"
         );
@@ -94,7 +94,8 @@ fn audit_lane<D: Driver>(core: &Core<D>, state: &State<D>, owned: &mut Vec<Range
             }
         }
     }
-    let listed_bytes = state.lanes.role(core.id()).map_or(0, |_| state.lanes.heap_bytes(core.id()));
+    let listed_bytes =
+        state.lanes().role(core.id()).map_or(0, |_| state.lanes().heap_bytes(core.id()));
     assert_eq!(
         [heaps.owned_bytes(), listed_bytes],
         [bytes_in(&owned[first..]); 2],
@@ -110,14 +111,14 @@ fn audit_lane<D: Driver>(core: &Core<D>, state: &State<D>, owned: &mut Vec<Range
     let in_heaps = used.len();
     used.extend(
         state
-            .memory
+            .memory()
             .dedicated()
             .map(|it| it.0)
             .filter(|&it| blocks.uses(it).lane_number() == core.id().0),
     );
     let dedicated_bytes: u64 = used[in_heaps..].iter().map(|&it| blocks.record(it).bytes()).sum();
     let in_quarantine =
-        state.quarantine.all().filter(|entry| entry.lane == core.id()).map(|entry| entry.block);
+        state.quarantine().all().filter(|entry| entry.lane == core.id()).map(|entry| entry.block);
     let mut freed: Vec<_> = in_quarantine.chain(heaps.tracked().ids(core.records())).collect();
     let (mut flagged, out): (Vec<_>, Vec<_>) =
         used.into_iter().partition(|&it| blocks.uses(it).has(Flags::QUARANTINED));

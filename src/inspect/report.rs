@@ -21,7 +21,7 @@ pub(crate) fn pool_stats<D: Driver>(shared: &Shared<D>) -> Stats {
 
 /// The figures of a lane's entry since the pool was built.
 pub(crate) fn lane_stats<D: Driver>(core: &Core<D>) -> Stats {
-    complete(core.owner(), core.owner().counters.complete(core.counters().stats()))
+    complete(core.pool(), core.pool().counters.complete(core.counters().stats()))
 }
 
 pub(crate) fn reset_peaks<D: Driver>(shared: &Shared<D>) {
@@ -35,7 +35,7 @@ pub(crate) fn reset_peaks<D: Driver>(shared: &Shared<D>) {
 pub(crate) fn in_use<D: Driver>(shared: &Shared<D>, references: usize) -> Error {
     // A buffer has a reference of its own unless its lane is open.
     let own_references = shared.with_state(|state| {
-        let lanes = state.lanes.with_role(|role| role != Role::Open);
+        let lanes = state.lanes().with_role(|role| role != Role::Open);
         lanes.map(|lane| lane_stats(shared.core(lane)).live_buffers()).sum::<u64>()
     });
     let stats = pool_stats(shared);
@@ -74,7 +74,7 @@ fn walk<D: Driver>(
             }
         });
     }
-    for (block, _) in state.memory.dedicated() {
+    for (block, _) in state.memory().dedicated() {
         see(LaneId(shared.blocks.uses(block).lane_number()), block, state_of(block));
     }
 }
@@ -83,7 +83,7 @@ pub(crate) fn dump<D: Driver>(shared: &Shared<D>, state: &State<D>) -> Dump {
     let (mut blocks, labels) = (Vec::new(), lock(&shared.config.labels));
     walk(shared, state, |lane, block, block_state| {
         let (record, is_free) = (shared.blocks.record(block), block_state == BlockState::Free);
-        let is_scratch = matches!(state.lanes.role(lane), Some(Role::Scratch(_)));
+        let is_scratch = matches!(state.lanes().role(lane), Some(Role::Scratch(_)));
         blocks.push(BlockInfo {
             address: record.range().start,
             bytes: record.bytes(),
@@ -93,7 +93,7 @@ pub(crate) fn dump<D: Driver>(shared: &Shared<D>, state: &State<D>) -> Dump {
             label: labels.name(record.label()).filter(|_| !is_free).map(Into::into),
         });
     });
-    blocks.extend(state.memory.unowned().runs().iter().map(|run| BlockInfo {
+    blocks.extend(state.memory().unowned().runs().iter().map(|run| BlockInfo {
         address: run.start,
         bytes: run.end - run.start,
         requested_bytes: 0,
@@ -102,12 +102,17 @@ pub(crate) fn dump<D: Driver>(shared: &Shared<D>, state: &State<D>) -> Dump {
         label: None,
     }));
     blocks.sort_by_key(|block| block.address);
-    let mapped =
-        state.memory.pages().all().iter().filter(|page| !page.has_moved()).map(|page| page.range());
+    let mapped = state
+        .memory()
+        .pages()
+        .all()
+        .iter()
+        .filter(|page| !page.has_moved())
+        .map(|page| page.range());
     let mut pages: Vec<_> =
-        mapped.chain(state.memory.dedicated().filter_map(|(_, segment)| segment)).collect();
+        mapped.chain(state.memory().dedicated().filter_map(|(_, segment)| segment)).collect();
     pages.sort_by_key(|page| page.start);
-    let children = state.children.all().map(|(name, bytes)| (name.into(), bytes)).collect();
+    let children = state.children().all().map(|(name, bytes)| (name.into(), bytes)).collect();
     let (name, backing) = (shared.config.name.clone(), shared.config.memory.traits.backing);
     Dump { name, backing, stats: pool_stats(shared), pages, blocks, children }
 }
@@ -122,7 +127,7 @@ fn largest_holder<D: Driver>(shared: &Shared<D>, state: &State<D>) -> (Name, u64
             }
         });
     });
-    let holders = label.into_iter().chain(state.children.all()).filter(|&(_, bytes)| bytes > 0);
+    let holders = label.into_iter().chain(state.children().all()).filter(|&(_, bytes)| bytes > 0);
     holders
         .max_by_key(|&(_, bytes)| bytes)
         .map_or_else(Default::default, |(name, bytes)| (Name::new(name), bytes))
@@ -140,7 +145,7 @@ pub(crate) fn explain<D: Driver>(shared: &Shared<D>, state: &State<D>, failure: 
         _ => (largest_holder(shared, state), 0),
     };
     let (stats, budget, child_bytes) =
-        (pool_stats(shared), state.memory.budget(), state.children.bytes());
+        (pool_stats(shared), state.memory().budget(), state.children().bytes());
     let unused_bytes =
         budget.reserved_bytes().saturating_sub(stats.allocated_bytes + stats.graph_bytes);
     let has_bytes =
@@ -165,13 +170,13 @@ pub(crate) fn explain<D: Driver>(shared: &Shared<D>, state: &State<D>, failure: 
         pending_bytes: stats.pending_bytes.max(unfinished_bytes),
         graph_bytes: stats.graph_bytes,
         child_bytes,
-        largest_free_bytes: in_lanes.fold(state.memory.unowned().largest_bytes(), u64::max),
+        largest_free_bytes: in_lanes.fold(state.memory().unowned().largest_bytes(), u64::max),
         holder,
         holder_bytes,
-        pages: if state.memory.supply() == Supply::Pages {
+        pages: if state.memory().supply() == Supply::Pages {
             Pages::Move
         } else {
-            shared.config.memory.kind.remedy()
+            shared.config.memory.physical.remedy()
         },
     })
 }

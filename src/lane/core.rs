@@ -18,7 +18,7 @@ use crate::sync::{
 pub(crate) struct LaneId(pub(crate) u32);
 
 /// What holds the table of lanes, and so must outlive every buffer.
-pub(crate) trait Owner<D: Driver>: Teardown {
+pub(crate) trait PoolOfLanes<D: Driver>: Teardown {
     fn lanes(&self) -> &Table<LaneCore<D, Self>>;
     /// Whether this process is a fork, in which a claim may be held by a thread that did not come along.
     fn is_forked(&self) -> bool;
@@ -27,7 +27,8 @@ pub(crate) trait Owner<D: Driver>: Teardown {
 }
 
 /// A lane is *open* while it has a handle, which holds one reference to the pool for all of its
-/// buffers. While it is *closed*, each buffer that is out holds one of its own.
+/// buffers. While it is *closed*, each buffer that is out holds one of its own. A scratch lane and a
+/// vacant one have no handle, so here they count as closed.
 #[repr(C, align(128))]
 pub(crate) struct LaneCore<D: Driver, P> {
     /// Its flag says that the lane is closed. It shares its cache line only with the remote counts.
@@ -53,19 +54,19 @@ pub(crate) struct LaneCore<D: Driver, P> {
     /// The stream's handle as logs and dumps spell it.
     logged_handle: Word,
     recorder: Option<Arc<Recorder>>,
-    owner: NonNull<Counted<P>>,
+    pool: NonNull<Counted<P>>,
     heaps: Claim<Heaps>,
 }
 
-// SAFETY: `stream` is written only while nothing can read it, and `owner` is only a shared reference.
+// SAFETY: `stream` is written only while nothing can read it, and `pool` is only a shared reference.
 unsafe impl<D: Driver, P: Send + Sync> Send for LaneCore<D, P> {}
 // SAFETY: as for `Send`.
 unsafe impl<D: Driver, P: Send + Sync> Sync for LaneCore<D, P> {}
 
-impl<D: Driver, P: Owner<D>> LaneCore<D, P> {
-    /// Adds a closed lane with no stream to the owner's table, unless that is full.
+impl<D: Driver, P: PoolOfLanes<D>> LaneCore<D, P> {
+    /// Adds a closed lane with no stream to the pool's table, unless that is full.
     pub(crate) fn add(
-        owner: &Counted<P>,
+        pool: &Counted<P>,
         driver: &D,
         blocks: &Arc<Blocks>,
         small_bytes: u64,
@@ -90,16 +91,16 @@ impl<D: Driver, P: Owner<D>> LaneCore<D, P> {
                 stream: UnsafeCell::new(None),
                 logged_handle: Word::default(),
                 recorder: recorder.cloned(),
-                owner: owner.pointer(),
+                pool: pool.pointer(),
             }
         };
-        owner.lanes().append(1, make).next().map(LaneId)
+        pool.lanes().append(1, make).next().map(LaneId)
     }
 
     #[inline(always)]
-    pub(crate) fn owner(&self) -> &Counted<P> {
-        // SAFETY: `add` puts a lane nowhere but in its owner.
-        unsafe { self.owner.as_ref() }
+    pub(crate) fn pool(&self) -> &Counted<P> {
+        // SAFETY: `add` puts a lane nowhere but in its pool.
+        unsafe { self.pool.as_ref() }
     }
 
     pub(crate) fn id(&self) -> LaneId {
@@ -157,7 +158,7 @@ impl<D: Driver, P: Owner<D>> LaneCore<D, P> {
         heaps.drain_backlog(&self.records, usize::MAX);
         let before = self.buffers_out(&heaps);
         if is_closed {
-            self.owner().add_references(before);
+            self.pool().add_references(before);
         }
         // Relaxed: see `is_closed`.
         self.is_closed.store(is_closed, Ordering::Relaxed);
@@ -165,7 +166,7 @@ impl<D: Driver, P: Owner<D>> LaneCore<D, P> {
         heaps.drain_backlog(&self.records, usize::MAX);
         let after = self.buffers_out(&heaps);
         // SAFETY: these are the references of blocks whose frees did not, or will not, see the flag.
-        unsafe { self.owner().remove_references(if is_closed { before - after } else { after }) };
+        unsafe { self.pool().remove_references(if is_closed { before - after } else { after }) };
         true
     }
 
@@ -199,7 +200,7 @@ impl<D: Driver, P: Owner<D>> LaneCore<D, P> {
     pub(super) fn add_empty_buffer(&self) {
         // Relaxed: the lane's handle keeps it bound until after this, as with `Arc::clone`.
         self.empty_buffers.fetch_add(1, Ordering::Relaxed);
-        self.owner().add_references(1);
+        self.pool().add_references(1);
     }
 
     pub(super) fn remove_empty_buffer(&self) {
@@ -218,16 +219,26 @@ impl<D: Driver, P: Owner<D>> LaneCore<D, P> {
     }
 
     pub(crate) fn takes_slow_path(&self) -> bool {
-        // Relaxed: the claim orders it where that matters, in `resume`.
+        // Relaxed: it is written under the claim, and `resume` reads it there.
         self.takes_slow_path.load(Ordering::Relaxed)
     }
 
-    /// The warm path never reads the flag. It needs a claim that has an owner, and this one then has none.
-    pub(crate) fn set_slow_path(&self, takes_slow_path: bool) {
-        // Relaxed: see `takes_slow_path`.
-        self.takes_slow_path.store(takes_slow_path, Ordering::Relaxed);
-        if takes_slow_path {
-            self.exclude_frees();
+    /// Sets the flag, and takes the claim's owner away. The warm path never reads the flag, but it
+    /// fails on a claim with no owner, and `resume` gives the claim none while the flag is set.
+    pub(crate) fn enter_slow_path(&self) {
+        if !self.pool().is_forked() {
+            let _heaps = self.heaps.take().disown();
+            // Relaxed: see `takes_slow_path`.
+            self.takes_slow_path.store(true, Ordering::Relaxed);
+        }
+    }
+
+    /// Clears the flag, unless the lane is paused or it `is_needed`. Both are asked under the claim,
+    /// so this cannot undo an `enter_slow_path` without seeing its reason.
+    pub(crate) fn leave_slow_path(&self, is_needed: impl FnOnce() -> bool) {
+        if let Some(_heaps) = self.heaps.try_take() {
+            // Relaxed: see `takes_slow_path`.
+            self.takes_slow_path.store(self.is_paused() || is_needed(), Ordering::Relaxed);
         }
     }
 
@@ -241,13 +252,13 @@ impl<D: Driver, P: Owner<D>> LaneCore<D, P> {
         // Relaxed: see `is_paused`.
         self.is_paused.store(is_paused, Ordering::Relaxed);
         if is_paused {
-            self.set_slow_path(true);
+            self.enter_slow_path();
         }
     }
 
     /// Makes every free a remote one, until the lane next allocates. Its free blocks then stay as they are.
     pub(crate) fn exclude_frees(&self) {
-        if !self.owner().is_forked() {
+        if !self.pool().is_forked() {
             drop(self.heaps.take().disown());
         }
     }

@@ -6,7 +6,7 @@ use std::ops::Deref;
 use std::ptr::NonNull;
 use std::sync::Arc;
 
-use super::{Heaps, LaneCore, Owner};
+use super::{Heaps, LaneCore, PoolOfLanes};
 use crate::arena::Shortage;
 use crate::block::{ALIGN, BlockId, OwnedBlock};
 use crate::driver::Driver;
@@ -31,7 +31,7 @@ impl<D: Driver, P> Clone for LaneRef<'_, D, P> {
 
 impl<D: Driver, P> Copy for LaneRef<'_, D, P> {}
 
-impl<'a, D: Driver, P: Owner<D>> LaneRef<'a, D, P> {
+impl<'a, D: Driver, P: PoolOfLanes<D>> LaneRef<'a, D, P> {
     #[inline(always)]
     pub(crate) fn core(self) -> &'a LaneCore<D, P> {
         self.0
@@ -58,14 +58,14 @@ impl<D: Driver, P> Deref for LaneRef<'_, D, P> {
 }
 
 /// The handle of an open lane. Dropping it closes the lane.
-pub(crate) struct OpenLane<D: Driver, P: Owner<D>> {
+pub(crate) struct OpenLane<D: Driver, P: PoolOfLanes<D>> {
     core: NonNull<LaneCore<D, P>>,
-    owner: Kept<P>,
+    pool: Kept<P>,
 }
 
 /// A block that a lane has handed out. Dropping it frees the block. That is lock-free and calls no
 /// driver, unless the block held the pool's last reference.
-pub(crate) struct Held<D: Driver, P: Owner<D>>(RawHeld<D, P>, PhantomData<OwnedBlock>);
+pub(crate) struct Held<D: Driver, P: PoolOfLanes<D>>(RawHeld<D, P>, PhantomData<OwnedBlock>);
 
 /// What a [`Held`] consists of. It owns nothing.
 pub(crate) struct RawHeld<D: Driver, P> {
@@ -74,30 +74,30 @@ pub(crate) struct RawHeld<D: Driver, P> {
     block: BlockId,
 }
 
-// SAFETY: the lane is `Sync`, and `owner` keeps it alive.
-unsafe impl<D: Driver, P: Owner<D> + Send + Sync> Send for OpenLane<D, P> {}
+// SAFETY: the lane is `Sync`, and `pool` keeps it alive.
+unsafe impl<D: Driver, P: PoolOfLanes<D> + Send + Sync> Send for OpenLane<D, P> {}
 // SAFETY: as for `Send`.
-unsafe impl<D: Driver, P: Owner<D> + Send + Sync> Sync for OpenLane<D, P> {}
+unsafe impl<D: Driver, P: PoolOfLanes<D> + Send + Sync> Sync for OpenLane<D, P> {}
 // SAFETY: the lane is `Sync`, and is reached only through a `Held`, which keeps it alive.
 unsafe impl<D: Driver, P: Send + Sync> Send for RawHeld<D, P> {}
 // SAFETY: as for `Send`.
 unsafe impl<D: Driver, P: Send + Sync> Sync for RawHeld<D, P> {}
 
-impl<D: Driver, P: Owner<D>> OpenLane<D, P> {
+impl<D: Driver, P: PoolOfLanes<D>> OpenLane<D, P> {
     /// Opens a lane, unless it is open.
     pub(crate) fn new(core: &LaneCore<D, P>) -> Option<Self> {
-        let owner = core.owner().keep();
-        core.set_closed(false).then(|| Self { core: core.into(), owner })
+        let pool = core.pool().keep();
+        core.set_closed(false).then(|| Self { core: core.into(), pool })
     }
 
     #[inline(always)]
     pub(crate) fn lane(&self) -> LaneRef<'_, D, P> {
-        // SAFETY: `owner` keeps it alive.
+        // SAFETY: `pool` keeps it alive.
         LaneRef(unsafe { self.core.as_ref() })
     }
 
-    pub(crate) fn owner(&self) -> &Kept<P> {
-        &self.owner
+    pub(crate) fn pool(&self) -> &Kept<P> {
+        &self.pool
     }
 
     /// The warm allocation. It is lock-free and does bounded work, and gives `None` for anything unusual.
@@ -149,18 +149,18 @@ impl<D: Driver, P: Owner<D>> OpenLane<D, P> {
     }
 }
 
-impl<D: Driver, P: Owner<D>> Drop for OpenLane<D, P> {
+impl<D: Driver, P: PoolOfLanes<D>> Drop for OpenLane<D, P> {
     fn drop(&mut self) {
-        if self.owner.is_forked() {
+        if self.pool.is_forked() {
             // The lane stays open, so its buffers have no references, and the pool must outlive them.
-            return self.owner.add_references(1);
+            return self.pool.add_references(1);
         }
         self.lane().set_closed(true);
-        P::lane_closed(&self.owner, self.lane().id());
+        P::lane_closed(&self.pool, self.lane().id());
     }
 }
 
-impl<D: Driver, P: Owner<D>> Held<D, P> {
+impl<D: Driver, P: PoolOfLanes<D>> Held<D, P> {
     /// Makes a buffer of a block that a miss has found for a lane, which may be closed.
     pub(crate) fn new(
         core: &LaneCore<D, P>,
@@ -172,7 +172,7 @@ impl<D: Driver, P: Owner<D>> Held<D, P> {
         let block_bytes = core.records().get(block.id()).bytes();
         let mut held = core.edit(|heaps| {
             if core.is_closed(heaps) {
-                core.owner().add_references(1);
+                core.pool().add_references(1);
             }
             Self::count(core, heaps, block, bytes, block_bytes, label)
         });
@@ -253,9 +253,9 @@ impl<D: Driver, P: Owner<D>> Held<D, P> {
     }
 
     /// # Safety
-    /// If a block of this owner was given up at `address`, that happened before this call.
-    pub(crate) unsafe fn from_address(owner: &P, address: u64) -> Option<Self> {
-        let cores = owner.lanes().entries();
+    /// If a block of this pool was given up at `address`, that happened before this call.
+    pub(crate) unsafe fn from_address(pool: &P, address: u64) -> Option<Self> {
+        let cores = pool.lanes().entries();
         let blocks = cores.first()?.records().table();
         let block = blocks.ids().find(|&block| blocks.uses(block).unlist(address))?;
         let core = NonNull::from(&cores[blocks.uses(block).lane_number() as usize]);
@@ -293,8 +293,8 @@ impl<D: Driver, P: Owner<D>> Held<D, P> {
         // SAFETY: the caller's promise. A block keeps its lane until the claim is released or the
         // push is done, and nothing of the lane is touched after either.
         let (core, block) = unsafe { (core.as_ref(), OwnedBlock::from_id(id)) };
-        let (owner, record, counters) =
-            (core.owner().pointer(), core.records().get(id), core.counters());
+        let (pool, record, counters) =
+            (core.pool().pointer(), core.records().get(id), core.counters());
         let has_reference = if id == BlockId::EMPTY {
             core.remove_empty_buffer();
             true
@@ -313,12 +313,12 @@ impl<D: Driver, P: Owner<D>> Held<D, P> {
         };
         if has_reference {
             // SAFETY: an empty buffer, and any block of a closed lane, has been given a reference.
-            drop(unsafe { Kept::adopt(owner) });
+            drop(unsafe { Kept::adopt(pool) });
         }
     }
 }
 
-impl<D: Driver, P: Owner<D>> Drop for Held<D, P> {
+impl<D: Driver, P: PoolOfLanes<D>> Drop for Held<D, P> {
     #[inline(always)]
     fn drop(&mut self) {
         // SAFETY: this value owned the block.

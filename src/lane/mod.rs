@@ -4,14 +4,14 @@
 //! finds it taken is a miss. A free on the thread that allocated last takes it, and merges its block
 //! at once. Any other free is a *remote free*: a push onto a lock-free list, which the lane drains.
 //!
-//! A lane knows its pool only as an [`Owner`] to keep alive.
+//! A lane knows its pool only as a [`PoolOfLanes`] to keep alive.
 
 mod core;
 mod handles;
 mod heaps;
 mod quarantine;
 
-pub(crate) use self::core::{LaneCore, LaneId, Owner};
+pub(crate) use self::core::{LaneCore, LaneId, PoolOfLanes};
 pub(crate) use self::handles::{Held, LaneRef, OpenLane, RawHeld};
 pub(crate) use self::heaps::{Class, Heaps};
 pub(crate) use self::quarantine::{Quarantine, Quarantined};

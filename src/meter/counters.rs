@@ -107,7 +107,7 @@ impl LaneCounters {
     pub(crate) fn count_quarantined(&self, for_graphs: bool, bytes: u64) {
         let kind = usize::from(for_graphs);
         self.quarantined_bytes[kind].add(bytes);
-        self.peak_quarantined_bytes[kind].raise(self.quarantined_bytes[kind].get());
+        self.peak_quarantined_bytes[kind].raise_shared(self.quarantined_bytes[kind].get());
     }
 
     #[inline]

@@ -26,11 +26,13 @@ pub(crate) struct Batch {
 
 #[derive(Clone, Copy, Default)]
 pub(crate) struct History {
-    /// Since its last steal. A run of steals with no loss in between counts as one.
+    /// Whether another lane has stolen from this one since this one last stole. Only then does its
+    /// next steal count, because memory is going back and forth.
     was_stolen_from: bool,
     steals: u64,
     /// The lane's count of allocations, up to which `steals` has been aged.
     aged_to: u64,
+    /// How much of its spare memory a search for surplus leaves alone.
     kept_bytes: u64,
     short_batches: u32,
 }
@@ -79,8 +81,11 @@ impl History {
         self.kept_bytes
     }
 
-    /// Notes a miss that needed no more memory once it had looked at this batch. Returns a hole to add
-    /// to the heap, if the lane keeps missing for a few small blocks.
+    /// Notes a miss that the quarantine alone has served, and the batch that the lane put there.
+    ///
+    /// A lane whose frees all pass through the quarantine must miss to get them back. If many misses
+    /// in a row each bring back only a few small blocks, its heap is too short. This then returns a
+    /// request that lengthens it, so that misses become rarer.
     pub(crate) fn note_batch(&mut self, batch: Batch, sizes: Sizes) -> Option<Request> {
         let Batch { blocks, bytes } = batch;
         let most_bytes = FULL_BATCH / 2 * sizes.step_bytes;

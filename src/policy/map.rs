@@ -117,6 +117,12 @@ impl FreeMap {
             ..self.pieces.partition_point(|piece| piece.range.start < range.end)
     }
 
+    /// Whether all of `range` was free when the map was made.
+    pub(crate) fn covers(&self, range: &Range<u64>) -> bool {
+        let span = self.spans.get(self.spans.partition_point(|span| span.end < range.end));
+        range.is_empty() || span.is_some_and(|span| span.start <= range.start)
+    }
+
     /// The first block in `range` that is in the recipient's heap already.
     pub(crate) fn own_block(&self, range: &Range<u64>) -> Option<BlockId> {
         let own =

@@ -47,7 +47,7 @@ pub(crate) fn plan(request: &Request, map: &FreeMap, terms: &Terms) -> Plan {
     let plan = match (request.goal, request.reach) {
         (Goal::Hole(_), Reach::Idle) => segment_after_release(request, map, terms),
         (Goal::Hole(_), Reach::Near | Reach::Surplus) => {
-            best_fit(request, map, terms).or_else(|| at_ease(request, map, terms))
+            best_fit(request, map, terms).or_else(|| steal_or_grow(request, map, terms))
         }
         (Goal::Hole(_), _) => {
             best_fit(request, map, terms).or_else(|| under_pressure(request, map, terms))
@@ -74,7 +74,8 @@ fn look(request: &Request, reach: Reach) -> Option<Plan> {
 /// make the layout depend on the size of the heap's free end, and a second pass might then grow.
 fn best_fit(request: &Request, map: &FreeMap, terms: &Terms) -> Option<Plan> {
     let Goal::Hole(class) = request.goal else { return None };
-    // A load that moves to this lane comes from the one with most to spare, and brings more requests.
+    // A steal of surplus often means that work is moving to this lane. So it takes from the largest
+    // span, and takes three times the request, since more requests are likely to follow.
     let follows_load = request.reach == Reach::Surplus && !request.is_scratch;
     let only_own = request.is_contiguous && map.spans().iter().any(|span| span.starts_own);
     let is_allowed = |span: &&Span| {
@@ -86,7 +87,7 @@ fn best_fit(request: &Request, map: &FreeMap, terms: &Terms) -> Option<Plan> {
         .filter(is_allowed)
         .filter(|span| request.end_from(span.start) <= span.end);
     let span = fits.min_by_key(|span| {
-        (!span.starts_own, if follows_load { !span.bytes() } else { span.bytes() })
+        (!span.starts_own, if follows_load { u64::MAX - span.bytes() } else { span.bytes() })
     })?;
     let step = terms.sizes.step_bytes;
     // Small blocks go to a span's far end, out of the large ones' way, unless growth needs that end.
@@ -100,8 +101,8 @@ fn best_fit(request: &Request, map: &FreeMap, terms: &Terms) -> Option<Plan> {
     Some(Plan::Take(span.start..end.next_multiple_of(step).min(span.end)))
 }
 
-/// Nothing that is cheap to find fits. Grows if there is room.
-fn at_ease(request: &Request, map: &FreeMap, terms: &Terms) -> Option<Plan> {
+/// Nothing on the map fits. Looks at other lanes' surplus, and then grows if there is room.
+fn steal_or_grow(request: &Request, map: &FreeMap, terms: &Terms) -> Option<Plan> {
     if request.reach == Reach::Near && request.steals_first && !request.is_contiguous {
         return look(request, Reach::Surplus);
     }

@@ -306,6 +306,14 @@ fn a_request_is_served_exactly_if_the_free_pages_and_the_room_hold_it() {
 }
 
 #[test]
+fn a_map_covers_only_what_is_free() {
+    let map = Scene::new("#ux#u", 0, Supply::Pages).map(Reach::Finished);
+    let covered = [1..3, 4..5, 3..3, 0..2, 2..4, 2..5, 4..6]
+        .map(|it| map.covers(&(at(it.start)..at(it.end))));
+    assert_eq!(covered, [true, true, true, false, false, false, false]);
+}
+
+#[test]
 fn a_trim_ends_on_the_side_of_its_level_that_was_asked_for() {
     let pages = [0, 4, 8].map(|page| Page::at(at(page)..at(page + 4)));
     for (level_pages, at_least, at_most) in

@@ -1,7 +1,7 @@
 //! Using and allocating blocks inside a capture, whether the graph is owned or foreign.
 
 use super::owned::{self, Participants};
-use super::reclaim::release;
+use super::reclaim::leave_quarantine;
 use super::{Lane, Locked, Role, Shared, State};
 use crate::block::{Access, BlockId, Flags, GraphId, Intent, OwnedBlock};
 use crate::driver::{Capture, Driver};
@@ -64,9 +64,7 @@ pub(super) fn join<D: Driver>(
         None => add_foreign(pool, &waiter, id)?,
     };
     let graphs = &mut pool.state.graphs;
-    let is_lasting = graphs
-        .owned(graph)
-        .map(|it| it.lasting.binary_search(&(it.allocations.len() as u32)).is_ok());
+    let is_lasting = graphs.owned(graph).map(|it| it.is_next_lasting());
     let owner = graphs.join_group(graph, group.filter(|_| is_lasting.is_none()));
     Ok(Some(Captured { graph, owner, is_lasting: is_lasting == Some(true) }))
 }
@@ -101,7 +99,7 @@ pub(super) fn reuse_early_block<D: Driver>(
             && record.range().start.is_multiple_of(align)
             && scratch_owner(shared, graphs, entry.block) == Some((captured.graph, captured.owner))
     })?;
-    Some(release(shared, quarantine, position))
+    Some(leave_quarantine(shared, quarantine, position))
 }
 
 /// Records that a new block of `lane` belongs to a capture.
@@ -115,8 +113,7 @@ pub(super) fn note_allocation<D: Driver>(
     let (uses, stream) = (shared.blocks.uses(block), lanes.stream(lane));
     graphs.hold(captured.graph, block, uses);
     if let Some(owned) = graphs.owned(captured.graph) {
-        uses.set_allocated_in(captured.graph, owned.allocations.len() as u32);
-        owned.allocations.push(block);
+        uses.set_allocated_in(captured.graph, owned.push(block));
     }
     if shared.config.reuses_in_stream_order() {
         uses.add_writers(stream);
@@ -159,8 +156,8 @@ pub(super) fn note_use<D: Driver>(
             None => add_foreign(pool, waiter, id)?,
         },
     };
-    let (shared, device, State { lanes, graphs, .. }) =
-        (pool.shared, pool.device(), &mut *pool.state);
+    let (shared, context, State { lanes, graphs, .. }) =
+        (pool.shared, pool.fence_context(), &mut *pool.state);
     let (record, uses) = (shared.blocks.record(block), shared.blocks.uses(block));
     // What an earlier graph has left in the block is a value to keep, so it is no temporary.
     if uses.has_graphs() && !graphs.holds(uses) {
@@ -170,12 +167,12 @@ pub(super) fn note_use<D: Driver>(
     shared.streams.note_capture(waiter.user.known(), id);
     // The lanes of this stream must now check for a capture when they allocate.
     let lanes = waiter.user.known().into_iter().flat_map(|stream| lanes.on_stream(stream));
-    lanes.for_each(|lane| shared.core(lane).set_slow_path(true));
+    lanes.for_each(|lane| shared.core(lane).enter_slow_path());
     if let Some((Kind::Foreign(foreign), relay)) = graphs.kind(graph) {
         // Reading what a buffer has been given can harm no other buffer.
         let is_harmless = intent.access == Some(Access::Read) && record.has_eager_use();
         if shared.config.reuses_in_stream_order() && !is_harmless {
-            foreign.put_behind(device, relay, waiter, id, uses.streams())?;
+            foreign.put_behind(context, relay, waiter, id, uses.streams())?;
         }
         foreign.note_use(uses, waiter.user.fenced_by(), intent.access);
     } else {
@@ -220,7 +217,7 @@ fn order_branches<D: Driver>(
     id: u64,
     intent: Intent,
 ) -> Result<(), Error> {
-    let ((scope, streams), uses) = (pool.device(), pool.shared.blocks.uses(block));
+    let ((scope, streams), uses) = (pool.fence_context(), pool.shared.blocks.uses(block));
     let (earlier, mut must_join) = uses.captured_conflicts(intent.access);
     for stream in streams.members(earlier).filter(|&stream| User::Known(stream) != waiter.user) {
         must_join |= !streams.follow_captured(scope, stream, id, waiter)?;

@@ -42,14 +42,14 @@ pub(crate) fn start<D: Driver>(
     bytes: u64,
     is_fixed: bool,
 ) -> Result<(), Error> {
-    let (device, State { memory, origin, .. }) = (pool.device(), &mut *pool.state);
+    let (context, State { memory, origin, .. }) = (pool.fence_context(), &mut *pool.state);
     memory.start(pool.scope, is_fixed)?;
     let (base, given) = (memory.pages().addresses().start, origin.region());
     let first = match memory.supply() {
         Supply::Nothing => given.inspect(|region| memory.adopt(region.clone(), Fence::PASSED)),
         _ if bytes == 0 => Some(0..0),
-        Supply::Pages => memory.map(device, base, &[], bytes, None)?,
-        Supply::Segments => memory.add_segment(device, bytes, bytes, None)?,
+        Supply::Pages => memory.map_pages(context, base, &[], bytes, None)?,
+        Supply::Segments => memory.add_segment(context, bytes, bytes, None)?,
     };
     let (available_bytes, limit) = (memory.budget().obtainable_bytes(), "what the driver gave");
     first.ok_or(Error::ReservationTooLarge { bytes, available_bytes, limit })?;
@@ -118,7 +118,7 @@ impl<D: Driver> Drop for Share<D> {
             };
             state.children.remove(self.number, kept_bytes);
             // The child's teardown has waited for its work.
-            runs.iter().for_each(|run| state.memory.disown(run.clone(), Fence::PASSED));
+            runs.iter().for_each(|run| state.memory.add_unowned(run.clone(), Fence::PASSED));
             if self.region.is_none() {
                 state.memory.budget_mut().take_back(self.bytes - kept_bytes);
             }
@@ -149,7 +149,7 @@ pub(crate) fn lend<D: Driver>(
         region => region,
     }?;
     match &region {
-        Some(region) => pool.state.memory.assign(region),
+        Some(region) => pool.state.memory.remove_unowned(region),
         None => pool.state.memory.budget_mut().lend(bytes),
     }
     let number = pool.state.children.add(name, bytes);

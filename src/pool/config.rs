@@ -57,10 +57,12 @@ pub(crate) struct Config {
 }
 
 impl Config {
-    /// Whether a freed block may go to its own stream again while work on it is still queued there.
-    /// It may not if its next user need not be a stream, but the host or the pool's own checks.
+    /// Whether a lane may reuse a freed block while its own stream still has work queued on it. That
+    /// is safe only if the next user is the same stream. So it is false if the host may touch the
+    /// memory, or if a checking mode fills it from a stream of its own.
     #[inline]
     pub(crate) fn reuses_in_stream_order(&self) -> bool {
-        !(self.is_host_visible && self.memory.kind.is_host_memory) && self.checking == Checking::Off
+        !(self.is_host_visible && self.memory.physical.is_host_memory)
+            && self.checking == Checking::Off
     }
 }

@@ -83,7 +83,7 @@ fn allocate_segment<D: Driver>(
     wanted: &Wanted,
 ) -> Result<u64, Failure> {
     let config = &pool.shared.config;
-    let traits = if config.is_host_visible { config.memory.kind } else { Traits::DEDICATED };
+    let traits = if config.is_host_visible { config.memory.physical } else { Traits::DEDICATED };
     let asked_bytes = match wanted.placement {
         Placement::Exportable => wanted.bytes.next_multiple_of(EXPORT_UNIT_BYTES),
         _ => wanted.bytes + (wanted.align - ALIGN),
@@ -170,7 +170,7 @@ fn map_growable<D: Driver>(
         shared.blocks.uses(block.id()).add_writers(stream);
         shared.launches().note_use(block.id(), Access::Write, User::Known(stream));
     }
-    pool.state.memory.assign(&mapped);
+    pool.state.memory.remove_unowned(&mapped);
     set_range(shared, &mut pool.state.lanes, lane, block, start..mapped.end);
     Ok(())
 }
@@ -221,8 +221,8 @@ pub(super) fn move_freed_growables<D: Driver>(
     pool: &mut Locked<D>,
     recipient: Recipient,
 ) -> Result<bool, Error> {
-    let (shared, device, State { lanes, memory, quarantine, .. }) =
-        (pool.shared, pool.device(), &mut *pool.state);
+    let (shared, context, State { lanes, memory, quarantine, .. }) =
+        (pool.shared, pool.fence_context(), &mut *pool.state);
     let (transfer, mut any_moved) =
         (Transfer::new(recipient, recipient.can_wait(&shared.config)), false);
     for position in quarantine.positions().rev() {
@@ -236,15 +236,15 @@ pub(super) fn move_freed_growables<D: Driver>(
             && memory.dedicated().any(|it| it == (entry.block, None))
             && recipient.may_take_from(&shared.config, lanes, entry.lane);
         for fence in fences_of(shared, entry) {
-            is_movable = is_movable && transfer.pass(device, fence)?;
+            is_movable = is_movable && transfer.pass(context, fence)?;
         }
-        if is_movable && memory.move_growable(device, range, recipient.stream)? {
+        if is_movable && memory.move_growable(context, range, recipient.stream)? {
             release(
                 shared,
                 lanes,
                 memory,
                 entry.lane,
-                reclaim::release(shared, quarantine, position),
+                reclaim::leave_quarantine(shared, quarantine, position),
             );
             any_moved = true;
         }

@@ -29,7 +29,7 @@ impl<'a> Recipient<'a> {
 
     /// A lane, whose stream another thread may be capturing.
     pub(super) fn of<D: Driver>(scope: &Scope<D>, lane: Lane<'a, D>) -> Result<Self, Error> {
-        let (shared, stream) = (lane.core().owner(), lane.stream_id());
+        let (shared, stream) = (lane.core().pool(), lane.stream_id());
         let queue = shared.streams.queue(&shared.driver, stream, lane.stream())?;
         Ok(Self {
             lane: Some(lane.id()),
@@ -185,7 +185,8 @@ fn add_quarantine<D: Driver>(
             continue;
         }
         // Such blocks of a lane with a reservation go only to that lane: together they could eat into it.
-        let is_reserved = !recipient.is_heap_of(entry.lane) && lanes.reserved_bytes(entry.lane) > 0;
+        let is_reserved =
+            !recipient.is_heap_of(entry.lane) && lanes.reservation_bytes(entry.lane) > 0;
         let mut is_within_reach =
             reach == Reach::Busy && !uses.has(Flags::DEDICATED) && !is_reserved;
         for fence in fences_of(shared, entry) {

@@ -26,7 +26,7 @@ struct Entry {
     /// What of that was not free, when the pool last looked.
     used_bytes: u64,
     /// No steal leaves its heaps with less than this.
-    reserved_bytes: u64,
+    reservation_bytes: u64,
     /// Its blocks outside the heaps, live or in quarantine, and their size.
     dedicated_blocks: u32,
     dedicated_bytes: u64,
@@ -93,7 +93,7 @@ impl LaneTable {
         stream: StreamId,
         returned_before: u64,
     ) {
-        let (heap_bytes, used_bytes, reserved_bytes, dedicated_blocks, dedicated_bytes, history) =
+        let (heap_bytes, used_bytes, reservation_bytes, dedicated_blocks, dedicated_bytes, history) =
             Default::default();
         self.entries.resize(self.entries.len().max(lane.0 as usize + 1), None);
         self.entries[lane.0 as usize] = Some(Entry {
@@ -101,7 +101,7 @@ impl LaneTable {
             stream,
             heap_bytes,
             used_bytes,
-            reserved_bytes,
+            reservation_bytes,
             dedicated_blocks,
             dedicated_bytes,
             returned_before,
@@ -119,7 +119,7 @@ impl LaneTable {
 
     pub(super) fn close(&mut self, lane: LaneId) {
         let entry = self.entry_mut(lane);
-        (entry.role, entry.reserved_bytes) = (Role::Closed, 0);
+        (entry.role, entry.reservation_bytes) = (Role::Closed, 0);
     }
 
     #[inline]
@@ -141,17 +141,17 @@ impl LaneTable {
         self.entry(lane).used_bytes
     }
 
-    pub(super) fn reserved_bytes(&self, lane: LaneId) -> u64 {
-        self.entry(lane).reserved_bytes
+    pub(super) fn reservation_bytes(&self, lane: LaneId) -> u64 {
+        self.entry(lane).reservation_bytes
     }
 
-    pub(super) fn set_reserved_bytes(&mut self, lane: LaneId, bytes: u64) {
-        self.entry_mut(lane).reserved_bytes = bytes;
+    pub(super) fn set_reservation_bytes(&mut self, lane: LaneId, bytes: u64) {
+        self.entry_mut(lane).reservation_bytes = bytes;
     }
 
     /// What other lanes may steal from this one.
     pub(super) fn spare_bytes(&self, lane: LaneId) -> u64 {
-        self.heap_bytes(lane).saturating_sub(self.reserved_bytes(lane))
+        self.heap_bytes(lane).saturating_sub(self.reservation_bytes(lane))
     }
 
     /// Changes the number and the size of a lane's dedicated blocks, and returns their new size.

@@ -64,7 +64,9 @@ pub(crate) fn open_lane<D: Driver>(
         Some(handle)
             .filter(|&it| it != RawStream::PER_THREAD && shared.config.reuses_in_stream_order()),
     );
-    core.set_slow_path(shared.needs_slow_path());
+    if shared.needs_slow_path() {
+        core.enter_slow_path();
+    }
     restart_peaks(shared, core);
     Ok(open)
 }
@@ -120,7 +122,8 @@ pub(super) fn strip<D: Driver>(
                 };
                 let removed = heap.remove_free(block, range.clone());
                 debug_assert_eq!(removed, Ok(()));
-                memory.disown(range, *fence.get_or_insert_with(|| fence_behind(shared, stream)));
+                memory
+                    .add_unowned(range, *fence.get_or_insert_with(|| fence_behind(shared, stream)));
             }
         }
     });

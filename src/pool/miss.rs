@@ -131,7 +131,7 @@ fn from_scratch<D: Driver>(
     captured: Captured,
     request: Request,
 ) -> Result<(LaneId, OwnedBlock), Failure> {
-    lane.set_slow_path(true);
+    lane.enter_slow_path();
     if let Some(block) = capture::reuse_early_block(pool, lane.id(), captured, &request) {
         return Ok((lane.id(), block));
     }
@@ -142,7 +142,7 @@ fn from_scratch<D: Driver>(
     let for_scratch = Request { is_scratch: true, is_contiguous, ..request };
     match allocate(pool, recipient, scratch, for_scratch) {
         // The lane's reservation is out of the scratch lane's reach.
-        Err(Failure::Refused(_)) if pool.state.lanes.reserved_bytes(lane.id()) > 0 => {
+        Err(Failure::Refused(_)) if pool.state.lanes.reservation_bytes(lane.id()) > 0 => {
             Ok((lane.id(), allocate(pool, recipient, lane.id(), request)?))
         }
         block => Ok((scratch, block?)),

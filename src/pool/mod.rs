@@ -34,7 +34,7 @@ pub(crate) use self::lane_table::Role;
 pub(crate) use self::lanes::{forget_stream, open_lane};
 pub(crate) use self::miss::{Placement, Wanted, serve};
 pub(crate) use self::ordering::{Target, add_borrowers, lend_to_stream, order, order_once};
-pub(crate) use self::owned::{OwnedGraph, Run};
+pub(crate) use self::owned::{CaptureAttempt, OwnedGraph};
 pub(crate) use self::reclaim::reclaim_and_report;
 pub(crate) use self::reservation::reserve;
 pub(crate) use self::shared::{

@@ -35,8 +35,8 @@ impl<'a, D: Driver> Target<'a, D> {
         calls: impl FnOnce(&Scope<D>, StreamRef) -> Result<R, Error>,
     ) -> Result<R, Error> {
         let (stream, place) = StreamRef::locate(driver, self.stream);
-        let foreign = (place != Place::Here).then(|| driver.for_stream(self.stream));
-        calls(&Scope::enter(foreign.as_ref().unwrap_or(driver))?, stream)
+        let other_context = (place != Place::Here).then(|| driver.for_stream(self.stream));
+        calls(&Scope::enter(other_context.as_ref().unwrap_or(driver))?, stream)
     }
 
     /// Whether work queued on the stream now runs, or goes into a graph.
@@ -105,17 +105,17 @@ fn order_tracked<D: Driver>(
     if block == BlockId::EMPTY {
         return Ok(false);
     }
-    let (shared, home) = (lane.core().owner(), lane.stream_id());
+    let (shared, home) = (lane.core().pool(), lane.stream_id());
     let (stream, place) = StreamRef::locate(&shared.driver, target.stream);
     shared.check_reach(place)?;
-    let foreign = (place != Place::Here).then(|| shared.driver.for_stream(target.stream));
-    let user = if foreign.is_some() {
+    let other_context = (place != Place::Here).then(|| shared.driver.for_stream(target.stream));
+    let user = if other_context.is_some() {
         User::Unknown
     } else {
         shared.streams.identify(target.stream, stream.raw(), home)
     };
     let (waiter, is_at_home) =
-        (Waiter { stream, user, foreign: foreign.as_ref() }, user == User::Known(home));
+        (Waiter { stream, user, other_context: other_context.as_ref() }, user == User::Known(home));
     let (record, uses) = (lane.core().records().get(block), shared.blocks.uses(block));
     if !record.is_tracked() {
         if shared.config.reuses_in_stream_order() {
@@ -172,15 +172,15 @@ fn check_eager_use<D: Driver>(
     intent: Intent,
 ) -> Result<(), Error> {
     if waiter.user == User::Unknown && !intent.can_synchronize {
-        return Err(waiter.foreign.map_or(Error::UnknownStream, |_| {
+        return Err(waiter.other_context.map_or(Error::UnknownStream, |_| {
             Error::Invalid(
                 "the pool cannot follow a bare address on a stream of another context or device: use `Launch` or a copy, which wait for their work",
             )
         }));
     }
-    let uses = lane.owner().blocks.uses(block);
+    let uses = lane.pool().blocks.uses(block);
     if intent.access == Some(Access::Write) && uses.has(Flags::ON_SCRATCH) {
-        if lane.owner().locked(|pool| capture::is_scratch_in_use(pool, lane.id(), block))? {
+        if lane.pool().locked(|pool| capture::is_scratch_in_use(pool, lane.id(), block))? {
             return Err(Error::Invalid(
                 "this buffer was allocated during a capture, on memory that the graph uses as scratch, so a replay would overwrite it: allocate a graph's inputs before the capture, or capture with `Lane::capture`",
             ));
@@ -197,7 +197,7 @@ pub(crate) fn lend_to_stream<D: Driver>(
     block: BlockId,
     object: &D::Stream,
 ) -> Result<StreamId, Error> {
-    let (shared, home) = (lane.core().owner(), lane.stream_id());
+    let (shared, home) = (lane.core().pool(), lane.stream_id());
     shared.check_not_forked()?;
     let stream = StreamRef::local(&shared.driver, object)?;
     let waiter = Waiter::local(stream, shared.streams.identify(object, stream.raw(), home));
@@ -216,7 +216,7 @@ pub(crate) fn lend_to_stream<D: Driver>(
 
 /// Has the reuse of a block, which is about to be freed, wait for these streams too.
 pub(crate) fn add_borrowers<D: Driver>(lane: Lane<D>, block: BlockId, borrowers: StreamSet) {
-    let (record, uses) = (lane.core().records().get(block), lane.core().owner().blocks.uses(block));
+    let (record, uses) = (lane.core().records().get(block), lane.core().pool().blocks.uses(block));
     uses.add_writers(borrowers | lane.stream_id());
     uses.insert(Flags::OTHER_STREAM);
     record.set_tracked(true);

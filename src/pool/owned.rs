@@ -22,12 +22,12 @@ use crate::stream::{StreamId, User, Waiter};
 use crate::sync::{Mutex, lock};
 
 /// One pool whose memory a graph uses. Dropping it tells the pool that the graph is destroyed.
-struct Member<D: Driver> {
+struct Participant<D: Driver> {
     pool: Handle<D>,
     graph: GraphId,
 }
 
-impl<D: Driver> Drop for Member<D> {
+impl<D: Driver> Drop for Participant<D> {
     fn drop(&mut self) {
         if self.pool.check_not_forked().is_ok() {
             self.pool.launches().destroy(self.graph);
@@ -41,9 +41,9 @@ pub(super) struct Participants<D: Driver> {
     /// which may be after the graph is gone.
     event: Arc<SharedEvent<D>>,
     /// What outlived the first run, if this is the second.
-    earlier: Vec<Survivors<D>>,
+    earlier: Vec<Lasting<D>>,
     /// Taken after a pool's lock.
-    members: Mutex<Vec<Member<D>>>,
+    pools: Mutex<Vec<Participant<D>>>,
 }
 
 impl<D: Driver> Participants<D> {
@@ -66,18 +66,17 @@ pub(super) fn enrol<D: Driver>(
     let (shared, graphs) = (pool.shared, &mut pool.state.graphs);
     let earlier = participants.earlier.iter().filter(|it| it.pool.pointer() == shared.pointer());
     let lasting = earlier.flat_map(|it| &it.blocks).map(|&(place, _)| place).collect();
-    let graph =
-        graphs.add(id, Kind::Owned(Owned { allocations: Vec::new(), lasting }), |_| Ok(()))?;
+    let graph = graphs.add(id, Kind::Owned(Owned::new(lasting)), |_| Ok(()))?;
     shared.launches().add(graph, graphs.join_group(graph, group), participants.event.clone());
-    lock(&participants.members).push(Member { pool: shared.keep(), graph });
+    lock(&participants.pools).push(Participant { pool: shared.keep(), graph });
     // From here on the pool sees each allocation of the capture, so two runs count alike.
     shared.count_owned_captures(1);
-    shared.cores().iter().for_each(|core| core.set_slow_path(true));
+    shared.cores().iter().for_each(|core| core.enter_slow_path());
     Ok(graph)
 }
 
 /// The buffers of one pool that outlived a run.
-pub(crate) struct Survivors<D: Driver> {
+pub(crate) struct Lasting<D: Driver> {
     pool: Handle<D>,
     graph: GraphId,
     /// Each one's place in the order of allocation, and its block.
@@ -85,10 +84,15 @@ pub(crate) struct Survivors<D: Driver> {
     any_on_scratch: bool,
 }
 
-impl<D: Driver> Survivors<D> {
+impl<D: Driver> Lasting<D> {
     fn of(pool: &mut Locked<D>, graph: GraphId) -> Self {
-        let allocations =
-            pool.state.graphs.owned(graph).map(std::mem::take).unwrap_or_default().allocations;
+        let allocations = pool
+            .state
+            .graphs
+            .owned(graph)
+            .map(std::mem::take)
+            .unwrap_or_default()
+            .into_allocations();
         let (table, blocks) =
             (&pool.shared.blocks, still_live(pool, graph, (0..).zip(allocations)));
         // They may carry values from launch to launch, and so never become temporaries.
@@ -120,7 +124,7 @@ fn still_live<D: Driver>(
 
 /// One run of a capture's body. Dropping it, as a panic in the body does, ends the capture and
 /// discards its graph.
-pub(crate) struct Run<D: Driver> {
+pub(crate) struct CaptureAttempt<D: Driver> {
     /// `None` once the capture has ended.
     capturing: Option<Capturing<D>>,
     participants: Arc<Participants<D>>,
@@ -128,13 +132,13 @@ pub(crate) struct Run<D: Driver> {
     stream: StreamId,
 }
 
-impl<D: Driver> Run<D> {
+impl<D: Driver> CaptureAttempt<D> {
     pub(crate) fn begin(
         lane: Lane<D>,
         group: Option<GraphGroup>,
-        earlier: Vec<Survivors<D>>,
+        earlier: Vec<Lasting<D>>,
     ) -> Result<Self, Error> {
-        let (pool, stream) = (lane.core().owner(), lane.stream_id());
+        let (pool, stream) = (lane.core().pool(), lane.stream_id());
         let queue = StreamRef::locate(&pool.driver, lane.stream()).0;
         if queue == StreamRef::LEGACY {
             return Err(Error::Invalid(
@@ -146,8 +150,7 @@ impl<D: Driver> Run<D> {
             return Err(Error::Capturing);
         }
         let event = Arc::new(SharedEvent::new(&scope)?);
-        let participants =
-            Arc::new(Participants { event, earlier, members: Mutex::new(Vec::new()) });
+        let participants = Arc::new(Participants { event, earlier, pools: Mutex::new(Vec::new()) });
         let begin = || Ok(Capturing::begin(&scope, lane.stream(), participants.clone())?);
         let capturing = Some(pool.streams.begin_capture(&scope, stream, begin)?);
         let run = Self { capturing, participants, pool: pool.keep(), stream };
@@ -158,21 +161,18 @@ impl<D: Driver> Run<D> {
 
     fn end(&mut self) -> Result<Executable<D>, Error> {
         let mut capturing = self.capturing.take().ok_or(Error::Capturing)?;
-        lock(&self.participants.members)
-            .iter()
-            .for_each(|member| member.pool.count_owned_captures(-1));
+        lock(&self.participants.pools).iter().for_each(|it| it.pool.count_owned_captures(-1));
         self.pool.check_not_forked()?;
         self.pool.streams.end_capture(self.stream, || capturing.end())
     }
 
     /// Ends the capture, and returns its graph and what has outlived it.
-    pub(crate) fn finish(mut self) -> Result<(OwnedGraph<D>, Vec<Survivors<D>>), Error> {
+    pub(crate) fn finish(mut self) -> Result<(OwnedGraph<D>, Vec<Lasting<D>>), Error> {
         let executable = self.end()?;
-        let mut members = std::mem::take(&mut *lock(&self.participants.members));
-        members.sort_by_key(|member| member.pool.pointer());
-        let graph =
-            OwnedGraph { executable, last_launch: self.participants.event.clone(), members };
-        for Survivors { pool, graph, blocks, .. } in &self.participants.earlier {
+        let mut pools = std::mem::take(&mut *lock(&self.participants.pools));
+        pools.sort_by_key(|it| it.pool.pointer());
+        let graph = OwnedGraph { executable, last_launch: self.participants.event.clone(), pools };
+        for Lasting { pool, graph, blocks, .. } in &self.participants.earlier {
             if !pool.locked(|pool| Ok(still_live(pool, *graph, blocks.iter().copied())))?.is_empty()
             {
                 return Err(Error::Invalid(
@@ -180,14 +180,14 @@ impl<D: Driver> Run<D> {
                 ));
             }
         }
-        let survivors =
-            graph.members.iter().map(|it| it.pool.locked(|pool| Ok(Survivors::of(pool, it.graph))));
-        let survivors = survivors.collect::<Result<_, _>>()?;
-        Ok((graph, survivors))
+        let lasting =
+            graph.pools.iter().map(|it| it.pool.locked(|pool| Ok(Lasting::of(pool, it.graph))));
+        let lasting = lasting.collect::<Result<_, _>>()?;
+        Ok((graph, lasting))
     }
 }
 
-impl<D: Driver> Drop for Run<D> {
+impl<D: Driver> Drop for CaptureAttempt<D> {
     fn drop(&mut self) {
         _ = self.end();
     }
@@ -198,12 +198,12 @@ pub(crate) struct OwnedGraph<D: Driver> {
     executable: Executable<D>,
     last_launch: Arc<SharedEvent<D>>,
     /// In order of their pools' addresses, which is the order in which a launch locks them.
-    members: Vec<Member<D>>,
+    pools: Vec<Participant<D>>,
 }
 
 impl<D: Driver> OwnedGraph<D> {
     pub(crate) fn pool_names(&self) -> Vec<&str> {
-        self.members.iter().map(|member| member.pool.config.name.as_str()).collect()
+        self.pools.iter().map(|it| it.pool.config.name.as_str()).collect()
     }
 
     pub(crate) fn launch(&self, stream: &D::Stream) -> Result<(), Error> {
@@ -211,18 +211,18 @@ impl<D: Driver> OwnedGraph<D> {
         if scope.is_capturing(StreamRef::local(scope.driver(), stream)?)? {
             return Err(Error::Capturing);
         }
-        Ok(self.launch_through(&self.members, stream)??)
+        Ok(self.launch_through(&self.pools, stream)??)
     }
 
     /// Orders the launch in each of these pools, and holds their records until it is queued. The
     /// inner result says whether a launch that reached the device got its event.
     fn launch_through(
         &self,
-        members: &[Member<D>],
+        pools: &[Participant<D>],
         object: &D::Stream,
     ) -> Result<DriverResult, Error> {
         let driver = self.last_launch.driver();
-        let Some((Member { pool, graph }, rest)) = members.split_first() else {
+        let Some((Participant { pool, graph }, rest)) = pools.split_first() else {
             let (scope, stream) = (Scope::enter(driver)?, StreamRef::locate(driver, object).0);
             scope.launch_graph(&self.executable, stream)?;
             return Ok(scope.record_event(self.last_launch.event(), stream));
@@ -231,13 +231,14 @@ impl<D: Driver> OwnedGraph<D> {
         let find = || pool.streams.find(stream.raw()).filter(|_| place == Place::Here);
         let mut launches = pool.launches();
         let user = find().map_or(User::Unknown, User::Known);
-        let waiter = Waiter { stream, user, foreign: (place != Place::Here).then_some(driver) };
+        let waiter =
+            Waiter { stream, user, other_context: (place != Place::Here).then_some(driver) };
         let earlier = launches.prepare(&pool.driver, &waiter, *graph)?;
         pool.streams.put_behind(&pool.driver, &waiter, earlier)?;
         let launched = self.launch_through(rest, object)?;
         // The stream is looked up again. Only if it is retired after this does its last event cover
-        // the launch, as whoever gets its entry next relies on.
-        launches.note_launch(*graph, launched.ok().map(|()| find()));
+        // the launch, as whoever gets its timeline next relies on.
+        launches.note_launch(*graph, find(), launched.is_ok());
         Ok(launched)
     }
 }

@@ -180,7 +180,7 @@ fn free_finished<D: Driver>(pool: &mut Locked<D>, freed: &mut Freed) -> Result<(
                 lanes,
                 memory,
                 entry.lane,
-                release(shared, quarantine, position),
+                leave_quarantine(shared, quarantine, position),
             );
         } else {
             if shared.config.checking == Checking::Guards {
@@ -196,7 +196,10 @@ fn free_finished<D: Driver>(pool: &mut Locked<D>, freed: &mut Freed) -> Result<(
                 freed.merge(shared, lanes);
                 freed.0 = Some(entry.lane);
             }
-            freed.1.push(shared.core(entry.lane).records(), release(shared, quarantine, position));
+            freed.1.push(
+                shared.core(entry.lane).records(),
+                leave_quarantine(shared, quarantine, position),
+            );
         }
     }
     Ok(())
@@ -204,7 +207,7 @@ fn free_finished<D: Driver>(pool: &mut Locked<D>, freed: &mut Freed) -> Result<(
 
 /// Takes a block out of quarantine, and forgets its uses. The last entry takes its place.
 #[inline(always)]
-pub(super) fn release<D: Driver>(
+pub(super) fn leave_quarantine<D: Driver>(
     shared: &Shared<D>,
     quarantine: &mut Quarantine,
     position: usize,

@@ -1,4 +1,4 @@
-//! Freed memory that waiting would never bring back, or that a stream need not wait for.
+//! The last, costly remedies for a miss that failed only because freed memory is still busy.
 
 use super::free_map::Recipient;
 use super::lanes::strip;
@@ -8,8 +8,10 @@ use crate::driver::Driver;
 use crate::error::Error;
 use crate::stream::Progress;
 
-/// Makes an attempt for a lane, and another if it lacked only unfinished memory, and some of that
-/// can be had in a dearer way.
+/// Makes an attempt for a lane, and one more if a remedy applies.
+///
+/// It moves the pages of freed growable blocks. It also waits for the whole device, if the lane's
+/// stream is capturing and cannot be fenced, or if a stream was destroyed with no last event.
 pub(super) fn with_rescue<D: Driver, R>(
     pool: &mut Locked<D>,
     lane: Lane<D>,
@@ -45,7 +47,7 @@ fn wait_for_capturing<D: Driver>(pool: &mut Locked<D>, lane: Lane<D>) -> Result<
     // A heap's free blocks are fenced anew at each look, but unowned memory keeps its fence.
     for other in lanes.ids() {
         let is_ordinary = matches!(lanes.role(other), Some(Role::Open | Role::Closed));
-        if is_ordinary && lanes.stream(other) == own && lanes.reserved_bytes(other) == 0 {
+        if is_ordinary && lanes.stream(other) == own && lanes.reservation_bytes(other) == 0 {
             strip(pool.shared, lanes, memory, other);
         }
     }

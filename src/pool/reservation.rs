@@ -25,7 +25,7 @@ pub(crate) fn reserve<D: Driver>(
     let filled = with_rescue(pool, lane, Placement::Heap, |pool| fill(pool, lane, bytes));
     count_driver_work(pool, lane);
     open.admit_frees();
-    filled.map(|()| pool.state.lanes.set_reserved_bytes(lane.id(), bytes))
+    filled.map(|()| pool.state.lanes.set_reservation_bytes(lane.id(), bytes))
 }
 
 /// Adds to a lane's heaps until they own `bytes`.
@@ -54,7 +54,7 @@ pub(super) fn restore<D: Driver>(pool: &mut Locked<D>, lane: Lane<D>) {
         |run: &&Run| streams.has_passed(run.fence) || run.fence.stream == lane.stream_id();
     loop {
         let short_bytes =
-            lanes.reserved_bytes(lane.id()).saturating_sub(lanes.heap_bytes(lane.id()));
+            lanes.reservation_bytes(lane.id()).saturating_sub(lanes.heap_bytes(lane.id()));
         let runs = if short_bytes > 0 { memory.unowned().runs() } else { &[] };
         let Some(run) = runs.iter().find(is_safe) else { return };
         let range = run.start..run.end.min(run.start + short_bytes);

@@ -1,4 +1,4 @@
-//! The loop at the heart of every miss: map the free memory, plan, and carry the plan out.
+//! The loop at the heart of every miss: make a map of the free memory, plan, and carry the plan out.
 
 use std::ops::Range;
 
@@ -121,7 +121,7 @@ fn carry_out<D: Driver>(
     request: &Request,
     plan: &Plan,
 ) -> Result<Outcome, Error> {
-    let (device, Recipient { stream, queue, .. }) = (pool.device(), transfer.recipient());
+    let (context, Recipient { stream, queue, .. }) = (pool.fence_context(), transfer.recipient());
     let found = match *plan {
         Plan::Take(ref range) => transfer.secure(pool, range, true)?.then(|| range.clone()),
         Plan::Map { ref anchor, moved_bytes, fresh_bytes } => {
@@ -131,12 +131,13 @@ fn carry_out<D: Driver>(
                 return Ok(Outcome::Failed);
             }
             let State { map, memory, .. } = &mut *pool.state;
-            let mapped = memory.map(device, anchor.end, map.donors(), fresh_bytes, stream)?;
+            let mapped =
+                memory.map_pages(context, anchor.end, map.donors(), fresh_bytes, stream)?;
             mapped.map(|mapped| anchor.start..mapped.end)
         }
         Plan::Segment { bytes, least_bytes } => {
             let added =
-                pool.state.memory.add_segment(device, bytes, least_bytes, queue.zip(stream))?;
+                pool.state.memory.add_segment(context, bytes, least_bytes, queue.zip(stream))?;
             added.map(|segment| policy::first_share(request, segment, pool.shared.config.sizes))
         }
         Plan::Release { level_bytes } if trim::make_room(pool, level_bytes)? => {

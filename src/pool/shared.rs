@@ -9,11 +9,11 @@ use crate::backing::{Budget, Changes, Checking, Guards, Memory};
 use crate::block::Blocks;
 use crate::driver::{Driver, DriverError, ForkWatch, Place, Scope};
 use crate::error::{Error, NO_HOST_MEMORY};
-use crate::graph::{Graphs, Launches};
-use crate::lane::{Held, LaneCore, LaneId, LaneRef, OpenLane, Owner, Quarantine};
+use crate::graph::{GraphGroup, Graphs, Launches};
+use crate::lane::{Held, LaneCore, LaneId, LaneRef, OpenLane, PoolOfLanes, Quarantine};
 use crate::meter::{LaneCounters, PoolCounters};
 use crate::policy::{Cause, FreeMap};
-use crate::stream::{Device, Streams};
+use crate::stream::{FenceContext, Streams};
 use crate::sync::{Counted, Kept, Mutex, MutexGuard, Table, Teardown, Word, lock};
 
 /// One reference to a pool. Each `Pool`, `Lane`, `Graph` and child has one, and so has each buffer
@@ -45,14 +45,49 @@ pub(crate) struct Shared<D: Driver> {
 
 /// The parts that the pool's lock guards.
 pub(crate) struct State<D: Driver> {
-    pub(crate) memory: Memory,
-    pub(crate) lanes: LaneTable,
-    pub(crate) quarantine: Quarantine,
-    pub(crate) graphs: Graphs,
-    pub(crate) children: Children,
+    pub(super) memory: Memory,
+    pub(super) lanes: LaneTable,
+    pub(super) quarantine: Quarantine,
+    pub(super) graphs: Graphs,
+    pub(super) children: Children,
     pub(super) guards: Guards,
     pub(super) map: FreeMap,
     pub(super) origin: Origin<D>,
+}
+
+/// Later layers may look at the state. They change it only through this folder's operations.
+impl<D: Driver> State<D> {
+    pub(crate) fn memory(&self) -> &Memory {
+        &self.memory
+    }
+
+    pub(crate) fn lanes(&self) -> &LaneTable {
+        &self.lanes
+    }
+
+    pub(crate) fn quarantine(&self) -> &Quarantine {
+        &self.quarantine
+    }
+
+    pub(crate) fn graphs(&self) -> &Graphs {
+        &self.graphs
+    }
+
+    pub(crate) fn children(&self) -> &Children {
+        &self.children
+    }
+
+    pub(crate) fn freeze(&mut self) {
+        self.memory.budget_mut().set_frozen(true);
+    }
+
+    pub(crate) fn new_group(&mut self) -> GraphGroup {
+        self.graphs.new_group()
+    }
+
+    pub(crate) fn keep_group(&mut self, group: GraphGroup, is_kept: bool) {
+        self.graphs.keep_group(group, is_kept);
+    }
 }
 
 /// A pool whose lock this thread holds, with its context entered.
@@ -64,7 +99,7 @@ pub(crate) struct Locked<'a, D: Driver> {
 
 impl<'a, D: Driver> Locked<'a, D> {
     /// What it takes to ask about fences.
-    pub(super) fn device(&self) -> Device<'a, D> {
+    pub(super) fn fence_context(&self) -> FenceContext<'a, D> {
         (self.scope, &self.shared.streams)
     }
 }
@@ -258,7 +293,7 @@ impl<D: Driver> Counted<Shared<D>> {
     }
 }
 
-impl<D: Driver> Owner<D> for Shared<D> {
+impl<D: Driver> PoolOfLanes<D> for Shared<D> {
     fn lanes(&self) -> &Table<Core<D>> {
         &self.cores
     }

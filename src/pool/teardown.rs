@@ -65,7 +65,7 @@ pub(super) fn run<D: Driver>(
 }
 
 fn release_memory<D: Driver>(pool: &mut Locked<D>, outcome: &mut Outcome) -> Left {
-    let ((scope, streams), mut is_idle) = (pool.device(), true);
+    let ((scope, streams), mut is_idle) = (pool.fence_context(), true);
     for stream in streams.all() {
         is_idle &= outcome.attempt(|| {
             streams.finish(scope, streams.fence(stream)).or_else(|_| streams.wait_for_device(scope))

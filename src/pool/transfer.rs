@@ -7,7 +7,7 @@ use std::ops::Range;
 use super::free_map::Recipient;
 use super::lane_table::LaneTable;
 use super::lanes::{edit, fence_behind};
-use super::reclaim::{fences_of, release};
+use super::reclaim::{fences_of, leave_quarantine};
 use super::{Core, Locked, Role, State};
 use crate::arena::{Joins, Shortage};
 use crate::backing::Memory;
@@ -16,7 +16,7 @@ use crate::driver::Driver;
 use crate::error::Error;
 use crate::lane::{Class, LaneId};
 use crate::policy::{Piece, Source};
-use crate::stream::{Device, Fence, Progress};
+use crate::stream::{Fence, FenceContext, Progress};
 
 fn overlap(one: &Range<u64>, other: &Range<u64>) -> Range<u64> {
     one.start.max(other.start)..one.end.min(other.end)
@@ -51,7 +51,7 @@ impl<'a> Transfer<'a> {
     /// Puts the recipient's stream behind a fence, if need be and if it may wait. Says whether it is now behind.
     pub(super) fn pass<D: Driver>(
         &self,
-        (scope, streams): Device<D>,
+        (scope, streams): FenceContext<D>,
         fence: Fence,
     ) -> Result<bool, Error> {
         let waiter = self.recipient.queue.filter(|_| self.may_wait);
@@ -64,7 +64,7 @@ impl<'a> Transfer<'a> {
             })
     }
 
-    /// Makes the mapped memory in `range` unowned, and safe for the recipient's stream. With
+    /// Makes the free memory in `range` unowned, and safe for the recipient's stream. With
     /// `keeps_own`, what its heap has stays there. Says whether all of it could be had.
     pub(super) fn secure<D: Driver>(
         &mut self,
@@ -72,6 +72,9 @@ impl<'a> Transfer<'a> {
         range: &Range<u64>,
         keeps_own: bool,
     ) -> Result<bool, Error> {
+        if !pool.state.map.covers(range) {
+            return Ok(false);
+        }
         for position in pool.state.map.positions(range) {
             let Piece { range: whole, source } = pool.state.map.pieces()[position].clone();
             let part = overlap(range, &whole);
@@ -92,7 +95,7 @@ impl<'a> Transfer<'a> {
             }
         }
         for run in pool.state.memory.unowned().within(range) {
-            if !self.pass(pool.device(), run.fence)? {
+            if !self.pass(pool.fence_context(), run.fence)? {
                 return Ok(false);
             }
         }
@@ -113,7 +116,7 @@ impl<'a> Transfer<'a> {
             Err(Shortage::Bytes) => return Ok(false),
             Err(Shortage::Nodes) => return Err(shared.blocks.exhausted()),
             // The fence is made only now, so that it is later than the last use of the bytes.
-            Ok(()) => memory.disown(part, fence_behind(shared, lanes.stream(lane))),
+            Ok(()) => memory.add_unowned(part, fence_behind(shared, lanes.stream(lane))),
         }
         self.note_steal(lanes, lane);
         Ok(true)
@@ -125,7 +128,7 @@ impl<'a> Transfer<'a> {
         pool: &mut Locked<D>,
         block: BlockId,
     ) -> Result<bool, Error> {
-        let (shared, device) = (pool.shared, pool.device());
+        let (shared, context) = (pool.shared, pool.fence_context());
         let State { lanes, memory, quarantine, .. } = &mut *pool.state;
         let Some((position, stream)) =
             quarantine.find(&shared.blocks, block).zip(self.recipient.stream)
@@ -134,13 +137,14 @@ impl<'a> Transfer<'a> {
         };
         let entry = quarantine.at(position);
         for fence in fences_of(shared, entry) {
-            if !self.pass(device, fence)? {
+            if !self.pass(context, fence)? {
                 return Ok(false);
             }
         }
-        let (core, block) = (shared.core(entry.lane), release(shared, quarantine, position));
+        let (core, block) =
+            (shared.core(entry.lane), leave_quarantine(shared, quarantine, position));
         let range = edit(core, lanes, |heaps| heaps.remove(core.records(), block));
-        memory.disown(range, shared.streams.fence(stream));
+        memory.add_unowned(range, shared.streams.fence(stream));
         self.note_steal(lanes, entry.lane);
         Ok(true)
     }
@@ -174,8 +178,8 @@ pub(super) fn grant<D: Driver>(
             after: memory.pages().joins(part.end),
         };
         let added = edit(core, lanes, |heaps| heaps.heap_mut(class).add(part.clone(), joins));
-        block = Some(added.map_err(|_| core.owner().blocks.exhausted())?);
-        memory.assign(&part);
+        block = Some(added.map_err(|_| core.pool().blocks.exhausted())?);
+        memory.remove_unowned(&part);
     }
     Ok(block)
 }

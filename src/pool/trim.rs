@@ -63,9 +63,9 @@ pub(super) fn shrink_pages<D: Driver>(pool: &mut Locked<D>, page_bytes: u64) -> 
 
 /// Releases the pages of more than `kept` bytes in a range of the map, if it is still free.
 fn release<D: Driver>(pool: &mut Locked<D>, range: Range<u64>, kept: u64) -> Result<(), Error> {
-    let device = pool.device();
+    let context = pool.fence_context();
     if !range.is_empty() && Transfer::new(Recipient::OUTSIDER, false).secure(pool, &range, false)? {
-        pool.state.memory.release(device, range, kept)?;
+        pool.state.memory.release(context, range, kept)?;
     }
     Ok(())
 }

@@ -12,7 +12,7 @@ use crate::error::Error;
 use crate::sync::{AtomicU32, Ordering, pause};
 
 /// A pool's streams and its entered context: what it takes to ask about a fence.
-pub(crate) type Device<'a, D> = (&'a Scope<'a, D>, &'a Streams<D>);
+pub(crate) type FenceContext<'a, D> = (&'a Scope<'a, D>, &'a Streams<D>);
 
 /// Any thread may ask about fences. Only the holder of the pool's lock opens and retires streams.
 pub(crate) struct Streams<D: Driver> {

@@ -1,4 +1,4 @@
-//! One stream's entry in the pool: how far its work has got, and what keeps its handle valid.
+//! What the pool knows of one stream: how far its work has got, and what keeps its handle valid.
 
 use std::sync::{Arc, Weak};
 use std::thread::{self, ThreadId};
@@ -10,7 +10,7 @@ use crate::driver::{Driver, DriverError, Event, RawStream, Scope, StreamRef};
 use crate::error::Error;
 use crate::sync::{AtomicU64, Mutex, MutexGuard, Ordering, fence, lock};
 
-/// An entry is opened for a stream, *retired* with one last event once no more work can come, and
+/// A timeline is opened for a stream, *retired* with one last event once no more work can come, and
 /// opened for another stream when that event has finished.
 pub(super) struct Timeline<D: Driver> {
     /// The stream's handle, or zero if it has none. Written under `state`, like `finished`.
@@ -20,12 +20,12 @@ pub(super) struct Timeline<D: Driver> {
     state: Mutex<State<D::Stream>>,
 }
 
-/// How an entry keeps its stream's handle valid.
+/// How a timeline keeps its stream's handle valid.
 enum Hold<S> {
-    /// The entry is retired, or is the legacy stream's, which is always valid.
+    /// The timeline is retired, or is the legacy stream's, which is always valid.
     Nothing,
     Strong(Arc<S>),
-    /// The stream has no lane, somebody else holds it too, and entries are running out.
+    /// The stream has no lane, somebody else holds it too, and timelines are running out.
     Weak(Weak<S>),
     /// The stream was destroyed, before this tick, with no last event behind its work. Only a wait
     /// for the device shows that work to be over.
@@ -83,7 +83,7 @@ impl<S> State<S> {
     }
 }
 
-/// An entry whose lock this thread holds.
+/// A timeline whose lock this thread holds.
 struct Entered<'a, D: Driver> {
     timeline: &'a Timeline<D>,
     clock: &'a Clock,
@@ -207,7 +207,7 @@ impl<D: Driver> Timeline<D> {
     }
 
     fn start(&self, clock: &Clock, handle: RawStream) {
-        // Relaxed: the store below, or the entry's lock, publishes it.
+        // Relaxed: the store below, or the timeline's lock, publishes it.
         self.finished.store(clock.now().0, Ordering::Relaxed);
         // Release: pairs with the Acquire in `open_legacy`.
         self.handle.store(handle.0, Ordering::Release);
@@ -224,7 +224,7 @@ impl<D: Driver> Timeline<D> {
         }
     }
 
-    /// Whether the entry can go to a new stream. Old blocks may still name it, so its old work must be over.
+    /// Whether the timeline can go to a new stream. Old blocks may still name it, so its old work must be over.
     pub(super) fn is_vacant(&self, scope: &Scope<D>) -> Result<bool, Error> {
         let state = &mut *lock(&self.state);
         if self.handle().is_some() || state.lanes != 0 {
@@ -233,7 +233,7 @@ impl<D: Driver> Timeline<D> {
         self.poll(scope, state).map(|()| self.has_reached(Tick::END))
     }
 
-    /// Gives a vacant entry to a stream.
+    /// Gives a vacant timeline to a stream.
     pub(super) fn open(
         &self,
         scope: &Scope<D>,
@@ -250,7 +250,7 @@ impl<D: Driver> Timeline<D> {
         Ok(())
     }
 
-    /// Holds the entry's stream again, for a new lane on it.
+    /// Holds the timeline's stream again, for a new lane on it.
     pub(super) fn reopen(&self, stream: &Arc<D::Stream>, id: Option<u64>) -> Result<(), Error> {
         let state = &mut *lock(&self.state);
         if state.id.zip(id).is_some_and(|(old, new)| old != new) {
@@ -269,7 +269,7 @@ impl<D: Driver> Timeline<D> {
         state.lanes = state.lanes.wrapping_add_signed(change);
     }
 
-    /// Locks the entry, and notices if a weakly held stream has been destroyed.
+    /// Locks the timeline, and notices if a weakly held stream has been destroyed.
     #[inline(always)]
     fn enter<'a>(&'a self, clock: &'a Clock) -> Entered<'a, D> {
         let (mut state, mut upgraded) = (lock(&self.state), None);
@@ -285,7 +285,7 @@ impl<D: Driver> Timeline<D> {
         Entered { timeline: self, clock, state, upgraded }
     }
 
-    /// Whether `handle`, on the calling thread, names this entry's stream.
+    /// Whether `handle`, on the calling thread, names this timeline's stream.
     pub(super) fn is_named_by(&self, clock: &Clock, handle: RawStream) -> bool {
         self.handle() == Some(handle) && {
             let entered = self.enter(clock);
@@ -293,7 +293,7 @@ impl<D: Driver> Timeline<D> {
         }
     }
 
-    /// Notes that the stream uses other lanes' blocks, unless the entry has just been retired.
+    /// Notes that the stream uses other lanes' blocks, unless the timeline has just been retired.
     #[inline(always)]
     pub(super) fn admit(&self, clock: &Clock, object: &D::Stream, handle: RawStream) -> bool {
         let Entered { state, .. } = &mut self.enter(clock);
@@ -359,7 +359,7 @@ impl<D: Driver> Timeline<D> {
     }
 
     /// Records the stream's last event and lets go of it. Unless `forced`, this happens only if no
-    /// more work on the pool's memory can reach the stream. Says whether the entry now has no stream.
+    /// more work on the pool's memory can reach the stream. Says whether the timeline now has no stream.
     pub(super) fn retire(
         &self,
         scope: &Scope<D>,
@@ -374,11 +374,12 @@ impl<D: Driver> Timeline<D> {
         if state.captured_at.is_some() || (!forced && (state.lanes != 0 || state.has_alias)) {
             return Ok(false);
         }
-        // An address may have been taken for work that is not queued yet. Then its caller still has
-        // the stream, and whoever gets it later from a weak reference comes to `admit` after this.
+        // A caller may have taken an address and not yet queued its work. So while anyone else holds the
+        // stream, a last event could come too early. One who upgrades a weak reference later must
+        // still pass `admit`.
         if !forced && state.has_used_others && Arc::strong_count(stream) > 1 {
-            // The other holder may be a pool that is waiting for this one. Pools share nothing, so
-            // neither can tell, and one must give way before its entries run out.
+            // If the other holder is another pool, each would wait for the other for ever. So a pool
+            // that is running out of timelines keeps only a weak reference.
             if is_crowded() {
                 state.hold = Hold::Weak(Arc::downgrade(stream));
             }

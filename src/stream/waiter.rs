@@ -28,13 +28,13 @@ pub(crate) struct Waiter<'a, D: Driver> {
     pub(crate) stream: StreamRef<'a>,
     pub(crate) user: User,
     /// The driver of the stream's context, if that is not the pool's.
-    pub(crate) foreign: Option<&'a D>,
+    pub(crate) other_context: Option<&'a D>,
 }
 
 impl<'a, D: Driver> Waiter<'a, D> {
     /// A stream of the pool's own context.
     pub(crate) fn local(stream: StreamRef<'a>, user: User) -> Self {
-        Self { stream, user, foreign: None }
+        Self { stream, user, other_context: None }
     }
 
     /// Makes a call on the stream in its own context. `home` is the pool's.
@@ -44,7 +44,7 @@ impl<'a, D: Driver> Waiter<'a, D> {
         home: &Scope<D>,
         call: impl FnOnce(&Scope<D>, StreamRef) -> DriverResult<R>,
     ) -> Result<R, Error> {
-        Ok(match self.foreign {
+        Ok(match self.other_context {
             Some(driver) => call(&Scope::enter(driver)?, self.stream)?,
             None => call(home, self.stream)?,
         })

@@ -15,7 +15,7 @@ const TAKEN: usize = 1;
 /// How far apart two addresses may be, and still be taken for the same thread's stack.
 const STACK_BYTES: usize = 128 << 10;
 
-/// A value that one thread at a time may claim, for bounded work that calls no driver.
+/// A value that one thread at a time may claim, for work that calls no driver.
 ///
 /// While the claim is not taken, its word holds an address near the stack of the thread that last
 /// took it as the owner. Other threads can then choose to stay out of the owner's way. The address

@@ -13,7 +13,8 @@ pub(crate) use std::{
     thread::yield_now,
 };
 
-/// Takes a lock. It ignores poison, because no caller's code runs under the library's locks.
+/// Takes a lock. It ignores poison. The only caller's code that runs under a lock is a recorder's
+/// sink, and a panic there leaves the recorder whole.
 pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
 }

@@ -34,6 +34,14 @@ impl Word {
         }
     }
 
+    /// Keeps the larger value, whoever else writes the word.
+    #[inline]
+    pub(crate) fn raise_shared(&self, value: u64) {
+        if value > self.get() {
+            self.0.fetch_max(value, Relaxed);
+        }
+    }
+
     #[inline]
     pub(crate) fn add(&self, amount: u64) {
         self.0.fetch_add(amount, Relaxed);

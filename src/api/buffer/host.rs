@@ -52,12 +52,12 @@ impl<T, D: Driver> HostBuffer<T, D> {
     #[doc(hidden)]
     pub fn lend<R>(&self, access: Access, work: impl FnOnce(u64) -> R) -> Result<R, Error> {
         let extent = self.extent();
-        lend_to_host(extent.lane.owner(), extent.block, access, || work(extent.address))
+        lend_to_host(extent.lane.pool(), extent.block, access, || work(extent.address))
     }
 
     fn wait(&self, access: Access) -> Result<u64, Error> {
         let extent = self.extent();
-        wait_for_host(extent.lane.owner(), extent.block, access).map(|()| extent.address)
+        wait_for_host(extent.lane.pool(), extent.block, access).map(|()| extent.address)
     }
 
     pub(super) fn elements(&self) -> *mut [T] {
@@ -74,7 +74,7 @@ impl<T: super::Plain, D: Addressable> HostBuffer<T, D> {
     /// # Errors
     /// If a graph writes it, since a launch needs no borrow: see [`read_with`](Self::read_with).
     pub fn read(&self) -> Result<&[T], Error> {
-        give_to_host(self.extent().lane.owner(), self.extent().block, Access::Read)?;
+        give_to_host(self.extent().lane.pool(), self.extent().block, Access::Read)?;
         // SAFETY: the memory is the host's and aligned, any bits are a `T`, no write is queued, and
         // none can be while it is borrowed.
         Ok(unsafe { &*self.elements() })
@@ -85,7 +85,7 @@ impl<T: super::Plain, D: Addressable> HostBuffer<T, D> {
     /// # Errors
     /// If a graph writes it, or a [`Graph`](crate::Graph) reads it: see [`write_with`](Self::write_with).
     pub fn write(&mut self) -> Result<&mut [T], Error> {
-        give_to_host(self.extent().lane.owner(), self.extent().block, Access::Write)?;
+        give_to_host(self.extent().lane.pool(), self.extent().block, Access::Write)?;
         // SAFETY: as in `read`, and the borrow keeps out every other use.
         Ok(unsafe { &mut *self.elements() })
     }

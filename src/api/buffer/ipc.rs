@@ -22,7 +22,7 @@ impl<T> Buffer<T> {
     /// Unless the buffer came from [`Lane::alloc_exportable`](crate::Lane::alloc_exportable).
     pub fn export(&self) -> Result<IpcHandle, Error> {
         let lane = self.block.lane();
-        if !lane.owner().blocks.uses(self.block.id()).has(Flags::EXPORTABLE) {
+        if !lane.pool().blocks.uses(self.block.id()).has(Flags::EXPORTABLE) {
             return Err(Error::Invalid(
                 "only a buffer from `Lane::alloc_exportable`, and not an empty one, can be exported: any other's handle would show its neighbours",
             ));

@@ -117,7 +117,7 @@ impl<T, D: Driver> Buffer<T, D> {
     /// Hands the buffer back if it is device memory.
     #[allow(clippy::result_large_err, reason = "the buffer comes back beside the error")]
     pub fn into_host(self) -> Result<HostBuffer<T, D>, (Self, Error)> {
-        match check_host_visible(self.block.lane().owner()) {
+        match check_host_visible(self.block.lane().pool()) {
             Ok(()) => Ok(HostBuffer::new(self)),
             Err(error) => Err((self, error)),
         }

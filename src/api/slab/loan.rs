@@ -107,7 +107,7 @@ impl<T, D: Driver> Slab<T, D> {
             return Ok(0);
         }
         let (mut blocks, mut freed) = (self.take_pending(), 0);
-        let shared = self.extent().lane.core().owner();
+        let shared = self.extent().lane.core().pool();
         let has_finished = |fence| {
             Ok(shared.streams.has_passed(fence)
                 || shared.streams.progress(&Scope::enter(&shared.driver)?, fence)?
@@ -168,7 +168,7 @@ impl<T, D: Driver> Loan<'_, T, D> {
     /// # Errors
     /// If the slab's stream is capturing. The loan then keeps its blocks.
     pub fn recall(&mut self) -> Result<Batch, Error> {
-        let (shared, home) = (self.slab.extent().lane.core().owner(), self.slab.buffer.stream());
+        let (shared, home) = (self.slab.extent().lane.core().pool(), self.slab.buffer.stream());
         shared.check_not_forked()?;
         check_not_capturing(&shared.driver, home)?;
         let waiter = Waiter::local(StreamRef::locate(&shared.driver, home).0, User::Unknown);
@@ -181,7 +181,7 @@ impl<T, D: Driver> Loan<'_, T, D> {
 impl<T, D: Driver> Drop for Loan<'_, T, D> {
     fn drop(&mut self) {
         let (loans, fence) =
-            (&self.slab.loans, self.slab.extent().lane.owner().streams.fence(self.borrower));
+            (&self.slab.loans, self.slab.extent().lane.pool().streams.fence(self.borrower));
         self.batch.indices().for_each(|index| loans.fences[index as usize].set(fence));
         if let Some(chain) = self.batch.0.take() {
             loans.pending.put(chain);
