@@ -57,6 +57,8 @@ pub(crate) fn open_lane<D: Driver>(
     let id = shared.streams.open(pool.scope, stream)?;
     let core =
         shared.core(find_or_occupy(shared, &mut pool.state.lanes, Role::Closed, stream, id)?);
+    restart_peaks(shared, core);
+    // Dropping this takes the pool's lock, so nothing that can fail may follow.
     let open = Open::new(core).expect("only a lane with that role is open");
     pool.state.lanes.open(core.id());
     // The per-thread stream's handle names another queue on each thread.
@@ -67,7 +69,6 @@ pub(crate) fn open_lane<D: Driver>(
     if shared.needs_slow_path() {
         core.enter_slow_path();
     }
-    restart_peaks(shared, core);
     Ok(open)
 }
 
