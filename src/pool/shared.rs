@@ -65,6 +65,7 @@ impl<D: Driver> State<D> {
         &self.lanes
     }
 
+    #[cfg(feature = "sim")]
     pub(crate) fn quarantine(&self) -> &Quarantine {
         &self.quarantine
     }

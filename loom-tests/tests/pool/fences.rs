@@ -48,7 +48,7 @@ fn first_use_against_first_use_of_the_legacy_stream() {
     });
 }
 
-/// Each thread may rely on an event that the other recorded, or saw finish.
+/// Both threads record events on one stream, and each has another stream wait for its own.
 fn two_fences(device: &Device, is_busy: bool) {
     let (pool, home) = (builder(device, 1).build().unwrap(), device.stream(1));
     let mut lanes =
@@ -75,6 +75,23 @@ fn fence_against_fence_on_a_busy_stream() {
 #[test]
 fn fence_against_fence_on_a_finished_stream() {
     explore_device(|device| two_fences(device, false));
+}
+
+/// The miss may find an event that the other thread has just recorded on the reader's stream, and
+/// take it to be behind the read.
+#[test]
+fn reuse_against_an_event_that_another_thread_records() {
+    explore_device(|device| {
+        let pool = builder(device, 2).build().unwrap();
+        let [mut home, mut reader, third] =
+            [1, 2, 3].map(|n| pool.lane(&device.stream(n)).unwrap());
+        let (buffer, unrelated) = (written(&mut home, PAGE), written(&mut reader, PAGE));
+        let other = spawn(move || (read(&unrelated, third.stream()), unrelated, third));
+        read(&buffer, reader.stream());
+        drop(buffer);
+        written(&mut home, PAGE);
+        other.join().unwrap();
+    });
 }
 
 /// The visit is either refused, or fenced before its block is reused.
@@ -151,6 +168,23 @@ fn host_read_against_host_read() {
         };
         let other = spawn(read_on_host.clone());
         read_on_host();
+        other.join().unwrap();
+    });
+}
+
+/// The miss may learn from the other thread's query that the block's work has finished.
+#[test]
+fn reuse_of_pinned_memory_against_a_host_read() {
+    explore_device(|device| {
+        let pool = builder(device, 2).backing(Backing::Pinned).build().unwrap();
+        let mut lane = pool.lane(&device.stream(1)).unwrap();
+        let [freed, unrelated] = [(); 2].map(|()| written(&mut lane, PAGE));
+        let (address, unrelated) =
+            (freed.address(lane.stream()).unwrap(), unrelated.into_host().unwrap());
+        let other = spawn(move || (unrelated.host_address().unwrap(), unrelated));
+        drop(freed);
+        let _reused = lane.alloc::<u8>(PAGE).unwrap();
+        device.assert_finished(address..address + 1);
         other.join().unwrap();
     });
 }
