@@ -38,11 +38,12 @@ fn first_use_against_first_use_of_the_legacy_stream() {
     explore_device(|device| {
         let mut lane = builder(device, 1).build().unwrap().lane(&device.stream(1)).unwrap();
         let ([mut first, second], legacy) =
-            ([(); 2].map(|()| written(&mut lane, 1)), device.stream(0));
+            ([PAGE / 2; 2].map(|bytes| written(&mut lane, bytes)), device.stream(0));
         device.hold();
         let other = spawn(move || (second.declare(&legacy).unwrap(), second));
         write(&mut first, &device.stream(0));
-        write(&mut first, lane.stream());
+        drop(first);
+        written(&mut lane, PAGE / 2);
         other.join().unwrap();
         device.release();
     });
