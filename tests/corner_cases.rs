@@ -122,3 +122,39 @@ fn a_branch_writes_reused_scratch_after_its_last_owner() {
     lane.capture(body).unwrap().0.launch(&origin).unwrap();
     sim.assert_clean();
 }
+
+#[test]
+fn a_larger_reservation_that_fails_leaves_the_old_one_whole() {
+    let sim = Sim::new(8 * PAGE);
+    let pool = Pool::builder(sim.clone()).budget(7 * PAGE).build().unwrap();
+    let mut lane = pool.lane(&sim.stream()).unwrap();
+    lane.reserve(6 * PAGE).unwrap();
+    let [first, _kept, second, _last] =
+        [2, 1, 2, 1].map(|count| lane.alloc::<u8>(pages(count)).unwrap());
+    drop((first, second));
+    sim.inject(Fault::nth(0).of("map"));
+    lane.reserve(7 * PAGE).unwrap_err();
+    assert_eq!(lane.stats().reserved_bytes, 6 * PAGE);
+}
+
+#[test]
+fn busy_scratch_of_a_group_that_lives_on_is_not_called_pending() {
+    let sim = Sim::new(8 * PAGE);
+    let (pool, stream, other) =
+        (Pool::builder(sim.clone()).build().unwrap(), sim.stream(), sim.stream());
+    let (mut lane, _other_lane) = (pool.lane(&stream).unwrap(), pool.lane(&other).unwrap());
+    // SAFETY: the group is this pool's, and its graphs are never launched.
+    unsafe { lane.set_graph_group(Some(pool.graph_group().unwrap())) };
+    let [(first, buffer), _second] = [(); 2].map(|()| {
+        stream.begin_capture(cupool::sim::CaptureMode::Global);
+        let buffer = lane.alloc::<u8>(256).unwrap();
+        (stream.end_capture().unwrap(), buffer)
+    });
+    let _gate = other.hold();
+    buffer.declare(&other).unwrap();
+    drop((first, buffer));
+    pool.reclaim().unwrap();
+    let dump = pool.dump().unwrap();
+    assert_eq!((pool.live_graphs(), dump.stats.pending_bytes), (Ok(1), 0));
+    assert!(dump.blocks.iter().all(|block| block.state != cupool::BlockState::Pending));
+}

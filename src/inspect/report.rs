@@ -83,12 +83,13 @@ pub(crate) fn dump<D: Driver>(shared: &Shared<D>, state: &State<D>) -> Dump {
     let (mut blocks, labels) = (Vec::new(), lock(&shared.config.labels));
     walk(shared, state, |lane, block, block_state| {
         let (record, is_free) = (shared.blocks.record(block), block_state == BlockState::Free);
-        let is_scratch = matches!(state.lanes().role(lane), Some(Role::Scratch(_)));
+        let is_graphs = block_state != BlockState::Live
+            && matches!(state.lanes().role(lane), Some(Role::Scratch(_)));
         blocks.push(BlockInfo {
             address: record.range().start,
             bytes: record.bytes(),
             requested_bytes: if is_free { 0 } else { record.requested_bytes() },
-            state: if is_free && is_scratch { BlockState::Graph } else { block_state },
+            state: if is_graphs { BlockState::Graph } else { block_state },
             stream: Some(shared.core(lane).logged_handle()),
             label: labels.name(record.label()).filter(|_| !is_free).map(Into::into),
         });

@@ -150,15 +150,19 @@ impl LaneCounters {
     pub(crate) fn stats(&self) -> Stats {
         let [requested_bytes, allocated_bytes] = self.live_bytes();
         let reserved_bytes = self.heap_bytes.get() + self.dedicated_bytes.get();
-        let (graph_bytes, peak_graph_bytes) = match self.is_scratch.get() {
-            0 => (self.quarantined_bytes[1].get(), self.peak_quarantined_bytes[1].get()),
-            _ => (reserved_bytes, self.peak_reserved_bytes.get()),
+        // All that a scratch lane has stays with its graphs, whatever work finishes.
+        let ([pending_bytes, graph_bytes], peak_graph_bytes) = match self.is_scratch.get() {
+            0 => (
+                self.quarantined_bytes.each_ref().map(Word::get),
+                self.peak_quarantined_bytes[1].get(),
+            ),
+            _ => ([0, reserved_bytes], self.peak_reserved_bytes.get()),
         };
         Stats {
             requested_bytes,
             allocated_bytes,
             reserved_bytes,
-            pending_bytes: self.quarantined_bytes[0].get(),
+            pending_bytes,
             graph_bytes,
             peak_requested_bytes: self.peak_requested_bytes.get(),
             peak_allocated_bytes: self.peak_allocated_bytes.get(),

@@ -24,6 +24,7 @@ pub(crate) fn reserve<D: Driver>(
     lane.exclude_frees();
     let filled = with_rescue(pool, lane, Placement::Heap, |pool| fill(pool, lane, bytes));
     count_driver_work(pool, lane);
+    restore(pool, lane);
     open.admit_frees();
     filled.map(|()| pool.state.lanes.set_reservation_bytes(lane.id(), bytes))
 }
@@ -47,7 +48,7 @@ fn fill<D: Driver>(pool: &mut Locked<D>, lane: Lane<D>, bytes: u64) -> Result<()
     Ok(())
 }
 
-/// A miss that fails midway can leave some of a lane's own memory unowned. This takes as much back.
+/// A search that fails midway can leave some of a lane's own memory unowned. This takes as much back.
 pub(super) fn restore<D: Driver>(pool: &mut Locked<D>, lane: Lane<D>) {
     let (streams, State { lanes, memory, .. }) = (&pool.shared.streams, &mut *pool.state);
     let is_safe =

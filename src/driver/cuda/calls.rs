@@ -53,7 +53,7 @@ unsafe impl Driver for Cuda {
         self.0.fork.has_forked()
     }
 
-    /// The token is the thread's capture mode, with [`PUSHED`] if the context was not current already.
+    /// The token is the thread's capture mode, with one more bit set if the context was not current already.
     #[inline]
     fn enter(&self) -> DriverResult<u32> {
         let (ours, mut current, mut mode) = (self.context().cu_ctx().addr(), 0, MODE_RELAXED);
