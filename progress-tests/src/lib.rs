@@ -4,9 +4,7 @@
 //! needs, and the paused one is then let go.
 
 #[cfg(not(loom))]
-compile_error!(
-    "run cargo in progress-tests/ with RUSTFLAGS unset, so that it passes --cfg loom"
-);
+compile_error!("run cargo in progress-tests/ with RUSTFLAGS unset, so that it passes --cfg loom");
 
 use std::cell::RefCell;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
