@@ -13,7 +13,7 @@
 #   replay    `cupool replay --verify` on each trace, at 1.03 times its peak live bytes
 #   soak      the long GPU tests
 #   bench     cupool beside its peers
-#   quick     cupool alone: warm passes, tails, threads and the slab
+#   quick     cupool alone: warm passes, tails, footprints, budgets, threads and the slab
 set -uo pipefail
 shopt -s nullglob
 bundle=$(dirname "$(realpath "$0")")
@@ -104,7 +104,7 @@ section_replay() {
     done
 }
 
-section_quick() { stdout=$rows step "quick" "$bench" cupool "$bundle/traces" traces threads ceilings costs slab; }
+section_quick() { stdout=$rows step "quick" "$bench" cupool "$bundle/traces" traces footprint budget threads ceilings costs slab; }
 
 build_torch() {
     local site cuda=${CUDA_HOME:-/usr/local/cuda}
@@ -112,21 +112,33 @@ build_torch() {
         timeout 120 "$bundle/peers/build.sh" torch "${site%/*}" "$cuda" "$bundle"
 }
 
+# compete NAME MEASURES COMMAND...: runs a contestant, with a process for each measure.
+# An argument of @ stands for the folder of its input.
+compete() {
+    local name=$1 measure
+    local -a measures
+    read -ra measures <<<"$2"
+    shift 2
+    for measure in "${measures[@]}"; do
+        [[ $measure == fresh* ]] && input=fresh || input=repeated
+        step "bench $name $measure" "${@/#@/$scratch/events/$input}" "$measure"
+    done
+}
+
 section_bench() {
-    local events=$scratch/events common=(traces threads)
+    local common='traces threads footprint fresh' stdout input
     # Nothing is timed while the compiler runs.
     wait
     [[ -x $bundle/bin/peer-torch ]] || tail -20 "$scratch/torch.log" >>"$log"
-    "$bench" prepare "$bundle/traces" "$events" 2>>"$log"
-    local stdout=$rows
-    step "bench cupool" "$bench" cupool "$bundle/traces" "${common[@]}" legacy ceilings costs slab foreign budget
-    step "bench cupool-c" "$bundle/bin/peer-capi" cupool-c "$events" "${common[@]}" legacy
-    step "bench rmm" "$bundle/bin/peer-rmm" rmm "$events" "${common[@]}" legacy
-    step "bench torch" env PYTORCH_CUDA_ALLOC_CONF=expandable_segments:False \
-        "$bundle/bin/peer-torch" torch "$events" "${common[@]}"
-    step "bench torch-expandable" env PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True \
-        "$bundle/bin/peer-torch" torch-expandable "$events" "${common[@]}" budget
-    step "bench driver" "$bench" driver "$bundle/traces" "${common[@]}"
+    "$bench" prepare "$bundle/traces" "$scratch/events" 2>>"$log"
+    stdout=$rows
+    compete cupool "$common legacy ceilings costs slab foreign budget fresh-budget" "$bench" cupool "$bundle/traces"
+    compete cupool-c "$common legacy" "$bundle/bin/peer-capi" cupool-c @
+    compete rmm "$common legacy" "$bundle/bin/peer-rmm" rmm @
+    compete torch "$common" env PYTORCH_CUDA_ALLOC_CONF=expandable_segments:False "$bundle/bin/peer-torch" torch @
+    compete torch-expandable "$common budget fresh-budget" env PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True \
+        "$bundle/bin/peer-torch" torch-expandable @
+    compete driver "$common" "$bench" driver "$bundle/traces"
 }
 
 if [[ " ${sections[*]} " == *" bench "* && ! -x $bundle/bin/peer-torch ]]; then

@@ -50,7 +50,7 @@ fn tour(sim: &Sim, pool: &Pool<Sim>, can_move: bool) -> Result<(), Error> {
     copy.copy_from(&b, &kept)?;
     drop(shared);
     if can_move {
-        // The budget runs out, so pages with held work on them move to the other stream.
+        // The budget runs out, so the other stream gets a view of pages with held work on them.
         drop(on_a.alloc_zeros::<u8>(3 * PAGE / 2)?);
         on_b.alloc_growable::<u8>(1, 2 * PAGE)?.grow_to(2 * PAGE)?;
     }
@@ -198,6 +198,7 @@ fn running_out_of_blocks_names_the_setting_and_loses_nothing() {
         let (count, error) = exhaust(&sim, &pool, 256);
         assert_names(error, "blocks");
         assert!(count + 4 >= blocks as usize, "{count} buffers from {blocks} blocks");
+        sim.synchronize();
         assert_eq!(exhaust(&sim, &pool, 256).0, count);
         assert_whole(&sim, pool, BUDGET);
     }
@@ -293,7 +294,7 @@ fn a_panic_in_the_event_handler_loses_nothing() {
     assert_eq!(pool.stats().requested_bytes, growable.bytes());
     drop(growable);
     sim.synchronize();
-    spring(&trap, || pool.reclaim());
+    spring(&trap, || pool.trim_to(0));
     drop(lane);
     assert_eq!(pool.stats().child_bytes, 0);
     assert_whole(&sim, pool, BUDGET);

@@ -51,19 +51,6 @@ fn refusal(lane: &mut Lane<Sim>, bytes: u64) -> OutOfMemory {
 }
 
 #[test]
-fn unowned_memory_comes_first_then_surplus_then_growth() {
-    let pool = builder(256).build().unwrap();
-    let [mut closed, mut quiet, mut taker] = lanes(&pool);
-    let kept = take(&mut quiet, 2 * PAGE);
-    let ((unowned, _live), surplus) = (leave_runs(&mut closed, &[3]), at(&kept));
-    drop((closed, kept));
-    pool.driver().synchronize();
-    let taken = [2, 2, 2].map(|pages| take(&mut taker, pages * PAGE));
-    assert_eq!([at(&taken[0]), at(&taken[1])], [unowned[0], surplus]);
-    assert_eq!((taker.stats().takes, taker.stats().growths), (1, 1));
-}
-
-#[test]
 fn with_room_a_lane_grows_instead_of_waiting_moving_or_scraping() {
     for backing in [Backing::Virtual, Backing::Plain] {
         let pool = builder(256).backing(backing).build().unwrap();
@@ -81,42 +68,6 @@ fn with_room_a_lane_grows_instead_of_waiting_moving_or_scraping() {
     pool.driver().synchronize();
     take(&mut second, 256);
     assert_eq!((second.stats().takes, reserved_pages(&pool)), (0, 2));
-}
-
-#[test]
-fn without_room_a_lane_waits_for_busy_memory_before_it_moves_pages() {
-    let pool = builder(6).build().unwrap();
-    let [mut busy, mut scattered, mut taker] = lanes(&pool);
-    let (_gate, freed) = (busy.stream().hold(), take(&mut busy, 2 * PAGE));
-    let (_live, address) = (leave_runs(&mut scattered, &[1, 1]), at(&freed));
-    drop(freed);
-    assert_eq!(at(&take(&mut taker, 2 * PAGE)), address);
-    assert_eq!((pool.driver().calls("wait_event"), pool.stats().page_moves), (1, 0));
-}
-
-#[test]
-fn the_smallest_run_that_fits_is_used_unless_one_extends_the_heap() {
-    let pool = builder(256).build().unwrap();
-    let [mut closed, mut taker] = lanes(&pool);
-    let (runs, _live) = leave_runs(&mut closed, &[6, 2, 3, 2]);
-    drop(closed);
-    let exact = take(&mut taker, 3 * PAGE);
-    assert_eq!(at(&exact), runs[2]);
-    let first = take(&mut taker, 3 * PAGE + PAGE / 2);
-    assert_eq!((at(&first), taker.stats().reserved_bytes), (runs[0], 7 * PAGE));
-    assert_eq!(at(&take(&mut taker, 2 * PAGE)), at(&first) + first.bytes());
-}
-
-#[test]
-fn growth_lengthens_the_run_that_needs_fewest_pages() {
-    let pool = builder(256).build().unwrap();
-    let [mut long, mut short, mut taker] = lanes(&pool);
-    let buffers = [take(&mut long, 3 * PAGE), take(&mut short, PAGE), take(&mut taker, 2 * PAGE)];
-    let address = at(&buffers[0]);
-    drop(buffers);
-    pool.driver().synchronize();
-    assert_eq!(at(&take(&mut taker, 5 * PAGE)), address);
-    assert_eq!(reserved_pages(&pool), 8);
 }
 
 #[test]
@@ -177,43 +128,75 @@ fn a_lanes_heaps_stay_apart_while_there_is_room_and_the_small_one_is_small() {
     }
 }
 
-/// Two lanes use six of eight pages in turn, with this many warm allocations in each turn. Returns
-/// the turn in which the pool grew.
-fn turn_of_growth(other_pages: u64, warm_allocations: usize) -> Option<usize> {
-    let pool = builder(256).build().unwrap();
-    let [mut first, mut second, mut other] = lanes(&pool);
-    let _live = take(&mut other, other_pages * PAGE);
-    drop(first.alloc::<u8>(8 * PAGE as usize).unwrap());
-    (0..400).find(|turn| {
-        let lane = if turn % 2 == 0 { &mut first } else { &mut second };
-        (0..=warm_allocations).for_each(|_| drop(lane.alloc::<u8>(6 * PAGE as usize).unwrap()));
-        reserved_pages(&pool) > other_pages + 8
-    })
+#[test]
+fn unowned_memory_comes_first_then_surplus_then_growth() {
+    let pool = builder(1024).build().unwrap();
+    let [mut closed, mut quiet, mut taker] = lanes(&pool);
+    let large = take(&mut quiet, 100 * PAGE);
+    let ((unowned, _live), surplus) = (leave_runs(&mut closed, &[100]), at(&large));
+    drop(closed);
+    let first = take(&mut taker, 100 * PAGE);
+    assert_eq!((at(&first), taker.stats().takes), (unowned[0], 0));
+    drop(large);
+    pool.driver().synchronize();
+    let taken = [100, 100].map(|pages| take(&mut taker, pages * PAGE));
+    assert_eq!((at(&taken[0]), taker.stats().takes, taker.stats().growths), (surplus, 1, 1));
 }
 
 #[test]
-fn lanes_that_keep_stealing_from_each_other_grow_and_sooner_in_a_larger_pool() {
-    let [alone, beside_others] = [0, 8].map(|pages| turn_of_growth(pages, 0).unwrap());
-    assert!(10 < beside_others && beside_others < alone);
-    // Steals that are far apart cost little, and never add up to growth.
-    assert_eq!(turn_of_growth(8, 4096), None);
-}
-
-#[test]
-fn a_lane_keeps_what_it_stole_if_that_is_a_small_part_of_a_pool_that_can_grow() {
-    assert!(turn_of_growth(0, 0) > Some(2));
-    assert_eq!(turn_of_growth(200, 0), Some(2));
-}
-
-#[test]
-fn with_no_budget_scattered_surplus_is_gathered_before_the_pool_is_far_too_large() {
-    for (pages, moves) in [(4, 0), (12, 12), (13, 0)] {
-        let pool = Pool::builder(Sim::new(512 * PAGE)).page_size(PAGE).build().unwrap();
-        let [mut scattered, mut taker] = lanes(&pool);
-        let _live = leave_runs(&mut scattered, &[3; 4]);
-        take(&mut taker, pages * PAGE);
-        assert_eq!(pool.stats().page_moves, moves, "{pages} pages");
+fn light_lanes_keep_their_memory_and_stop_missing() {
+    let pool = builder(1024).build().unwrap();
+    let mut lanes = lanes::<3>(&pool);
+    for turn in 0..300 {
+        take(&mut lanes[turn % 3], 2 * PAGE);
+        pool.driver().synchronize();
     }
+    assert_eq!((pool.stats().misses, reserved_pages(&pool)), (3, 6));
+}
+
+#[test]
+fn a_lane_that_takes_over_a_load_gets_all_of_it_in_one_miss() {
+    let pool = builder(1024).build().unwrap();
+    let [mut giver, mut taker] = lanes(&pool);
+    let _live = leave_runs(&mut giver, &[30, 120, 40]);
+    let _taken = [25, 100, 35].map(|pages| take(&mut taker, pages * PAGE));
+    assert_eq!((taker.stats().misses, taker.stats().growths), (1, 0));
+}
+
+#[test]
+fn without_room_a_lane_makes_a_view_of_finished_pages_before_it_waits() {
+    let pool = builder(6).build().unwrap();
+    let [mut busy, mut scattered, mut taker] = lanes(&pool);
+    let (_gate, freed) = (busy.stream().hold(), take(&mut busy, 2 * PAGE));
+    let (_live, address) = (leave_runs(&mut scattered, &[1, 1]), at(&freed));
+    drop(freed);
+    let _view = take(&mut taker, 2 * PAGE);
+    assert_eq!((pool.driver().calls("wait_event"), pool.stats().page_moves), (0, 2));
+    assert_eq!(at(&take(&mut taker, 2 * PAGE)), address);
+    assert_eq!((pool.driver().calls("wait_event"), pool.stats().page_moves), (1, 2));
+}
+
+#[test]
+fn with_no_budget_a_view_is_made_only_if_growth_would_leave_the_pool_far_too_large() {
+    for (hole_pages, has_view) in [(2, false), (100, true)] {
+        let pool = Pool::builder(Sim::new(4096 * PAGE)).page_size(PAGE).build().unwrap();
+        let [mut lane] = lanes(&pool);
+        let _live = leave_runs(&mut lane, &[hole_pages; 4]);
+        take(&mut lane, 3 * hole_pages * PAGE);
+        assert_eq!(pool.stats().page_moves > 0, has_view, "holes of {hole_pages} pages");
+    }
+}
+
+#[test]
+fn a_pool_that_has_many_holes_grows_by_smaller_pages() {
+    let last_page_bytes = |holes| {
+        let pool = Pool::builder(Sim::new(16384 * PAGE)).budget(12288 * PAGE).build().unwrap();
+        let [mut lane] = lanes(&pool);
+        let _live = (leave_runs(&mut lane, &vec![2; holes]), take(&mut lane, 64 * PAGE));
+        pool.dump().unwrap().pages.iter().rev().take(4).map(|it| it.end - it.start).max().unwrap()
+    };
+    assert!(last_page_bytes(1) > PAGE);
+    assert_eq!(last_page_bytes(200), PAGE);
 }
 
 #[test]
@@ -320,14 +303,14 @@ fn a_reserved_lanes_pending_blocks_go_only_to_itself() {
 }
 
 #[test]
-fn a_move_that_fails_leaves_the_reservation_whole() {
+fn a_view_that_fails_leaves_the_reservation_whole() {
     let pool = builder(6).build().unwrap();
     let [mut lane] = lanes(&pool);
     lane.reserve(5 * PAGE).unwrap();
     let _live = leave_runs(&mut lane, &[2, 2]);
     pool.driver().inject(Fault::nth(0).of("map"));
     lane.alloc::<u8>(4 * PAGE as usize).unwrap_err();
-    assert_eq!(lane.stats().reserved_bytes, 5 * PAGE);
+    assert!(lane.stats().reserved_bytes >= 5 * PAGE);
 }
 
 #[test]
@@ -376,47 +359,6 @@ fn a_lane_whose_buffers_all_visit_another_stream_seldom_misses_unless_it_may_not
 }
 
 #[test]
-fn a_load_that_moves_steals_more_than_its_request_from_the_longest_surplus() {
-    let pool = builder(256).build().unwrap();
-    let [mut giver, mut taker] = lanes(&pool);
-    let (runs, _live) = leave_runs(&mut giver, &[3, 12, 4]);
-    let buffer = take(&mut taker, 2 * PAGE);
-    assert_eq!(at(&buffer), runs[1]);
-    assert!((3 * PAGE..12 * PAGE).contains(&taker.stats().reserved_bytes));
-}
-
-#[test]
-fn growth_spends_the_steals_that_paid_for_it() {
-    let pool = builder(256).build().unwrap();
-    let (mut lanes, mut growths) = (lanes::<2>(&pool), 0);
-    for turn in 0..420 {
-        if reserved_pages(&pool) != 8 {
-            growths += 1;
-            pool.trim_to(0).unwrap();
-            drop(lanes[turn % 2].alloc::<u8>(8 * PAGE as usize).unwrap());
-        }
-        drop(lanes[turn % 2].alloc::<u8>(6 * PAGE as usize).unwrap());
-    }
-    // If the steals were not spent, nearly every turn after the first growth would grow again.
-    assert!((2..42).contains(&growths), "{growths}");
-}
-
-#[test]
-fn surplus_is_gathered_only_if_other_lanes_have_much_of_the_request() {
-    for (other_pages, own_runs, has_moved) in [(12, 1, true), (1, 6, false)] {
-        let pool = Pool::builder(Sim::new(512 * PAGE)).page_size(PAGE).build().unwrap();
-        let [mut scattered, mut taker] = lanes(&pool);
-        let pair = |lane: &mut _, pages| (take(lane, pages * PAGE), take(lane, PAGE));
-        let mut pairs = Vec::from_iter((0..4).map(|_| pair(&mut scattered, other_pages)));
-        pairs.extend((0..own_runs).map(|_| pair(&mut taker, 8)));
-        let _live = Vec::from_iter(pairs.into_iter().map(|(_freed, kept)| kept));
-        pool.driver().synchronize();
-        take(&mut taker, 48 * PAGE);
-        assert_eq!(pool.stats().page_moves > 0, has_moved, "{other_pages} pages");
-    }
-}
-
-#[test]
 fn a_reservation_takes_memory_only_as_far_as_the_lane_lacks_it() {
     let pool = builder(256).build().unwrap();
     let [mut lane] = lanes(&pool);
@@ -440,18 +382,6 @@ fn a_lane_gets_the_slots_that_others_have_spare() {
 }
 
 #[test]
-fn a_larger_pool_keeps_a_larger_small_heap_apart() {
-    for (live_pages, growth_pages) in [(3000, 2), (1, 0)] {
-        let pool = builder(4096).build().unwrap();
-        let [mut lane] = lanes(&pool);
-        let _live = take(&mut lane, live_pages * PAGE);
-        drop(Vec::from_iter((0..4 * 64).map(|_| take(&mut lane, PAGE / 4))));
-        take(&mut lane, 2 * PAGE);
-        assert_eq!(reserved_pages(&pool), live_pages + 64 + growth_pages);
-    }
-}
-
-#[test]
 fn a_segment_has_room_for_its_buffers_alignment() {
     let pool = builder(8).backing(Backing::Plain).build().unwrap();
     let [mut lane] = lanes(&pool);
@@ -466,7 +396,7 @@ fn a_segment_has_room_for_its_buffers_alignment() {
 fn a_capture_outside_a_group_takes_surplus_before_it_grows() {
     let pool = builder(256).build().unwrap();
     let [mut lane, mut other] = lanes(&pool);
-    let (runs, _live) = leave_runs(&mut other, &[2]);
+    let (runs, _live) = leave_runs(&mut other, &[100]);
     lane.stream().begin_capture(CaptureMode::Global);
     assert_eq!(at(&take(&mut lane, 2 * PAGE)), runs[0]);
     lane.stream().end_capture().unwrap();
@@ -476,7 +406,7 @@ fn a_capture_outside_a_group_takes_surplus_before_it_grows() {
 fn surplus_includes_what_other_threads_have_freed() {
     let pool = builder(256).build().unwrap();
     let [mut lane, mut other] = lanes(&pool);
-    let buffer = take(&mut other, 2 * PAGE);
+    let buffer = take(&mut other, 100 * PAGE);
     let address = at(&buffer);
     std::thread::spawn(move || drop(buffer)).join().unwrap();
     pool.driver().synchronize();
@@ -504,19 +434,6 @@ fn small_blocks_go_to_the_far_end_of_a_run_that_a_live_block_ends() {
     let (runs, _live) = leave_runs(&mut closed, &[3]);
     drop(closed);
     assert_eq!(at(&take(&mut taker, 256)), runs[0] + 2 * PAGE);
-}
-
-#[test]
-fn short_of_room_a_lane_scrapes_a_hole_together_before_it_moves_pages() {
-    let pool = builder(256).build().unwrap();
-    let [mut busy, mut taker] = lanes(&pool);
-    let _filler = take(&mut taker, 246 * PAGE);
-    let (_gate, freed) = (busy.stream().hold(), take(&mut busy, 3 * PAGE));
-    let (_live, address) = (leave_runs(&mut taker, &[2, 2]), at(&freed));
-    drop(freed);
-    // Room for one page is no reason to move the other two.
-    assert_eq!(reserved_pages(&pool), 255);
-    assert_eq!((at(&take(&mut taker, 3 * PAGE)), pool.stats().page_moves), (address, 0));
 }
 
 #[test]

@@ -1,10 +1,10 @@
 // The replay loop of the C++ contestants. It mirrors src/measure.rs step for step.
 //
 // A contestant is a class with
-//   Contestant(uint64_t peak_live_bytes, uint64_t budget_bytes)                  // 0: no budget
+//   Contestant(uint64_t expected_bytes, uint64_t budget_bytes)                   // 0: none of either
 //   void* allocate(uint64_t bytes, cudaStream_t)                                 // throws if full
 //   void free(void*, uint64_t bytes, cudaStream_t)
-//   uint64_t peak_reserved_bytes()                                               // 0: preallocated
+//   uint64_t peak_reserved_bytes()
 //
 // Usage: PROGRAM NAME EVENTS_DIR MEASURE...
 #pragma once
@@ -15,6 +15,7 @@
 #include <chrono>
 #include <cstdint>
 #include <cstdio>
+#include <deque>
 #include <filesystem>
 #include <fstream>
 #include <future>
@@ -29,6 +30,10 @@ using Clock = std::chrono::steady_clock;
 using Streams = std::vector<cudaStream_t>;
 
 constexpr int kWarmUpPasses = 2;
+constexpr int kSettlingPasses = 5;
+constexpr int kFootprintPasses = 20;
+constexpr int kBudgetPasses = 9;
+constexpr size_t kLateCalls = 8;
 constexpr int kTimedPasses = 7;
 constexpr int kLegacyPasses = 3;
 constexpr size_t kChunkEvents = 256;
@@ -121,6 +126,28 @@ class Player {
     return times;
   }
 
+  // One pass during which the GPU fills `scratch`, and stays kLateCalls fills behind.
+  void late_pass(void* scratch) {
+    for (size_t i = 0; i < trace_.events; ++i) {
+      const Event& event = trace_.list[i];
+      if (i % kChunkEvents == 0) {
+        check(cudaMemsetAsync(scratch, 0, kBusyBytes, streams_[event.stream]));
+        check(cudaEventCreateWithFlags(&late_.emplace_back(), cudaEventDisableTiming));
+        check(cudaEventRecord(late_.back(), streams_[event.stream]));
+        catch_up(kLateCalls);
+      }
+      step(event);
+    }
+  }
+
+  // Waits until only `left` of those fills are.
+  void catch_up(size_t left) {
+    for (; late_.size() > left; late_.pop_front()) {
+      check(cudaEventSynchronize(late_.front()));
+      check(cudaEventDestroy(late_.front()));
+    }
+  }
+
   // Replays round and round, and returns the operations a nanosecond in the window after `from`.
   double rate(Clock::time_point from) {
     size_t next = 0;
@@ -148,6 +175,7 @@ class Player {
   const Trace& trace_;
   Streams streams_;
   std::vector<Block> live_;
+  std::deque<cudaEvent_t> late_;
 };
 
 template <class Contestant>
@@ -161,6 +189,9 @@ class Bench {
 
   void measure(const std::string& what, const Trace& trace) {
     if (what == "traces") return traces(trace);
+    if (what == "footprint") return footprint(trace);
+    if (what == "fresh") return fresh(trace);
+    if (what == "fresh-budget") return fresh_budget(trace);
     if (what == "legacy") return legacy(trace);
     if (what == "budget") return budget(trace);
     if (what != "threads") throw std::runtime_error("no such measure");
@@ -187,13 +218,37 @@ class Bench {
     Contestant contestant(trace.peak_live_bytes, 0);
     Player player(contestant, trace, streams);
     tail("cold", trace, player.time_each());
-    if (const double reserved = contestant.peak_reserved_bytes()) {
-      row("footprint", trace.name, reserved / trace.peak_live_bytes);
-    }
-    player.median_pass(kWarmUpPasses);
+    player.median_pass(kSettlingPasses);
     row("warm", trace.name, player.median_pass(kTimedPasses));
     tail("warm", trace, player.time_each());
     tail("busy", trace, player.time_each(scratch_));
+  }
+
+  template <class Play>
+  void held_after(const std::string& measure, const Trace& trace, Play play) {
+    Contestant contestant(0, 0);
+    Player player(contestant, trace, first_streams(trace.streams));
+    play(player);
+    check(cudaDeviceSynchronize());
+    row(measure, trace.name, static_cast<double>(contestant.peak_reserved_bytes()) / trace.peak_live_bytes);
+  }
+
+  void footprint(const Trace& trace) {
+    held_after("footprint", trace, [](auto& player) { player.median_pass(kFootprintPasses); });
+    if (trace.streams == 1) return;
+    held_after("footprint-busy", trace, [&](auto& player) {
+      for (int pass = 0; pass < kFootprintPasses; ++pass) player.late_pass(scratch_);
+      player.catch_up(0);
+    });
+  }
+
+  void fresh(const Trace& trace) {
+    held_after("fresh-footprint", trace, [&](auto& player) { row("fresh", trace.name, player.pass()); });
+  }
+
+  void fresh_budget(const Trace& trace) {
+    Contestant contestant(trace.peak_live_bytes, trace.torch_budget_bytes);
+    row("fresh-budget", trace.name, Player(contestant, trace, first_streams(trace.streams)).pass());
   }
 
   void legacy(const Trace& trace) {
@@ -209,8 +264,10 @@ class Bench {
     const Streams streams = first_streams(trace.streams);
     const auto start = Clock::now();
     Contestant contestant(trace.peak_live_bytes, trace.torch_budget_bytes);
-    Player(contestant, trace, streams).pass();
+    Player player(contestant, trace, streams);
+    player.pass();
     row("budget-torch", trace.name, nanoseconds_since(start) / 1e6);
+    row("budget-torch-warm", trace.name, player.median_pass(kBudgetPasses) * trace.events / 1e6);
   }
 
   void threads(const Trace& trace, size_t count) {

@@ -1,4 +1,4 @@
-// RMM's pool, at its best: all of its memory is preallocated.
+// RMM's pool, at its best: all of its memory is preallocated, unless its footprint is being measured.
 #include <rmm/cuda_device.hpp>
 #include <rmm/mr/cuda_memory_resource.hpp>
 #include <rmm/mr/pool_memory_resource.hpp>
@@ -19,7 +19,7 @@ class Rmm {
     pool_.deallocate(cuda::stream_ref{stream}, address, bytes, kAlignment);
   }
 
-  uint64_t peak_reserved_bytes() { return 0; }
+  uint64_t peak_reserved_bytes() { return pool_.pool_size(); }
 
  private:
   static uint64_t ample_bytes(uint64_t peak_live_bytes) {

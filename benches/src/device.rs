@@ -1,6 +1,7 @@
 //! The two places where the benchmarks run.
 
-use std::sync::Arc;
+use std::collections::VecDeque;
+use std::sync::{Arc, Mutex};
 
 use cupool::cudarc::driver::sys::CUevent_wait_flags;
 use cupool::cudarc::driver::{CudaContext, CudaEvent, CudaStream, result};
@@ -14,6 +15,9 @@ use crate::Result;
 pub const MOST_THREADS: usize = 16;
 /// One fill of this size keeps an H100 busy for longer than the slowest peer needs for a chunk.
 const BUSY_BYTES: usize = 512 << 20;
+
+/// How far the device stays behind in a late run. With a call every 256 events, that is 2,048 events.
+pub const LATE_CALLS: usize = 8;
 
 /// A device's kind of stream.
 pub type Stream<V> = <<V as Device>::Driver as Driver>::Stream;
@@ -33,6 +37,8 @@ pub trait Device: Sync {
     fn bind_to_thread(&self) -> Result;
     /// Queues work that touches no pool's memory.
     fn keep_busy(&self, stream: &Stream<Self>) -> Result;
+    /// As `keep_busy`, and waits until only [`LATE_CALLS`] such calls' work is left.
+    fn keep_late(&self, stream: &Stream<Self>) -> Result;
     /// Waits for all queued work.
     fn synchronize(&self) -> Result;
     /// Makes `waiter` wait for what is queued on `stream`, with one record and one wait.
@@ -49,6 +55,7 @@ pub struct Gpu {
     /// [`BUSY_BYTES`] of device memory, held until the process ends.
     scratch: u64,
     event: CudaEvent,
+    late: Mutex<VecDeque<CudaEvent>>,
 }
 
 impl Gpu {
@@ -59,7 +66,13 @@ impl Gpu {
         let streams = streams.collect::<Result<_>>()?;
         // SAFETY: making a stream has bound the context, and the memory is never read.
         let scratch = unsafe { result::malloc_sync(BUSY_BYTES) }?;
-        Ok(Self { event: context.new_event(None)?, context, streams, scratch })
+        Ok(Self {
+            event: context.new_event(None)?,
+            context,
+            streams,
+            scratch,
+            late: Mutex::default(),
+        })
     }
 }
 
@@ -85,6 +98,14 @@ impl Device for Gpu {
     fn keep_busy(&self, stream: &CudaStream) -> Result {
         // SAFETY: the scratch memory has this size, is never freed, and is never read.
         Ok(unsafe { result::memset_d8_async(self.scratch, 0, BUSY_BYTES, stream.cu_stream()) }?)
+    }
+
+    fn keep_late(&self, stream: &CudaStream) -> Result {
+        let mut late = self.late.lock().map_err(|_| "a thread panicked")?;
+        self.keep_busy(stream)?;
+        late.push_back(stream.record_event(None)?);
+        let due = late.len().saturating_sub(LATE_CALLS);
+        late.drain(..due).try_for_each(|event| Ok(event.synchronize()?))
     }
 
     fn synchronize(&self) -> Result {
@@ -142,6 +163,10 @@ impl Device for Simulated {
     }
 
     fn keep_busy(&self, _: &SimStream) -> Result {
+        Ok(())
+    }
+
+    fn keep_late(&self, _: &SimStream) -> Result {
         Ok(())
     }
 

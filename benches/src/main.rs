@@ -17,15 +17,17 @@ usage: cupool-bench cupool|driver|simulated TRACES_DIR MEASURE...   print result
        cupool-bench report FILE                                     make tables of result rows
        cupool-bench scaling LIVE_BLOCKS OPERATIONS                  see scaling.sh
        cupool-bench counted TRACE                                   see scaling.sh
-MEASURE is traces, legacy, foreign, budget, threads, ceilings, costs or slab.";
+MEASURE is traces, footprint, legacy, foreign, budget, fresh, fresh-budget, threads, ceilings, costs or slab.";
 
 /// Runs each measure, and goes on after one fails.
 fn compete<C: Contestant>(device: &C::Device, traces: &str, measures: &[&str]) -> Result {
-    let workloads = Workload::load_all(Path::new(traces))?;
-    let matches: Vec<_> =
-        workloads.iter().map(|workload| Match::<C> { device, workload }).collect();
     let mut failures = 0;
     for &measure in measures {
+        let load =
+            if measure.starts_with("fresh") { Workload::load_fresh } else { Workload::load_all };
+        let workloads = load(Path::new(traces))?;
+        let matches: Vec<_> =
+            workloads.iter().map(|workload| Match::<C> { device, workload }).collect();
         let mut check = |trace: &str, result: Result| {
             if let Err(error) = result {
                 eprintln!("error: {} {measure} {trace}: {error}", C::NAME);
@@ -37,6 +39,9 @@ fn compete<C: Contestant>(device: &C::Device, traces: &str, measures: &[&str]) -
         };
         match measure {
             "traces" => on_each(|each| each.traces()),
+            "footprint" => on_each(|each| each.footprint()),
+            "fresh" => on_each(|each| each.fresh()),
+            "fresh-budget" => on_each(|each| each.fresh_budget()),
             "legacy" => on_each(|each| each.legacy()),
             "foreign" => on_each(|each| each.foreign()),
             "budget" => on_each(|each| each.budget()),
@@ -51,9 +56,17 @@ fn compete<C: Contestant>(device: &C::Device, traces: &str, measures: &[&str]) -
 }
 
 fn prepare(traces: &str, events: &Path) -> Result {
-    fs::create_dir_all(events)?;
-    for workload in Workload::load_all(Path::new(traces))? {
-        fs::write(events.join(format!("{}.events", workload.name)), workload.to_bytes())?;
+    let traces = Path::new(traces);
+    for (folder, workloads) in
+        [("repeated", Workload::load_all(traces)?), ("fresh", Workload::load_fresh(traces)?)]
+    {
+        fs::create_dir_all(events.join(folder))?;
+        for workload in workloads {
+            fs::write(
+                events.join(format!("{folder}/{}.events", workload.name)),
+                workload.to_bytes(),
+            )?;
+        }
     }
     Ok(())
 }

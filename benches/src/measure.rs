@@ -11,6 +11,11 @@ use crate::report::row;
 use crate::workload::Workload;
 
 const WARM_UP_PASSES: usize = 2;
+/// The passes between the cold one and those whose times are given as warm.
+const SETTLING_PASSES: usize = 5;
+/// The passes after which a footprint is taken, and the warm ones that are timed within a budget.
+const FOOTPRINT_PASSES: usize = 20;
+const BUDGET_PASSES: usize = 9;
 const LEGACY_PASSES: usize = 3;
 /// The numbers of threads that replay at once.
 pub const THREAD_COUNTS: [usize; 3] = [1, 4, MOST_THREADS];
@@ -62,18 +67,60 @@ impl<'a, C: Contestant> Match<'a, C> {
         Ok(Player::new(contestant.allocator(streams)?, self.workload))
     }
 
-    /// The cold pass, the footprint, the warm passes and their tails.
+    /// The cold pass, the warm passes and their tails.
     pub fn traces(&self) -> Result {
         let contestant = C::open(self.device, None)?;
         let mut player = self.player(&contestant, self.streams())?;
         self.tail("cold", player.time_each(|_| Ok(()))?);
-        let reserved_bytes = contestant.peak_reserved_bytes()? as f64;
-        self.row("footprint", reserved_bytes / self.workload.peak_live_bytes as f64);
-        median(WARM_UP_PASSES, || player.pass())?;
+        median(SETTLING_PASSES, || player.pass())?;
         self.row("warm", median(C::TIMED_PASSES, || player.pass())?);
         self.tail("warm", player.time_each(|_| Ok(()))?);
         self.tail("busy", player.time_each(|index| self.device.keep_busy(&self.streams()[index]))?);
         self.device.synchronize()
+    }
+
+    /// What it holds after many passes from empty: with idle streams, and if the trace has several,
+    /// with streams that run late.
+    pub fn footprint(&self) -> Result {
+        self.held_after("footprint", FOOTPRINT_PASSES, |player| player.pass().map(drop))?;
+        if self.workload.streams > 1 {
+            let keep_late = |index: usize| self.device.keep_late(&self.streams()[index]);
+            self.held_after("footprint-busy", FOOTPRINT_PASSES, |player| {
+                player.time_each(keep_late).map(drop)
+            })?;
+        }
+        Ok(())
+    }
+
+    /// One pass of traffic that never repeats, from empty and with no budget.
+    pub fn fresh(&self) -> Result {
+        self.held_after("fresh-footprint", 1, |player| {
+            player.pass().map(|time| self.row("fresh", time))
+        })
+    }
+
+    /// The same within the budget that PyTorch needs for the trace.
+    pub fn fresh_budget(&self) -> Result {
+        let contestant = C::open(self.device, Some(self.workload.torch_budget_bytes))?;
+        self.row("fresh-budget", self.player(&contestant, self.streams())?.pass()?);
+        Ok(())
+    }
+
+    fn held_after(
+        &self,
+        measure: &str,
+        passes: usize,
+        pass: impl Fn(&mut Player<'a, C::Allocator>) -> Result,
+    ) -> Result {
+        let contestant = C::open(self.device, None)?;
+        let mut player = self.player(&contestant, self.streams())?;
+        (0..passes).try_for_each(|_| pass(&mut player))?;
+        self.device.synchronize()?;
+        self.row(
+            measure,
+            contestant.peak_reserved_bytes()? as f64 / self.workload.peak_live_bytes as f64,
+        );
+        Ok(())
     }
 
     /// The tail with every free on another thread.
@@ -98,18 +145,21 @@ impl<'a, C: Contestant> Match<'a, C> {
         Ok(())
     }
 
-    /// Start-up and one pass, within the budget that PyTorch needs and within a tight one.
+    /// Start-up and one pass, and then warm passes, within the budget that PyTorch needs and within a tight one.
     pub fn budget(&self) -> Result {
         let tight_bytes = (self.workload.peak_live_bytes as f64 * TIGHT_BUDGET) as u64;
-        let roomy = self.cold_pass("budget-torch", self.workload.torch_budget_bytes);
-        self.cold_pass("budget-tight", tight_bytes).and(roomy)
+        let roomy = self.within("budget-torch", self.workload.torch_budget_bytes);
+        self.within("budget-tight", tight_bytes).and(roomy)
     }
 
-    fn cold_pass(&self, measure: &str, budget_bytes: u64) -> Result {
+    fn within(&self, measure: &str, budget_bytes: u64) -> Result {
         let start = Instant::now();
         let contestant = C::open(self.device, Some(budget_bytes))?;
-        self.player(&contestant, self.streams())?.pass()?;
+        let mut player = self.player(&contestant, self.streams())?;
+        player.pass()?;
         self.row(measure, nanoseconds_since(start) / 1e6);
+        let warm = median(BUDGET_PASSES, || player.pass())?;
+        self.row(&format!("{measure}-warm"), warm * self.workload.events.len() as f64 / 1e6);
         Ok(())
     }
 

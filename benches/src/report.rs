@@ -10,7 +10,7 @@ pub fn row(measure: &str, contestant: &str, column: &str, value: f64) {
 }
 
 /// Each table's measure, title, and factor from the rows' unit to the title's.
-const TRACE_TABLES: [(&str, &str, f64); 13] = [
+const TRACE_TABLES: [(&str, &str, f64); 19] = [
     ("warm", "warm, ns/op", 1.0),
     ("legacy", "legacy stream, ns/op", 1.0),
     ("warm-p999", "warm p99.9, ns", 1.0),
@@ -22,8 +22,14 @@ const TRACE_TABLES: [(&str, &str, f64); 13] = [
     ("cold-p999", "cold p99.9, us", 1e-3),
     ("cold-max", "cold max, ms", 1e-6),
     ("footprint", "reserved / live", 1.0),
+    ("footprint-busy", "the same, GPU late", 1.0),
+    ("fresh-footprint", "the same, fresh", 1.0),
+    ("fresh", "fresh, ns/op", 1.0),
+    ("fresh-budget", "fresh in budget, ns/op", 1.0),
     ("budget-torch", "PyTorch's budget, ms", 1.0),
+    ("budget-torch-warm", "the same, warm", 1.0),
     ("budget-tight", "1.03x budget, ms", 1.0),
+    ("budget-tight-warm", "the same, warm", 1.0),
 ];
 
 /// The tables whose columns are not traces, and have no mean.
@@ -161,9 +167,27 @@ impl<'a> Results<'a> {
         judge("warm p99.9, best peer / cupool", ratio(best, tail("cupool")), true, 3.0);
         let threads = |count| self.get("threads", "cupool", count);
         judge("16 threads / 1 thread", ratio(threads("16"), threads("1")), true, 10.0);
-        let (four, single): (Vec<&str>, _) = traces.iter().partition(|t| t.starts_with("four"));
-        judge("footprint, one stream", self.mean("footprint", "cupool", &single), false, 1.15);
-        judge("footprint, four streams", self.mean("footprint", "cupool", &four), false, 2.0);
+        judge("footprint", self.mean("footprint", "cupool", traces), false, 1.15);
+        for &four in traces.iter().filter(|trace| trace.starts_with("four")) {
+            judge("footprint, four streams", self.get("footprint", "cupool", four), false, 1.35);
+            let tail = |contestant| self.get("warm-p999", contestant, four);
+            judge(
+                "warm p99.9 on four streams, driver / cupool",
+                ratio(tail("driver"), tail("cupool")),
+                true,
+                1.0,
+            );
+        }
+        let warm = |contestant, trace| self.get("budget-torch-warm", contestant, trace);
+        let ratios = traces
+            .iter()
+            .filter_map(|trace| ratio(warm("torch-expandable", trace), warm("cupool", trace)));
+        judge(
+            "warm in PyTorch's budget, torch-expandable / cupool, least",
+            ratios.reduce(f64::min),
+            true,
+            1.0,
+        );
         judge(
             "buffer on two streams, ns",
             self.get("cost", "buffer on two streams", "each"),

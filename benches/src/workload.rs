@@ -38,8 +38,22 @@ pub struct Workload {
 impl Workload {
     /// Reads the eight [`TRACES`] from `folder`.
     pub fn load_all(folder: &Path) -> Result<Vec<Self>> {
+        Self::load_each(folder, |trace| trace)
+    }
+
+    /// The same as traffic that never repeats: 24 rounds of each, with all sizes of a round scaled
+    /// by one factor from 0.8 to 1.
+    pub fn load_fresh(folder: &Path) -> Result<Vec<Self>> {
+        Self::load_each(folder, |trace| {
+            let mut random = fastrand::Rng::with_seed(1);
+            trace.varied((0..24).map(|_| 0.8 + 0.2 * random.f64()))
+        })
+    }
+
+    fn load_each(folder: &Path, change: impl Fn(Trace) -> Trace) -> Result<Vec<Self>> {
         let load = |&(name, torch_budget): &(&str, f64)| {
-            Ok(Self::new(name, Trace::open(folder.join(format!("{name}.csv.gz")))?, torch_budget))
+            let trace = Trace::open(folder.join(format!("{name}.csv.gz")))?;
+            Ok(Self::new(name, change(trace), torch_budget))
         };
         TRACES.iter().map(load).collect()
     }

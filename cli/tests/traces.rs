@@ -1,12 +1,15 @@
 //! What the pool promises on the eight recorded workloads, checked on the simulated device.
 
+use std::collections::VecDeque;
 use std::sync::LazyLock;
 
-use cupool::sim::Sim;
-use cupool::{Builder, Pool, Stats};
+use cupool::sim::{Gate, Sim};
+use cupool::{Builder, MIB, Pool, Stats};
 use cupool_cli::progress::Progress;
-use cupool_cli::replay::{Player, Settings, simulated};
+use cupool_cli::replay::{Failure, Held, Observer, Player, Settings, simulated};
 use cupool_cli::trace::Trace;
+
+const PAGE: u64 = 2 * MIB;
 
 /// Each trace, with the tightest budget at which any peer completes it, in percent of its peak.
 const BEST_PEERS: [(&str, u64); 8] = [
@@ -56,8 +59,21 @@ impl Workload {
         self.start(self.builder(percent))
     }
 
+    /// What it reserves in twenty passes with no budget, over its peak of live bytes.
     fn footprint(&'static self) -> f64 {
-        self.growing(None).pass().peak_reserved_bytes as f64 / self.trace.peak_live_bytes as f64
+        self.growing(None).passes(20).peak_reserved_bytes as f64 / self.trace.peak_live_bytes as f64
+    }
+
+    /// The smallest budget, in whole pages, within which its first pass completes.
+    fn smallest_budget(&self) -> u64 {
+        let completes = |&bytes: &u64| {
+            let pool = self.builder(None).budget(bytes).build().unwrap();
+            Player::new(&pool, &self.trace).unwrap().pass(&mut (), &Progress::default()).is_ok()
+        };
+        (self.trace.peak_live_bytes.div_ceil(PAGE)..)
+            .map(|pages| pages * PAGE)
+            .find(completes)
+            .unwrap()
     }
 
     fn is_single_stream(&self) -> bool {
@@ -73,6 +89,25 @@ impl Run {
         }
         self.pool.driver().assert_clean();
         self.pool.stats()
+    }
+
+    #[track_caller]
+    fn passes(&mut self, count: usize) -> Stats {
+        (0..count).map(|_| self.pass()).last().unwrap()
+    }
+
+    /// What the calls for memory so far would have taken on an H200, in ms, with 2 MiB pages.
+    fn driver_ms(&self) -> u64 {
+        let micros = [
+            ("create_page", 14),
+            ("map", 36),
+            ("unmap", 23),
+            ("release_page", 17),
+            ("reserve_addresses", 35),
+            ("free_addresses", 35),
+        ];
+        micros.iter().map(|(call, micros)| self.pool.driver().calls(call) * micros).sum::<u64>()
+            / 1000
     }
 
     fn memory_calls(&self) -> u64 {
@@ -102,18 +137,56 @@ fn each_completes_within_3_percent_of_its_peak_and_within_the_best_peers_budget(
 }
 
 #[test]
-fn with_no_budget_one_stream_reserves_little_more_than_is_live() {
-    let single = WORKLOADS.iter().filter(|workload| workload.is_single_stream());
-    let ratios: Vec<_> = single.map(Workload::footprint).collect();
-    assert_eq!(ratios.len(), 7);
-    let mean = ratios.iter().product::<f64>().powf(1.0 / 7.0);
-    assert!(mean <= 1.15, "{mean} from {ratios:?}");
+#[cfg_attr(debug_assertions, ignore = "takes minutes without --release")]
+fn with_no_budget_the_twentieth_pass_reserves_little_more_than_is_live() {
+    let ratios = WORKLOADS.each_ref().map(Workload::footprint);
+    let mean = ratios.iter().product::<f64>().powf(1.0 / 8.0);
+    assert!(mean <= 1.08 && ratios.iter().all(|&ratio| ratio <= 1.35), "{mean} from {ratios:?}");
+}
+
+/// Has each stream's work finish so many events after it was queued.
+struct Late {
+    lag: usize,
+    gates: VecDeque<(usize, Gate)>,
+    sim: Sim,
+    events: usize,
+}
+
+impl Observer<Sim> for Late {
+    fn allocated(&mut self, held: Held<'_, Sim>, _: u64) -> Result<(), Failure> {
+        if self.events % 32 < 2 {
+            self.gates.push_back((self.events, held.stream.hold()));
+        }
+        Ok(())
+    }
+
+    fn played(&mut self) {
+        self.events += 1;
+        while self.gates.front().is_some_and(|(queued, _)| queued + self.lag < self.events) {
+            self.gates.pop_front();
+            self.sim.run_unheld();
+        }
+    }
 }
 
 #[test]
-fn with_no_budget_four_streams_reserve_at_most_twice_what_is_live() {
-    let ratio = WORKLOADS.iter().find(|workload| !workload.is_single_stream()).unwrap().footprint();
-    assert!(ratio <= 2.0, "{ratio}");
+#[cfg_attr(debug_assertions, ignore = "takes minutes without --release")]
+fn four_streams_that_run_late_level_off_below_their_own_peaks_and_never_wait_for_each_other() {
+    let workload = WORKLOADS.iter().find(|workload| !workload.is_single_stream()).unwrap();
+    let mut run = workload.growing(None);
+    let mut late =
+        Late { lag: 2048, gates: VecDeque::new(), sim: run.pool.driver().clone(), events: 0 };
+    let [early, last] = [(); 2].map(|()| {
+        (0..60).for_each(|_| _ = run.player.pass(&mut late, &Progress::default()).unwrap());
+        run.pool.stats()
+    });
+    assert!(
+        last.reserved_bytes
+            < run.player.lanes().iter().map(|it| it.stats().peak_requested_bytes).sum(),
+        "{last:?}"
+    );
+    assert!(last.reserved_bytes <= early.reserved_bytes / 10 * 11, "{early:?}, then {last:?}");
+    assert_eq!(late.sim.calls("wait_event"), 0);
 }
 
 #[test]
@@ -125,42 +198,70 @@ fn a_fixed_pool_never_asks_the_driver_for_memory() {
 }
 
 #[test]
-fn a_warm_pass_with_room_neither_moves_nor_maps() {
+fn with_a_roomy_budget_one_stream_gets_no_view_and_its_second_pass_never_misses() {
     for workload in WORKLOADS.iter().filter(|workload| workload.is_single_stream()) {
-        let mut run = workload.growing(None);
-        run.pass();
-        assert_eq!(run.pass_without_memory_calls().page_moves, 0, "{}", workload.name);
+        let mut run = workload.growing(Some(200));
+        let misses = run.pass().misses;
+        let stats = run.pass_without_memory_calls();
+        assert_eq!((stats.page_moves, stats.misses), (0, misses), "{}", workload.name);
     }
 }
 
-/// With several streams, where a lane's memory lies depends on what it took from the others.
 #[test]
-fn a_frozen_pool_replays_its_warm_up_on_one_stream() {
-    for workload in WORKLOADS.iter().filter(|workload| workload.is_single_stream()) {
-        let mut run = workload.growing(None);
-        run.pass();
+fn a_pool_that_is_frozen_after_one_pass_serves_the_next_with_no_more_memory() {
+    for (workload, percent) in WORKLOADS.iter().flat_map(|it| [(it, None), (it, Some(103))]) {
+        let mut run = workload.growing(percent);
+        let growths = run.pass().growths;
         run.pool.freeze().unwrap();
-        run.pass_without_memory_calls();
+        assert_eq!(run.pass().growths, growths);
     }
 }
 
 #[test]
 #[cfg_attr(debug_assertions, ignore = "takes minutes without --release")]
-fn addresses_slots_and_pages_level_off_over_100_tight_passes() {
-    for workload in WORKLOADS.iter() {
-        let mut run = workload.growing(Some(103));
-        let [early, late] = [(); 2].map(|()| {
-            let passes = (0..50).map(|_| run.pass());
-            passes.fold([0; 3], |[addresses, slots, pages], now: Stats| {
-                [
-                    addresses.max(now.address_bytes),
-                    slots.max(now.slots_used),
-                    pages.max(now.pages_used),
-                ]
-            })
-        });
-        // What leaks at a steady rate would double.
-        let is_level = early.iter().zip(late).all(|(early, late)| late <= early + early / 4);
-        assert!(is_level, "{}: {early:?}, then {late:?}", workload.name);
+fn work_that_repeats_stops_calling_the_driver_and_can_then_be_frozen() {
+    for (workload, percent) in WORKLOADS.iter().flat_map(|it| [(it, None), (it, Some(103))]) {
+        let mut run = workload.growing(percent);
+        run.passes(10);
+        (0..5).for_each(|_| _ = run.pass_without_memory_calls());
+        run.pool.freeze().unwrap();
+        (0..5).for_each(|_| _ = run.pass_without_memory_calls());
     }
+}
+
+#[test]
+#[cfg_attr(debug_assertions, ignore = "takes minutes without --release")]
+fn each_completes_300_passes_within_3_percent_and_within_1_percent_of_its_smallest_budget() {
+    for workload in WORKLOADS.iter() {
+        let tightest = workload.builder(None).budget(workload.smallest_budget() / 100 * 101);
+        for mut run in [workload.growing(Some(103)), workload.start(tightest)] {
+            let [early, late] = [20, 280].map(|count| run.passes(count));
+            let sizes = |it: Stats| (it.address_bytes, it.pages_used, it.page_moves);
+            assert_eq!(sizes(early), sizes(late), "{}", workload.name);
+            assert!(late.slots_used <= early.slots_used * 5 / 4, "{}", workload.name);
+        }
+    }
+}
+
+#[test]
+#[cfg_attr(debug_assertions, ignore = "takes minutes without --release")]
+fn traffic_that_never_repeats_maps_few_pages() {
+    let mut total_ms = 0;
+    for workload in WORKLOADS.iter() {
+        let mut random = fastrand::Rng::with_seed(1);
+        let trace = workload.trace.varied((0..24).map(|_| 0.8 + 0.2 * random.f64()));
+        let mut run = Box::leak(Box::new(Workload { trace, ..*workload })).growing(Some(103));
+        let pages = run.pass().page_moves;
+        assert!(pages <= 15_000, "{}: {pages} pages", workload.name);
+        total_ms += run.driver_ms();
+    }
+    assert!(total_ms < 3500, "{total_ms} ms");
+}
+
+#[test]
+fn a_server_with_hundreds_of_caches_completes_within_5_percent() {
+    let trace = Trace::open("tests/samples/many-kv-caches.csv.gz").unwrap();
+    let workload =
+        Box::leak(Box::new(Workload { name: "many-kv-caches", best_peer_percent: 0, trace }));
+    workload.growing(Some(105)).passes(3);
 }

@@ -22,7 +22,7 @@ pub mod cell {
 }
 
 pub mod sync {
-    use std::sync::{LockResult, TryLockError};
+    use std::sync::{LockResult, TryLockError, TryLockResult};
     pub use std::sync::{MutexGuard, RwLock};
 
     #[derive(Default)]
@@ -31,6 +31,11 @@ pub mod sync {
     impl<T> Mutex<T> {
         pub fn new(value: T) -> Self {
             Self(value.into())
+        }
+
+        pub fn try_lock(&self) -> TryLockResult<MutexGuard<'_, T>> {
+            crate::cupool_step();
+            self.0.try_lock()
         }
 
         /// Spins, so that waiting for a lock shows as steps without end.

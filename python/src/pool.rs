@@ -85,7 +85,7 @@ impl<D: Device> FrameworkPool<D> {
         let blocks = capacities.blocks()?;
         let lanes = (2 * (capacities.streams + capacities.graphs)).min(1 << 16);
         builder = builder.blocks(blocks).lanes(lanes).graphs(capacities.graphs);
-        let pool = builder.take_from_lanes(true).host_access(false).build()?;
+        let pool = builder.take_from_lanes(true).host_access(false).thrifty(false).build()?;
         let state = State {
             live: FxHashMap::default(),
             lanes: Lanes::new(capacities.streams),

@@ -58,6 +58,7 @@ pub struct Builder<D: Driver> {
     take_from_lanes: bool,
     open_to_peers: bool,
     host_access: bool,
+    is_thrifty: bool,
     checking: Checking,
     recorder: Option<Arc<Recorder>>,
     handlers: Handlers,
@@ -78,11 +79,12 @@ impl<D: Driver> Builder<D> {
             page_bytes: None,
             blocks: 1 << 18,
             lanes: 256,
-            graphs: 1024,
+            graphs: 8192,
             pages: None,
             take_from_lanes: true,
             open_to_peers: false,
             host_access: true,
+            is_thrifty: true,
             checking: Checking::Off,
             recorder: None,
             handlers: Handlers::default(),
@@ -173,7 +175,7 @@ impl<D: Driver> Builder<D> {
         Self { lanes, ..self }
     }
 
-    /// The number of live CUDA graphs that use the pool's memory. The default is 1,024.
+    /// The number of live CUDA graphs that use the pool's memory. The default is 8,192.
     pub fn graphs(self, graphs: u32) -> Self {
         Self { graphs, ..self }
     }
@@ -202,6 +204,13 @@ impl<D: Driver> Builder<D> {
     #[doc(hidden)]
     pub fn host_access(self, host_access: bool) -> Self {
         Self { host_access, ..self }
+    }
+
+    /// With `false`, the pool grows for as long as it can before a lane loses any memory or gets a
+    /// view. It is for an adapter whose fences pass only at a wait for the device.
+    #[doc(hidden)]
+    pub fn thrifty(self, is_thrifty: bool) -> Self {
+        Self { is_thrifty, ..self }
     }
 
     /// Turns on a checking mode.
@@ -324,8 +333,11 @@ impl<D: Driver> Builder<D> {
                 guests,
             },
             budget_bytes,
-            has_budget: !matches!(self.budget, Budget::Device),
-
+            // A budget says how much a pool may have. On the host, each use of a view costs page faults.
+            has_ceiling: self.is_thrifty
+                && matches!(self.budget, Budget::Device)
+                && !driver.capabilities().synchronous,
+            may_sweep: self.is_thrifty,
             sizes: Sizes { step_bytes, page_bytes, adapts_pages: self.page_bytes.is_none() },
             capacities: Capacities { lanes: self.lanes, graphs: self.graphs },
             may_steal: self.take_from_lanes,

@@ -16,8 +16,10 @@ use crate::driver::{Cuda, Driver};
 use crate::error::Error;
 use crate::graph::GraphGroup;
 use crate::inspect::lane_stats;
+use crate::lane::Taken;
 use crate::meter::{Label, Stats};
-use crate::pool::{self, Handlers, HeldBlock, Open, Placement, Target, Wanted};
+use crate::policy::Pace;
+use crate::pool::{self, Handlers, HeldBlock, Open, Placement, Shared, Target, Wanted};
 
 /// The largest alignment that can be asked for.
 const MAX_ALIGN: u64 = 1024 * GIB;
@@ -41,6 +43,7 @@ pub struct Lane<D: Driver = Cuda> {
     group: Option<GraphGroup>,
     /// What its entry in the pool had counted before it.
     start: Box<Stats>,
+    pace: Pace,
     handlers: Arc<Handlers>,
 }
 
@@ -64,7 +67,14 @@ impl<D: Driver> Lane<D> {
     pub(super) fn open(pool: &Pool<D>, stream: &Arc<D::Stream>) -> Result<Self, Error> {
         let open = pool.handle.locked(|pool| pool::open_lane(pool, stream))?;
         let start = Box::new(lane_stats(open.lane().core()));
-        Ok(Self { open, label: 0, group: None, start, handlers: pool.handlers.clone() })
+        Ok(Self {
+            open,
+            label: 0,
+            group: None,
+            start,
+            pace: Pace::default(),
+            handlers: pool.handlers.clone(),
+        })
     }
 
     #[inline(always)]
@@ -235,15 +245,36 @@ impl<D: Driver> Lane<D> {
         if bytes == 0 && !matches!(placement, Placement::Growable { .. }) {
             return Ok(self.open.take_empty(align));
         }
-        if placement == Placement::Heap
-            && self.may_use_heap()
-            && let Some(block) = self.open.take_slowly(bytes, align, self.label)
-        {
-            return Ok(block);
+        let mut takes_over = false;
+        if placement == Placement::Heap && self.may_use_heap() {
+            match self.take_from_heap(bytes, align, effort) {
+                Taken { block: Some(block), .. } => return Ok(block),
+                Taken { should_take_over, .. } => takes_over = should_take_over,
+            }
         }
         let Effort::Wait(limit) = effort else { return Err(Error::WouldBlock) };
-        let wanted = Wanted { bytes, align, placement, label: self.label, group: self.group };
+        let wanted =
+            Wanted { bytes, align, placement, label: self.label, group: self.group, takes_over };
         persist(self.lane().core(), bytes, limit, |pool| pool::serve(pool, &self.open, &wanted))
+    }
+
+    /// Allocates from the lane's own heap, and keeps its quarantine moving.
+    fn take_from_heap(&mut self, bytes: u64, align: u64, effort: Effort) -> Taken<D, Shared<D>> {
+        let may_wait = matches!(effort, Effort::Wait(_));
+        let take = || self.open.take_slowly(bytes, align, self.label, may_wait);
+        let first = take();
+        if !first.should_reclaim {
+            return first;
+        }
+        let (shared, batch) = (self.open.pool(), pool::reclaim_own(self.open.lane()));
+        let taken = if first.block.is_some() { first } else { take() };
+        if let Some(hole) = self.pace.note_batch(batch, shared.config.sizes)
+            && may_wait
+            && taken.block.is_some()
+        {
+            _ = shared.locked(|pool| pool::lengthen(pool, &self.open, hole));
+        }
+        taken
     }
 
     /// Sets aside `bytes` of the pool, in use or free, that no other lane can take from this one.

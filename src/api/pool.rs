@@ -185,7 +185,7 @@ impl<D: Driver> Pool<D> {
     /// an adapter whose host can capture without the pool's seeing it.
     #[doc(hidden)]
     pub fn keep_group(&self, group: GraphGroup, is_kept: bool) -> Result<(), Error> {
-        self.handle.with_state(|state| state.keep_group(group, is_kept))
+        self.handle.with_state(|state| pool::keep_group(&self.handle, state, group, is_kept))
     }
 
     /// Panics, and names the rule, if the books of the pool's parts disagree. It is for tests, in

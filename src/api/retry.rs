@@ -42,7 +42,10 @@ pub(super) fn persist<D: Driver, R>(
 ) -> Result<R, Error> {
     let handler = || core.pool().config.handlers.upgrade()?.on_out_of_memory.clone();
     loop {
-        match while_pending(core.pool(), limit, &mut attempt) {
+        core.set_missing(true);
+        let result = while_pending(core.pool(), limit, &mut attempt);
+        core.set_missing(false);
+        match result {
             Err(Error::OutOfMemory(figures))
                 if handler().is_some_and(|handler| handler(&figures)) => {}
             Err(

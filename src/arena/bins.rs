@@ -219,3 +219,29 @@ impl Bins {
         }
     }
 }
+
+#[cfg(feature = "std")]
+impl Bins {
+    /// The highest bin below `bin` that holds a block.
+    pub(super) fn last_below(&self, bin: usize) -> Option<usize> {
+        let last_in = |word: usize, bits: u64| Some(word * 64 + bits.checked_ilog2()? as usize);
+        let linked = last_in(bin / 64, self.words[bin / 64] & !(!0 << (bin % 64))).or_else(|| {
+            let word = (self.summary & !(!0 << (bin / 64))).checked_ilog2()? as usize;
+            last_in(word, self.words[word])
+        });
+        linked.max(usize::try_from(self.newest_bin).ok().filter(|&newest| newest < bin))
+    }
+
+    /// The bin that holds a node, if any does.
+    pub(super) fn bin_holding(&self, nodes: &impl Nodes, index: u32) -> Option<usize> {
+        match nodes.node(index).state.get() {
+            NEWEST => Some(self.newest_bin as usize),
+            bin => (bin < NEWEST).then_some(bin as usize),
+        }
+    }
+
+    /// The first linked block of a bin, or [`NIL`].
+    pub(super) fn head(&self, bin: usize) -> u32 {
+        self.heads[bin]
+    }
+}

@@ -112,6 +112,21 @@ impl Heap {
         align: u64,
     ) -> Result<u32, Shortage> {
         let padding = padding(nodes, index, bytes, align).ok_or(Shortage::Bytes)?;
+        self.allocate_at(nodes, index, nodes.node(index).start() + padding, bytes)
+    }
+
+    /// Allocates `bytes`, which is not zero, at `start` in the free block `index`. What is left
+    /// above keeps that index. Constant time.
+    pub fn allocate_at(
+        &mut self,
+        nodes: &(impl Nodes + ?Sized),
+        index: u32,
+        start: u64,
+        bytes: u64,
+    ) -> Result<u32, Shortage> {
+        let node = nodes.node(index);
+        let fits = node.is_free() && node.end().checked_sub(start).is_some_and(|it| it >= bytes);
+        let padding = start.checked_sub(node.start()).filter(|_| fits).ok_or(Shortage::Bytes)?;
         let found = || Found::of(index, nodes.node(index).state.get());
         if padding == 0 {
             return self.take_front(nodes, found(), bytes);

@@ -10,6 +10,8 @@ mod heap;
 mod list;
 mod node;
 mod ranges;
+#[cfg(feature = "std")]
+mod search;
 
 pub use bins::MAX_BYTES;
 pub use checked::{Arena, Block};
@@ -19,5 +21,7 @@ pub use list::{Link, Links, List, NIL};
 pub(crate) use node::MAX_NODES;
 pub use node::Node;
 // The heap under `Arena` and the pool. Only its own tests and fuzzer use it from outside.
+#[cfg(feature = "std")]
+pub(crate) use self::search::Binned;
 #[doc(hidden)]
 pub use {heap::Heap, node::Nodes, ranges::Joins};

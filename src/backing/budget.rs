@@ -114,8 +114,8 @@ impl Budget {
         self.changes.trimmed_bytes += bytes;
     }
 
-    pub(super) fn count_move(&mut self, bytes: u64) {
-        self.changes.moved_pages += 1;
+    pub(super) fn count_moves(&mut self, pages: u64, bytes: u64) {
+        self.changes.moved_pages += pages;
         self.changes.moved_bytes += bytes;
     }
 

@@ -1,6 +1,6 @@
 //! Checking mode's guard zones and poison.
 
-use crate::block::{ALIGN, Blocks, OwnedBlock};
+use crate::block::{ALIGN, Blocks, Flags, OwnedBlock};
 use crate::driver::{Driver, Scope, StreamRef};
 use crate::error::{Error, Name};
 
@@ -79,6 +79,7 @@ impl Guards {
             assert_eq!(record.bytes(), layout.block_bytes());
             self.fill(queue, &zones(address, layout.buffer_bytes), Checking::GUARD)?;
             blocks.uses(block.id()).set_address(address);
+            blocks.uses(block.id()).insert(Flags::NEEDS_LOCK);
             record.set_tracked(true);
         }
         Ok(address)
@@ -126,7 +127,7 @@ impl Guards {
         filled.map_err(Error::from).and(finished)
     }
 
-    /// Waits for the pool's own fills. Until that succeeds, no memory may move or be released.
+    /// Waits for the pool's own fills. Until that succeeds, no memory may change hands or be released.
     pub(crate) fn finish(&mut self, (scope, stream): Queue<impl Driver>) -> Result<(), Error> {
         if self.is_filling {
             scope.synchronize_stream(stream)?;

@@ -6,7 +6,7 @@ use crate::error::{Error, Pages};
 /// How a pool gets more memory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Supply {
-    /// It maps pages into one range of addresses, and can map a free page somewhere else.
+    /// It maps pages into one range of addresses, and can map free pages again in a view.
     Pages,
     /// It allocates segments, which it can give back only whole. No block spans two.
     Segments,

@@ -5,11 +5,11 @@ use std::ops::Range;
 use super::mapper::{self, Mapper};
 use super::resources::{Kind, Resource};
 use super::unowned::Unowned;
-use super::{Budget, Page, PageTable, Supply, Traits, segments};
+use super::{Alias, Budget, Page, PageTable, Supply, Traits, Views, segments};
 use crate::block::{ALIGN, BlockId};
 use crate::driver::{Driver, OwnStream, Scope, StreamRef};
 use crate::error::{Error, reserved_vec};
-use crate::stream::{Fence, FenceContext, StreamId, StreamSet, Streams, Tick};
+use crate::stream::{Awaited, Fence, FenceContext, StreamId, Streams};
 
 /// What does not change about a pool's memory.
 #[derive(Clone, Copy)]
@@ -38,6 +38,7 @@ pub(crate) struct Memory {
     budget: Budget,
     pages: PageTable,
     unowned: Unowned,
+    views: Views,
     resources: Vec<Resource>,
     mapper: Mapper,
     own_stream: Option<OwnStream>,
@@ -51,6 +52,7 @@ impl Memory {
             budget,
             pages: PageTable::new(pages)?,
             unowned: Unowned::new(setup.blocks as usize + pages)?,
+            views: Views::new(if setup.traits.supply == Supply::Pages { pages } else { 0 })?,
             resources: reserved_vec(pages)?,
             mapper: Mapper::new(pages, setup.page_bytes, peers, setup.guests)?,
             own_stream: None,
@@ -73,9 +75,23 @@ impl Memory {
         &self.unowned
     }
 
+    pub(crate) fn views(&self) -> &Views {
+        &self.views
+    }
+
+    pub(crate) fn views_mut(&mut self) -> &mut Views {
+        &mut self.views
+    }
+
     /// How it can get more memory now.
     pub(crate) fn supply(&self) -> Supply {
         if self.budget.is_frozen() { Supply::Nothing } else { self.setup.traits.supply }
+    }
+
+    /// Whether it may map pages into views. A frozen pool may if its warm-up needed views, since the
+    /// same work can need others until it has run a few times.
+    pub(crate) fn may_map_views(&self) -> bool {
+        self.supply() == Supply::Pages || !self.views.is_empty()
     }
 
     /// The size of new pages.
@@ -163,77 +179,83 @@ impl Memory {
         let fences = self.unowned.runs().iter().map(|run| run.fence);
         let open =
             fences.filter(|&fence| Some(fence.stream) != except && !streams.has_passed(fence));
-        let (set, tick) = open.fold((StreamSet::EMPTY, Tick::START), |(set, tick), fence| {
-            (set | fence.stream, tick.max(fence.tick))
-        });
-        streams.poll(scope, set, tick)?;
+        streams.poll(scope, open.fold(Awaited::NOTHING, Awaited::and))?;
         self.unowned
             .clear_fences(|fence| streams.has_passed(fence), |address| self.pages.joins(address));
         Ok(())
     }
 
-    /// Maps `moving`, which are unowned pages, and then `fresh_bytes` of new ones, from `start` on.
-    /// `stream` is behind all work on the former. With no stream, that work has finished. Returns the new run, which is unowned, or `None` if
-    /// the driver is out of memory. The budget then knows how much it has.
-    pub(crate) fn map_pages<D: Driver>(
+    /// Maps `bytes` of new pages from `start` on, as unowned memory. Says whether the driver had
+    /// them. If not, the budget knows how much it has.
+    pub(crate) fn add_pages(
         &mut self,
-        (scope, streams): FenceContext<D>,
+        scope: &Scope<impl Driver>,
         start: u64,
-        moving: &[Page],
-        fresh_bytes: u64,
-        stream: Option<StreamId>,
-    ) -> Result<Option<Range<u64>>, Error> {
-        let is_behind = |fence| stream.is_some() || streams.has_passed(fence);
-        assert!(moving.iter().all(|page| self.unowned.covers(&page.range(), is_behind)));
-        if !self.pages.is_vacant(start..start + fresh_bytes.max(1)) {
-            // An earlier attempt at this address has failed to undo its mappings.
-            mapper::unmap_moved(scope, streams, &mut self.pages)?;
-        }
+        bytes: u64,
+        page_bytes: u64,
+    ) -> Result<bool, Error> {
+        // An earlier attempt at this address may have failed to undo its mappings.
+        self.release_resources(scope)?;
         let driver = scope.driver();
-        self.mapper.begin(moving);
-        let created =
-            self.mapper.create(driver, fresh_bytes, self.budget.unit_bytes(), self.entry_check());
-        let Err(error) =
-            created.and_then(|()| Ok(self.mapper.map(driver, &mut self.pages, start)?))
+        let created = self.mapper.create(
+            driver,
+            bytes,
+            (page_bytes, self.budget.unit_bytes()),
+            self.entry_check(),
+        );
+        let Err(error) = created.and_then(|()| Ok(self.mapper.map(driver, &self.pages, start)?))
         else {
-            if fresh_bytes > 0 {
-                self.budget.grow(fresh_bytes);
-            }
-            return Ok(Some(self.commit((scope, streams), start, moving.len(), stream)));
+            self.pages.insert(self.mapper.run());
+            self.budget.grow(bytes);
+            self.add_unowned(start..start + bytes, Fence::PASSED);
+            return Ok(true);
         };
-        let created_bytes = self.mapper.run()[moving.len()..].iter().map(Page::bytes).sum::<u64>();
-        for page in self.mapper.discard_new(driver, moving.len()) {
+        let created_bytes = self.mapper.run().iter().map(Page::bytes).sum::<u64>();
+        for page in self.mapper.undo(driver) {
             self.budget.keep_unusable(page.bytes);
-            self.resources.push(Resource::unmapped(page));
+            self.resources.push(Resource::page(page));
         }
         if !error.is_driver_out_of_memory() {
             return Err(error);
         }
-        self.budget.set_obtainable(created_bytes.min(fresh_bytes.saturating_sub(1)));
-        Ok(None)
+        self.budget.set_obtainable(created_bytes.min(bytes - 1));
+        Ok(false)
     }
 
-    /// Books the run that the mapper has mapped, of which the first `moving` pages have moved.
-    fn commit<D: Driver>(
+    /// Adds an idle view with room for `bytes` at a multiple of `align`, and returns its position.
+    /// `setting` is to blame if there are too few addresses.
+    pub(crate) fn add_view(
         &mut self,
-        (scope, streams): FenceContext<D>,
-        start: u64,
-        moving: usize,
-        stream: Option<StreamId>,
-    ) -> Range<u64> {
-        let (fence, mut is_busy) = (stream.map_or(Fence::PASSED, |it| streams.fence(it)), false);
-        for page in &self.mapper.run()[..moving] {
-            let is_done = self.unowned.covers(&page.range(), |fence| streams.has_passed(fence));
-            is_busy |= !is_done;
-            self.unowned.remove(&page.range());
-            self.pages.mark_moved(page.start, if is_done { Fence::PASSED } else { fence });
-            self.budget.count_move(page.bytes);
-        }
-        let range = self.mapper.commit(&mut self.pages, start);
-        self.add_unowned(range.clone(), if is_busy { fence } else { Fence::PASSED });
-        // A failure here is met again, and reported, by the next `release_due`.
-        _ = mapper::unmap_moved(scope, streams, &mut self.pages);
-        range
+        scope: &Scope<impl Driver>,
+        bytes: u64,
+        align: u64,
+        setting: &'static str,
+    ) -> Result<usize, Error> {
+        // Its last page may reach past the block's end.
+        let unit_bytes = self.budget.unit_bytes();
+        let bytes = bytes.min(self.budget.limit_bytes())
+            + self.setup.page_bytes
+            + align.saturating_sub(unit_bytes);
+        self.views.add(scope.driver(), bytes.next_multiple_of(unit_bytes), align, setting)
+    }
+
+    /// Maps the new pages of a layout, which is sorted by source, into the view that has its addresses.
+    pub(crate) fn map_view<D: Driver>(
+        &mut self,
+        context: FenceContext<D>,
+        layout: &mut [Alias],
+    ) -> Result<(), Error> {
+        let (pages, bytes) = self.views.map(context, (&self.mapper, &self.pages), layout)?;
+        self.budget.count_moves(pages, bytes);
+        Ok(())
+    }
+
+    /// Tells the driver that the contents of the whole pages in a mapped range are of no more use.
+    /// The caller owns the range, and no buffer shows it.
+    pub(crate) fn discard(&self, scope: &Scope<impl Driver>, range: Range<u64>) {
+        let bytes = (range.end - range.start) / self.budget.unit_bytes() * self.budget.unit_bytes();
+        // SAFETY: the range is the pool's, and a driver that acts on this has no work in flight.
+        unsafe { scope.driver().discard(range.start, bytes) };
     }
 
     /// Adds an unowned segment of `bytes`, or of `least_bytes` if the driver has no more. Returns
@@ -310,52 +332,15 @@ impl Memory {
         Ok(Some(address))
     }
 
-    /// Gives a block addresses in which it can grow to `max_bytes`, and returns the first.
-    pub(crate) fn reserve_growable(
-        &mut self,
-        scope: &Scope<impl Driver>,
-        block: BlockId,
-        max_bytes: u64,
-    ) -> Result<u64, Error> {
-        self.entry_check()(1)?;
-        // The last page that moves in may reach past the maximum.
-        let bytes = (max_bytes.min(self.budget.limit_bytes()) + self.setup.page_bytes)
-            .next_multiple_of(self.budget.unit_bytes());
-        let address = mapper::reserve(scope.driver(), bytes, "max_len")?;
-        self.resources.push(Resource { block: Some(block), kind: Kind::Addresses, address, bytes });
-        Ok(address)
-    }
-
-    /// Each dedicated block, with its segment unless it is growable.
-    pub(crate) fn dedicated(&self) -> impl Iterator<Item = (BlockId, Option<Range<u64>>)> {
-        let segment = |it: &Resource| matches!(it.kind, Kind::Segment(_)).then(|| it.range());
-        self.resources.iter().filter_map(move |it| Some((it.block?, segment(it))))
+    /// Each dedicated block, with its segment.
+    pub(crate) fn dedicated(&self) -> impl Iterator<Item = (BlockId, Range<u64>)> {
+        self.resources.iter().filter_map(|it| Some((it.block?, it.range())))
     }
 
     /// The bytes that count as reserved, and are not in the table of pages.
     #[cfg(feature = "sim")]
     pub(crate) fn unlisted_bytes(&self) -> u64 {
-        self.resources.iter().map(Resource::reserved_bytes).sum()
-    }
-
-    /// Moves the pages of a freed growable block to a new site, as unowned memory. `stream` is
-    /// behind all work on them. Says whether there were addresses for that.
-    pub(crate) fn move_growable<D: Driver>(
-        &mut self,
-        (scope, streams): FenceContext<D>,
-        range: Range<u64>,
-        stream: Option<StreamId>,
-    ) -> Result<bool, Error> {
-        let bytes = range.end - range.start + self.setup.page_bytes;
-        let Some(site) = self.pages.new_site(bytes, self.budget.unit_bytes()) else {
-            return Ok(false);
-        };
-        self.mapper.begin(self.pages.inside(&range));
-        self.entry_check()(self.mapper.run().len())?;
-        self.mapper.map(scope.driver(), &mut self.pages, site)?;
-        self.add_unowned(range, stream.map_or(Fence::PASSED, |it| streams.fence(it)));
-        self.commit((scope, streams), site, self.mapper.run().len(), stream);
-        Ok(true)
+        self.resources.iter().map(|it| it.bytes).sum()
     }
 
     /// Lets `release_due` have the memory of a dedicated block that has left the quarantine.
@@ -363,39 +348,38 @@ impl Memory {
         self.resources.iter_mut().for_each(|it| it.block = it.block.filter(|&own| own != block));
     }
 
-    /// Gives the driver all that is waiting to go back to it.
+    /// Gives the driver what is waiting to go back to it, with at most so many `views`.
     pub(crate) fn release_due<D: Driver>(
         &mut self,
-        scope: &Scope<D>,
-        streams: &Streams<D>,
+        context: FenceContext<D>,
+        views: usize,
     ) -> Result<(), Error> {
-        mapper::unmap_moved(scope, streams, &mut self.pages)?;
-        // The addresses of a growable block whose pages have moved stay until its old mappings have gone.
-        while let Some(position) = self.resources.iter().position(|it| {
-            it.block.is_none() && !self.pages.inside(&it.range()).iter().any(Page::has_moved)
-        }) {
+        self.views.release_retired(context, views)?;
+        self.release_resources(context.0)
+    }
+
+    fn release_resources(&mut self, scope: &Scope<impl Driver>) -> Result<(), Error> {
+        while let Some(position) = self.resources.iter().position(|it| it.block.is_none()) {
             // SAFETY: no block has it, and a block gives it up only once its work has finished.
             unsafe { self.release_resource(scope, position)? };
         }
         Ok(())
     }
 
-    /// Releases the pages in `range` that are larger than `kept_bytes`, unowned, and finished with.
+    /// Releases the pages in `range`, which is unowned and finished with.
     pub(crate) fn release<D: Driver>(
         &mut self,
         (scope, streams): FenceContext<D>,
-        mut range: Range<u64>,
-        kept_bytes: u64,
+        range: Range<u64>,
     ) -> Result<(), Error> {
-        // A page that has moved is freed only once its old address is unmapped too.
-        mapper::unmap_moved(scope, streams, &mut self.pages)?;
-        while let Some(&page) = self.pages.inside(&range).last() {
-            range.end = page.start;
-            if page.bytes > kept_bytes
-                && self.unowned.covers(&page.range(), |it| streams.has_passed(it))
-            {
-                // SAFETY: that has just been checked.
-                unsafe { self.release_page(scope, page)? };
+        assert!(self.unowned.covers(&range, |fence| streams.has_passed(fence)));
+        let extent = Page::extent(self.pages.inside(&range));
+        // SAFETY: that has just been checked.
+        unsafe {
+            // The driver frees a page only once its last mapping has gone.
+            self.views.unmap_pages(scope.driver(), |alias| extent.contains(&alias.source))?;
+            while let Some(&page) = self.pages.inside(&range).last() {
+                self.release_page(scope, page)?;
             }
         }
         Ok(())
@@ -412,6 +396,9 @@ impl Memory {
     ) -> bool {
         // SAFETY: the caller's promise, and addresses are freed only once nothing is mapped in them.
         unsafe {
+            for _ in 0..self.views.retire_all() {
+                attempt(&mut || self.views.release_first(scope));
+            }
             for position in (0..self.pages.all().len()).rev() {
                 let page = self.pages.all()[position];
                 attempt(&mut || match self.pages.is_vacant(page.range()) {
@@ -449,12 +436,11 @@ impl Memory {
             }
             self.unowned.remove(&page.range());
             self.pages.remove(page.start);
-            if page.has_moved() {
-                return Ok(());
-            }
             if traits.supply == Supply::Pages {
                 let released = scope.driver().release_page(page.handle);
-                released.inspect_err(|_| self.resources.push(Resource::unmapped(page)))?;
+                released.inspect_err(|_| {
+                    self.resources.push(Resource::page(Page { start: 0, ..page }))
+                })?;
             }
         }
         self.budget.shrink(page.bytes);
@@ -473,16 +459,16 @@ impl Memory {
         unsafe {
             match resource.kind {
                 Kind::Segment(traits) => segments::free(scope, traits, address, self.own_stream())?,
-                Kind::Page(handle) => scope.driver().release_page(handle)?,
-                Kind::Addresses => {
-                    while let Some(&page) = self.pages.inside(&resource.range()).last() {
-                        self.release_page(scope, page)?;
+                Kind::Page(handle) => {
+                    if address != 0 {
+                        scope.driver().unmap(address, bytes)?;
+                        self.resources[position].address = 0;
                     }
-                    scope.driver().free_addresses(address, bytes)?;
+                    scope.driver().release_page(handle)?;
                 }
             }
         }
-        self.budget.shrink(self.resources.swap_remove(position).reserved_bytes());
+        self.budget.shrink(self.resources.swap_remove(position).bytes);
         Ok(())
     }
 
@@ -496,7 +482,9 @@ impl Memory {
         if device >= 64 {
             return Err(Error::Invalid("peer access is limited to the first 64 devices"));
         }
-        let mapped = if self.setup.traits.supply == Supply::Pages { self.pages.all() } else { &[] };
+        let pages = if self.setup.traits.supply == Supply::Pages { self.pages.all() } else { &[] };
+        let aliases = self.views.all_aliases().iter().map(|alias| alias.start..alias.end());
+        let mapped = pages.iter().map(Page::range).chain(aliases);
         Ok(self.mapper.add_peer(scope.driver(), mapped, device)?)
     }
 }

@@ -1,5 +1,5 @@
-//! Getting bytes from the driver and giving them back: the budget, the pages and segments, and the
-//! memory that no lane owns.
+//! Getting bytes from the driver and giving them back: the budget, the pages and segments, their
+//! views, and the memory that no lane owns.
 //!
 //! Only `kinds.rs` tells one [`Backing`](crate::driver::Backing) from another. The rest of the library
 //! goes by the [`Traits`] that it gives.
@@ -13,6 +13,7 @@ mod pages;
 mod resources;
 mod segments;
 mod unowned;
+mod views;
 
 pub(crate) use self::budget::{Budget, Changes};
 pub use self::guards::Checking;
@@ -21,3 +22,4 @@ pub(crate) use self::kinds::{Supply, Traits, choose};
 pub(crate) use self::memory::{Memory, Setup};
 pub(crate) use self::pages::{Page, PageTable};
 pub(crate) use self::unowned::Run;
+pub(crate) use self::views::{Alias, Rest, View, Views};

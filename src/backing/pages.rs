@@ -4,22 +4,19 @@ use std::ops::Range;
 
 use crate::driver::RawPage;
 use crate::error::{Error, reserved_vec};
-use crate::stream::Fence;
 
-/// One mapping of a physical page, or one segment.
+/// A physical page at its own address, where it stays until it is released, or a segment.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Page {
     pub(super) start: u64,
     pub(super) bytes: u64,
     pub(super) handle: RawPage,
-    /// Set if the page has moved on. This address stays mapped, and taken, until the fence passes.
-    pub(super) moved: Option<Fence>,
 }
 
 impl Page {
     /// A page with no handle, as a segment is.
     pub(crate) fn at(range: Range<u64>) -> Self {
-        Self { start: range.start, bytes: range.end - range.start, handle: RawPage(0), moved: None }
+        Self { start: range.start, bytes: range.end - range.start, handle: RawPage(0) }
     }
 
     /// From the start of the first of these pages to the end of the last.
@@ -34,10 +31,6 @@ impl Page {
     pub(crate) fn bytes(&self) -> u64 {
         self.bytes
     }
-
-    pub(crate) fn has_moved(&self) -> bool {
-        self.moved.is_some()
-    }
 }
 
 pub(crate) struct PageTable {
@@ -47,12 +40,11 @@ pub(crate) struct PageTable {
     addresses: Range<u64>,
     /// New pages go below this. It rises only when they must, so that addresses are reused.
     horizon: u64,
-    moved_count: usize,
 }
 
 impl PageTable {
     pub(crate) fn new(capacity: usize) -> Result<Self, Error> {
-        Ok(Self { pages: reserved_vec(capacity)?, addresses: 0..0, horizon: 0, moved_count: 0 })
+        Ok(Self { pages: reserved_vec(capacity)?, addresses: 0..0, horizon: 0 })
     }
 
     pub(crate) fn set_addresses(&mut self, addresses: Range<u64>, preferred_bytes: u64) {
@@ -83,6 +75,17 @@ impl PageTable {
         self.pages.get(self.position(range.start)..end).unwrap_or_default()
     }
 
+    /// The page that starts at this address.
+    pub(super) fn at(&self, start: u64) -> Option<Page> {
+        self.pages.get(self.position(start)).copied().filter(|page| page.start == start)
+    }
+
+    /// The size of the pages that lie wholly inside `range`, all of which is mapped.
+    pub(crate) fn whole_bytes(&self, range: &Range<u64>) -> u64 {
+        let extent = Page::extent(self.inside(range));
+        extent.end - extent.start
+    }
+
     /// Whether one block may span this address. No block spans two segments.
     pub(crate) fn joins(&self, address: u64) -> bool {
         !self.addresses.is_empty()
@@ -98,26 +101,10 @@ impl PageTable {
         let position = self.position(first.start);
         self.pages.extend_from_slice(pages);
         self.pages[position..].rotate_right(pages.len());
-        self.moved_count += pages.iter().filter(|page| page.has_moved()).count();
     }
 
     pub(super) fn remove(&mut self, start: u64) {
-        self.moved_count -= usize::from(self.pages.remove(self.position(start)).has_moved());
-    }
-
-    pub(super) fn mark_moved(&mut self, start: u64, fence: Fence) {
-        let position = self.position(start);
-        self.pages[position].moved = Some(fence);
-        self.moved_count += 1;
-    }
-
-    /// Offers the old mapping of each moved page to `unmap`, and forgets those for which it says true.
-    pub(super) fn remove_moved(&mut self, mut unmap: impl FnMut(&Page, Fence) -> bool) {
-        if self.moved_count > 0 {
-            let before = self.pages.len();
-            self.pages.retain(|page| page.moved.is_none_or(|fence| !unmap(page, fence)));
-            self.moved_count -= before - self.pages.len();
-        }
+        self.pages.remove(self.position(start));
     }
 
     /// Whether nothing is mapped in `range`.

@@ -19,15 +19,13 @@ pub(super) struct Resource {
 #[derive(Clone, Copy)]
 pub(super) enum Kind {
     Segment(Traits),
-    /// A page that is not mapped.
+    /// A page that is of no use. It is still mapped unless its address is zero.
     Page(RawPage),
-    /// A growable block's addresses, with the pages that the table lists in them.
-    Addresses,
 }
 
 impl Resource {
-    pub(super) fn unmapped(page: Page) -> Self {
-        Self { block: None, kind: Kind::Page(page.handle), address: 0, bytes: page.bytes }
+    pub(super) fn page(page: Page) -> Self {
+        Self { block: None, kind: Kind::Page(page.handle), address: page.start, bytes: page.bytes }
     }
 
     pub(super) fn segment(
@@ -41,10 +39,5 @@ impl Resource {
 
     pub(super) fn range(&self) -> Range<u64> {
         self.address..self.address + self.bytes
-    }
-
-    /// What it counts as in the budget. Addresses are free, and their pages count by themselves.
-    pub(super) fn reserved_bytes(&self) -> u64 {
-        if matches!(self.kind, Kind::Addresses) { 0 } else { self.bytes }
     }
 }

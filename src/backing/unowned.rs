@@ -6,7 +6,7 @@
 use std::ops::Range;
 
 use crate::error::{Error, reserved_vec};
-use crate::stream::Fence;
+use crate::stream::{Fence, StreamId};
 
 /// Unowned bytes, with the fence behind their last use.
 #[derive(Clone, Copy, Debug)]
@@ -14,9 +14,11 @@ pub(crate) struct Run {
     pub(crate) start: u64,
     pub(crate) end: u64,
     pub(crate) fence: Fence,
+    /// The stream that it came from, which is remembered after the fence has passed.
+    pub(crate) origin: Option<StreamId>,
 }
 
-/// Runs in address order. Touching runs are one, unless their fences or their segments differ.
+/// Runs in address order. Touching runs are one, unless their fences, origins or segments differ.
 pub(crate) struct Unowned {
     runs: Vec<Run>,
 }
@@ -38,7 +40,17 @@ impl Unowned {
     }
 
     pub(crate) fn has_room(&self) -> bool {
-        self.runs.len() + HEADROOM <= self.runs.capacity()
+        self.has_room_for(0)
+    }
+
+    pub(crate) fn has_room_for(&self, more: usize) -> bool {
+        self.runs.len() + more + HEADROOM <= self.runs.capacity()
+    }
+
+    /// Whether there are so many runs that holes are better left in a heap. Each miss reads every
+    /// run, and a heap finds a hole in constant time.
+    pub(crate) fn is_crowded(&self) -> bool {
+        self.runs.len() >= 256 || !self.has_room()
     }
 
     fn positions(&self, range: &Range<u64>) -> Range<usize> {
@@ -51,15 +63,8 @@ impl Unowned {
         self.runs.get(self.positions(range)).unwrap_or_default()
     }
 
-    pub(crate) fn bytes_within(&self, range: &Range<u64>) -> u64 {
-        self.within(range)
-            .iter()
-            .map(|run| run.end.min(range.end) - run.start.max(range.start))
-            .sum()
-    }
-
     /// Whether all of `range` is here, with fences that `has_passed`.
-    pub(super) fn covers(&self, range: &Range<u64>, has_passed: impl Fn(Fence) -> bool) -> bool {
+    pub(crate) fn covers(&self, range: &Range<u64>, has_passed: impl Fn(Fence) -> bool) -> bool {
         let extend =
             |end, run: &Run| (run.start <= end && has_passed(run.fence)).then_some(run.end);
         self.within(range).iter().try_fold(range.start, extend).is_some_and(|end| end >= range.end)
@@ -69,7 +74,8 @@ impl Unowned {
     pub(super) fn insert(&mut self, range: Range<u64>, fence: Fence, joins: impl Fn(u64) -> bool) {
         debug_assert!(!range.is_empty() && self.within(&range).is_empty());
         let position = self.positions(&range).start;
-        self.runs.insert(position, Run { start: range.start, end: range.end, fence });
+        let origin = (fence != Fence::PASSED).then_some(fence.stream);
+        self.runs.insert(position, Run { start: range.start, end: range.end, fence, origin });
         for upper in [position + 1, position] {
             if upper > 0 && upper < self.runs.len() {
                 let next = self.runs[upper];
@@ -95,14 +101,16 @@ impl Unowned {
         }
     }
 
-    /// Clears the fences that have passed, and joins the runs that they kept apart.
+    /// Clears the fences that have passed, and joins the runs that they kept apart. A crowded list
+    /// forgets their origins too.
     pub(super) fn clear_fences(
         &mut self,
         has_passed: impl Fn(Fence) -> bool,
         joins: impl Fn(u64) -> bool,
     ) {
+        let is_crowded = self.is_crowded();
         for run in self.runs.iter_mut().filter(|run| has_passed(run.fence)) {
-            run.fence = Fence::PASSED;
+            (run.fence, run.origin) = (Fence::PASSED, run.origin.filter(|_| !is_crowded));
         }
         self.runs.dedup_by(|next, run| absorb(run, next, &joins));
     }
@@ -110,8 +118,8 @@ impl Unowned {
 
 /// Extends `run` over `next` if they can be one. Of two fences on one stream, the later covers both.
 fn absorb(run: &mut Run, next: &Run, joins: &impl Fn(u64) -> bool) -> bool {
-    let alike = run.fence.stream == next.fence.stream
-        && (run.fence == Fence::PASSED) == (next.fence == Fence::PASSED);
+    let alike =
+        run.origin == next.origin && (run.fence == Fence::PASSED) == (next.fence == Fence::PASSED);
     let can_join = run.end == next.start && alike && joins(run.end);
     if can_join {
         run.end = next.end;

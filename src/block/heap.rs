@@ -2,8 +2,24 @@
 
 use std::ops::Range;
 
+use arrayvec::ArrayVec;
+
 use super::{ALIGN, BlockId, OwnedBlock, Records};
-use crate::arena::{Heap, Joins, Nodes, Shortage};
+use crate::arena::{Binned, Heap, Joins, Nodes, Shortage};
+
+/// The most blocks that are handled under one hold of a lane's claim, so that nobody waits long for it.
+pub(crate) const SLICE: usize = if cfg!(loom) { 2 } else { 64 };
+
+/// How far a walk over a heap's blocks has got.
+#[derive(Default)]
+pub(crate) struct Walk {
+    address: u64,
+    /// The records that the last slice passed. The next goes on from one that is still in the heap.
+    passed: ArrayVec<u32, SLICE>,
+}
+
+/// A free block and its addresses.
+pub(crate) type Hole = (BlockId, Range<u64>);
 
 /// It keeps some spare records, so that splitting a block seldom touches the pool's list.
 #[repr(C)]
@@ -37,6 +53,18 @@ impl BlockHeap {
             None if align > ALIGN => self.heap.allocate_aligned(nodes, bytes, align),
             None => self.heap.allocate(nodes, bytes),
         };
+        index.map(|index| OwnedBlock(BlockId(index)))
+    }
+
+    /// Allocates `range`, out of the free block `hole`.
+    pub(crate) fn allocate_at(
+        &mut self,
+        hole: BlockId,
+        range: &Range<u64>,
+    ) -> Result<OwnedBlock, Shortage> {
+        self.stock(Heap::RANGE_SPARES, true);
+        let bytes = range.end - range.start;
+        let index = self.heap.allocate_at(self.records.indexed(), hole.0, range.start, bytes);
         index.map(|index| OwnedBlock(BlockId(index)))
     }
 
@@ -96,18 +124,56 @@ impl BlockHeap {
         self.records.indexed().node(block.0).is_free()
     }
 
-    /// The free end of the heap, whatever its size, then every other free block of at least `min_bytes`.
-    pub(crate) fn free_blocks(
-        &self,
-        min_bytes: u64,
-    ) -> impl Iterator<Item = (BlockId, Range<u64>)> {
-        let ids = self.heap.free_blocks(self.records.indexed(), min_bytes).map(BlockId);
-        ids.map(|id| (id, self.records.get(id).range()))
+    fn hole(&self, index: u32) -> Hole {
+        (BlockId(index), self.records.get(BlockId(index)).range())
     }
 
-    /// Every block, in address order.
-    pub(crate) fn blocks(&self) -> impl Iterator<Item = BlockId> {
-        self.heap.blocks(self.records.indexed()).map(BlockId)
+    /// The free end of the heap, which may be empty.
+    pub(crate) fn tail(&self) -> Option<Hole> {
+        self.heap.tail().map(|index| self.hole(index))
+    }
+
+    /// The other free blocks, the largest first, down to within 3% below `least_bytes`. Each comes
+    /// with the place from which a later call can go on.
+    pub(crate) fn largest_first(
+        &self,
+        least_bytes: u64,
+        from: Option<Binned>,
+    ) -> impl Iterator<Item = (Binned, Hole)> {
+        let found = self.heap.largest_first(self.records.indexed(), least_bytes, from);
+        found.map(|it| (it, self.hole(it.index)))
+    }
+
+    /// The records of the gaps between its addresses. They change only under the pool's lock.
+    pub(crate) fn gaps(&self, from: Option<BlockId>) -> impl Iterator<Item = BlockId> {
+        self.heap.gaps_from(self.records.indexed(), from.map(|gap| gap.0)).map(BlockId)
+    }
+
+    /// The free blocks that touch a gap or a block of this heap, but for the tail.
+    pub(crate) fn free_beside(&self, block: BlockId) -> impl Iterator<Item = Hole> {
+        Heap::free_beside(self.records.indexed(), block.0).map(|index| self.hole(index))
+    }
+
+    /// Shows `see` the next slice of its blocks, in address order, and says whether there are more.
+    /// The ranges of one walk never overlap, however the heap changes between slices.
+    pub(crate) fn walk(&self, walk: &mut Walk, mut see: impl FnMut(BlockId, Range<u64>)) -> bool {
+        let nodes = self.records.indexed();
+        let mut indices = self.heap.nodes_from(nodes, &walk.passed, walk.address);
+        walk.passed.clear();
+        for index in indices.by_ref().take(SLICE) {
+            let node = nodes.node(index);
+            if node.end() > walk.address.max(node.start()) && (node.is_free() || node.is_used()) {
+                see(BlockId(index), node.start().max(walk.address)..node.end());
+            }
+            walk.address = walk.address.max(node.end());
+            walk.passed.push(index);
+        }
+        indices.next().is_some()
+    }
+
+    /// The size of some free block that is within 3% of the largest.
+    pub(crate) fn roughly_largest_bytes(&self) -> u64 {
+        self.heap.largest_of_first(self.records.indexed(), 1)
     }
 
     /// The size of the largest free block. Among more than 32 of nearly that size, it may be 3% low.

@@ -1,7 +1,7 @@
 //! Lists of blocks, linked through their records, so that freeing needs no storage.
 
 use super::table::BlockLinks;
-use super::{BlockId, OwnedBlock, Records};
+use super::{BlockId, Flags, OwnedBlock, Records};
 use crate::arena::{Links, List, NIL};
 
 /// A stack of blocks that has one owner.
@@ -32,10 +32,106 @@ impl BlockStack {
         Some(OwnedBlock(BlockId(first)))
     }
 
+    /// Moves all the blocks of `other` here.
+    pub(crate) fn append(&mut self, records: &Records, mut other: Self) {
+        while let Some(block) = other.pop(records) {
+            self.push(records, block);
+        }
+    }
+
     #[cfg(feature = "sim")]
-    pub(crate) fn ids(&self, records: &Records) -> impl Iterator<Item = BlockId> {
-        let some = |index| (index != NIL).then_some(BlockId(index));
-        std::iter::successors(some(self.0), move |id| some(records.indexed().link(id.0).get()))
+    pub(crate) fn ids<'a>(&self, records: &'a Records) -> impl Iterator<Item = BlockId> + use<'a> {
+        chain(records, some(self.0))
+    }
+}
+
+fn some(index: u32) -> Option<BlockId> {
+    (index != NIL).then_some(BlockId(index))
+}
+
+/// A block, and those that follow it on its list.
+fn chain(records: &Records, first: Option<BlockId>) -> impl Iterator<Item = BlockId> {
+    std::iter::successors(first, move |id| some(records.indexed().link(id.0).get()))
+}
+
+/// A view's *parts* are the blocks of its lane's large heap whose bytes it shows. They are a stack
+/// that hangs from its record, and belong to whoever has claimed that heap.
+impl Records {
+    fn first_part(&self, view: BlockId) -> Option<BlockId> {
+        Some(self.table().uses(view).first_part()).filter(|&part| part != BlockId::EMPTY)
+    }
+
+    pub(crate) fn parts(&self, view: BlockId) -> impl Iterator<Item = BlockId> {
+        chain(self, self.first_part(view))
+    }
+
+    pub(crate) fn push_part(&self, view: BlockId, part: OwnedBlock) {
+        self.indexed().link(part.0.0).set(self.first_part(view).map_or(NIL, |first| first.0));
+        self.table().uses(part.0).insert(Flags::PART);
+        self.table().uses(view).set_first_part(part.0);
+    }
+
+    pub(crate) fn pop_part(&self, view: BlockId) -> Option<OwnedBlock> {
+        let part = self.first_part(view)?;
+        let next = some(self.indexed().link(part.0).get());
+        self.table().uses(view).set_first_part(next.unwrap_or(BlockId::EMPTY));
+        self.table().uses(part).remove(Flags::PART);
+        Some(OwnedBlock(part))
+    }
+}
+
+/// A queue of blocks that has one owner. A block can leave from any place in it.
+#[must_use = "its blocks are lost unless they are freed"]
+pub(crate) struct BlockQueue {
+    first: u32,
+    last: u32,
+}
+
+impl BlockQueue {
+    pub(crate) const EMPTY: Self = Self { first: NIL, last: NIL };
+
+    #[inline]
+    pub(crate) fn first(&self) -> Option<BlockId> {
+        some(self.first)
+    }
+
+    /// Its blocks, `from` one of them or from the first.
+    pub(crate) fn ids<'a>(
+        &self,
+        records: &'a Records,
+        from: Option<BlockId>,
+    ) -> impl Iterator<Item = BlockId> + use<'a> {
+        chain(records, from.or(self.first()))
+    }
+
+    #[inline]
+    fn join(&mut self, records: &Records, before: u32, after: u32) {
+        match some(before) {
+            Some(before) => records.indexed().link(before.0).set(after),
+            None => self.first = after,
+        }
+        match some(after) {
+            Some(after) => records.table().uses(after).set_previous(before),
+            None => self.last = before,
+        }
+    }
+
+    #[inline]
+    pub(crate) fn push(&mut self, records: &Records, block: OwnedBlock, to_front: bool) {
+        let (before, after) = if to_front { (NIL, self.first) } else { (self.last, NIL) };
+        self.join(records, before, block.0.0);
+        self.join(records, block.0.0, after);
+    }
+
+    /// Takes out a block that is in this queue.
+    #[inline]
+    pub(crate) fn remove(&mut self, records: &Records, block: BlockId) -> OwnedBlock {
+        let before = records.table().uses(block).previous();
+        assert!(
+            block.0 == some(before).map_or(self.first, |it| records.indexed().link(it.0).get())
+        );
+        self.join(records, before, records.indexed().link(block.0).get());
+        OwnedBlock(block)
     }
 }
 

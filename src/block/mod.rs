@@ -8,8 +8,8 @@ mod lists;
 mod table;
 mod uses;
 
-pub(crate) use self::heap::BlockHeap;
-pub(crate) use self::lists::{BlockList, BlockStack};
+pub(crate) use self::heap::{BlockHeap, Hole, SLICE, Walk};
+pub(crate) use self::lists::{BlockList, BlockQueue, BlockStack};
 pub(crate) use self::table::{BlockId, Blocks, OwnedBlock, Records};
 pub use self::uses::Access;
 pub(crate) use self::uses::{Flags, GraphId, Intent, Uses};

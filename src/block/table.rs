@@ -52,7 +52,7 @@ impl OwnedBlock {
 #[repr(C, align(64))]
 pub(crate) struct Record {
     /// Belongs to whoever has claimed the block's heap. While the block is owned its range does not
-    /// change, and anybody may read that. Only a dedicated block's does: under the pool's lock, and
+    /// change, and anybody may read that. Only a growable block's does: under the pool's lock, and
     /// while its buffer is borrowed mutably.
     node: Node,
     /// Chains the record on the pool's free list, or the block on a list of its lane.
@@ -287,18 +287,18 @@ impl Blocks {
         self.free.push(&self.indexed(), index);
     }
 
-    /// A block that is in no heap, with no addresses yet.
-    pub(crate) fn take_dedicated(&self) -> Result<OwnedBlock, Error> {
+    /// A block that is in no heap, with no addresses yet: a dedicated one, or a view.
+    pub(crate) fn take_apart(&self) -> Result<OwnedBlock, Error> {
         let block = OwnedBlock(BlockId(self.take_index(true).ok_or(self.exhausted())?));
-        self.set_dedicated_range(&block, 0..0);
+        self.set_range_apart(block.0, 0..0);
         Ok(block)
     }
 
-    pub(crate) fn set_dedicated_range(&self, block: &OwnedBlock, range: Range<u64>) {
-        self.record(block.0).node.set_range(range.start, range.end - range.start);
+    pub(crate) fn set_range_apart(&self, block: BlockId, range: Range<u64>) {
+        self.record(block).node.set_range(range.start, range.end - range.start);
     }
 
-    pub(crate) fn return_dedicated(&self, block: OwnedBlock) {
+    pub(crate) fn return_apart(&self, block: OwnedBlock) {
         self.return_index(block.0.0);
     }
 }

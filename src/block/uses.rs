@@ -6,7 +6,8 @@
 
 use std::ops::BitOr;
 
-use crate::stream::{SharedSet, StreamId, StreamSet, User};
+use super::BlockId;
+use crate::stream::{SharedSet, StreamId, StreamSet, Tick, User};
 use crate::sync::{AtomicU64, Bits, Ordering, Word, fence};
 
 /// How a stream, or the host, is about to use a buffer.
@@ -44,7 +45,7 @@ impl Flags {
     pub(crate) const ON_SCRATCH: Self = Self(1 << 1);
     /// A foreign graph writes it.
     pub(crate) const FOREIGN_WRITE: Self = Self(1 << 2);
-    /// It has been freed. It is in the quarantine, or on its lane's list of blocks that will go there.
+    /// It has been freed, and waits for streams or graphs.
     pub(crate) const QUARANTINED: Self = Self(1 << 3);
     /// It is in no heap, since it has driver memory of its own.
     pub(crate) const DEDICATED: Self = Self(1 << 4);
@@ -60,6 +61,14 @@ impl Flags {
     /// A stream that the pool does not know has read it, and has written it, inside a capture.
     const UNKNOWN_READ: Self = Self(1 << 10);
     const UNKNOWN_WRITE: Self = Self(1 << 11);
+    /// It is in no heap, and shows the bytes of its parts at other addresses.
+    pub(crate) const VIEW: Self = Self(1 << 12);
+    /// It is a part of a view, and has no buffer of its own.
+    pub(crate) const PART: Self = Self(1 << 13);
+    /// It takes the driver to free it, so only the holder of the pool's lock does.
+    pub(crate) const NEEDS_LOCK: Self = Self(1 << 14);
+    /// It is a view that can grow, and has no guard zones.
+    pub(crate) const GROWABLE: Self = Self(1 << 15);
 }
 
 impl BitOr for Flags {
@@ -94,11 +103,16 @@ pub(crate) struct Uses {
     later_graphs: Word,
     /// The owned capture that allocated it, and its place in that capture's order, or zero.
     allocated_in: Word,
-    /// Its place in the quarantine's array.
-    position: Word,
+    /// While it is in a queue of the quarantine: a tick later than all its uses, times 64, plus the
+    /// queue's number. Otherwise zero. This and the next two belong to whoever has claimed its lane.
+    queued: Word,
+    /// The block in front of it in that queue.
+    previous: Word,
+    /// A view's first part, or the empty block.
+    first_part: Word,
     /// The buffer's address, for a block that is bare or recorded, or has guard zones.
     address: Word,
-    /// The number of its lane, for a block that is bare or dedicated.
+    /// The number of its lane, for a block that is bare, is in no heap, or waits for a graph.
     lane: Word,
 }
 
@@ -162,6 +176,12 @@ impl Uses {
     /// Whether nothing but its streams keeps the block tracked.
     pub(crate) fn has_only_streams(&self) -> bool {
         !self.has_graphs() && !self.has(Flags(!Flags::OTHER_STREAM.0))
+    }
+
+    /// Whether it is a view that only its lane's stream has used. Its parts are free as soon as it is.
+    #[inline]
+    pub(crate) fn is_view_at_home(&self) -> bool {
+        self.flags.get() & !Flags::GROWABLE.0 == Flags::VIEW.0 && !self.has_graphs()
     }
 
     /// The streams that a use must come after, outside a capture or in a graph's launch.
@@ -294,14 +314,34 @@ impl Uses {
         (allocated_in >> 32 == graph.0 << 32 >> 32).then_some(allocated_in as u32)
     }
 
+    /// Its queue in the quarantine, and a tick later than all its uses.
     #[inline]
-    pub(crate) fn position(&self) -> usize {
-        self.position.get() as usize
+    pub(crate) fn queued(&self) -> Option<(usize, Tick)> {
+        let word = self.queued.get();
+        (word != 0).then(|| (word as usize % 64, Tick::from_number(word / 64)))
     }
 
     #[inline]
-    pub(crate) fn set_position(&self, position: usize) {
-        self.position.set(position as u64);
+    pub(crate) fn set_queued(&self, queued: Option<(usize, Tick)>) {
+        self.queued.set(queued.map_or(0, |(queue, tick)| tick.number() * 64 + queue as u64));
+    }
+
+    #[inline]
+    pub(super) fn previous(&self) -> u32 {
+        self.previous.get() as u32
+    }
+
+    #[inline]
+    pub(super) fn set_previous(&self, index: u32) {
+        self.previous.set(index.into());
+    }
+
+    pub(super) fn first_part(&self) -> BlockId {
+        BlockId(self.first_part.get() as u32)
+    }
+
+    pub(super) fn set_first_part(&self, part: BlockId) {
+        self.first_part.set(part.0.into());
     }
 
     pub(crate) fn address(&self) -> u64 {

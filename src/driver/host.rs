@@ -12,7 +12,7 @@ use super::{
 const PAGE_BYTES: u64 = 64 << 10;
 
 /// Ordinary host memory, straight from the operating system. Work on it is done when the call
-/// returns, so every event is finished, and a free page moves by being dropped and mapped anew.
+/// returns, so every event is finished, and each mapping of a page has memory of its own.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Host;
 
@@ -24,8 +24,8 @@ fn granted(call: &'static str, done: bool) -> DriverResult {
     if done { Ok(()) } else { Err(DriverError { call, code: DriverError::OUT_OF_MEMORY }) }
 }
 
-// SAFETY: no work is ever queued, so "finished" and "not capturing" are always true. A page keeps no
-// contents between mappings, and the pool maps a page twice only while it is free.
+// SAFETY: no work is ever queued, so "finished" and "not capturing" are always true. Two mappings of a
+// page share no contents, but the pool never reads through one what was written through the other.
 unsafe impl Driver for Host {
     type Stream = HostStream;
 
@@ -139,6 +139,11 @@ unsafe impl Driver for Host {
     unsafe fn unmap(&self, address: u64, bytes: u64) -> DriverResult {
         // SAFETY: the caller's promise.
         granted("unmapping host memory", unsafe { os::decommit(address as _, bytes as _) })
+    }
+
+    unsafe fn discard(&self, address: u64, bytes: u64) {
+        // SAFETY: the caller's promise.
+        unsafe { os::discard(address as _, bytes as _) }
     }
 
     unsafe fn allocate(&self, _: Backing, _: u64, _: RawStream) -> DriverResult<u64> {

@@ -106,19 +106,29 @@ pub enum Capture {
 
 /// The flag that a graph's destructor raises. It may outlive its pool.
 #[derive(Debug, Default)]
-pub struct GraphWatch(AtomicBool);
+pub struct GraphWatch {
+    is_finished: AtomicBool,
+    /// Raised after it. All of a pool's watches share this, so that one load says when to look at them.
+    any_finished: Arc<AtomicBool>,
+}
 
 impl GraphWatch {
+    pub(crate) fn new(any_finished: Arc<AtomicBool>) -> Self {
+        Self { is_finished: AtomicBool::new(false), any_finished }
+    }
+
     /// Says that the graph is destroyed and its last launch has finished.
     pub fn finish(&self) {
         // Release: pairs with `take`, so the graph's work precedes any reuse of its memory.
-        self.0.swap(true, Ordering::Release);
+        self.is_finished.swap(true, Ordering::Release);
+        // Release: pairs with the Acquire in `Graphs::forget_finished`, which then sees the flag above.
+        self.any_finished.swap(true, Ordering::Release);
     }
 
     /// Lowers the flag, and says whether it was up.
     pub(crate) fn take(&self) -> bool {
         // Acquire: pairs with `finish`.
-        self.0.swap(false, Ordering::Acquire)
+        self.is_finished.swap(false, Ordering::Acquire)
     }
 }
 
@@ -243,6 +253,9 @@ pub unsafe trait Driver: Clone + Send + Sync + 'static {
     unsafe fn set_access(&self, address: u64, bytes: u64, peer: Option<u32>) -> DriverResult;
     /// `cuMemUnmap`, of one whole mapping. It does not wait for queued work.
     unsafe fn unmap(&self, address: u64, bytes: u64) -> DriverResult;
+    /// Says that the contents of these mapped bytes are of no more use. A synchronous driver's two
+    /// mappings of one page need not share memory, and this gives back that of the one not in use.
+    unsafe fn discard(&self, _address: u64, _bytes: u64) {}
 
     /// A segment of `Plain`, `DriverPool`, `Managed` or `Pinned` memory, aligned to 256 bytes. A
     /// `DriverPool` segment is valid in the order of `stream`, which the others ignore.

@@ -79,6 +79,11 @@ mod platform {
         }
     }
 
+    pub(crate) unsafe fn discard(address: usize, bytes: usize) {
+        // SAFETY: the caller's promise.
+        unsafe { libc::madvise(pointer(address), bytes, libc::MADV_DONTNEED) };
+    }
+
     pub(crate) unsafe fn release(address: usize, bytes: usize) -> bool {
         // SAFETY: the caller's promise.
         unsafe { libc::munmap(pointer(address), bytes) == 0 }
@@ -91,6 +96,7 @@ mod platform {
     const RESERVE: u32 = 0x2000;
     const DECOMMIT: u32 = 0x4000;
     const RELEASE: u32 = 0x8000;
+    const RESET: u32 = 0x8_0000;
     const NO_ACCESS: u32 = 1;
     const READ_WRITE: u32 = 4;
 
@@ -125,6 +131,11 @@ mod platform {
     pub(crate) unsafe fn decommit(address: usize, bytes: usize) -> bool {
         // SAFETY: the caller's promise.
         unsafe { VirtualFree(address, bytes, DECOMMIT) != 0 }
+    }
+
+    pub(crate) unsafe fn discard(address: usize, bytes: usize) {
+        // SAFETY: the caller's promise.
+        unsafe { VirtualAlloc(address, bytes, RESET, READ_WRITE) };
     }
 
     pub(crate) unsafe fn release(address: usize, _bytes: usize) -> bool {

@@ -3,16 +3,17 @@
 use std::sync::Arc;
 
 use super::{Foreign, Relay};
-use crate::block::{BlockId, Blocks, GraphId, Uses};
+use crate::block::{BlockId, BlockStack, GraphId, OwnedBlock, Records, Uses};
 use crate::driver::GraphWatch;
 use crate::error::{Error, reserved_vec};
+use crate::sync::{AtomicBool, Ordering};
 
 /// A set of graphs that share their scratch memory. See [`Lane::capture_in`](crate::Lane::capture_in).
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct GraphGroup(u64);
 
 /// Whose scratch memory a graph uses: its group's, or else its own.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum ScratchOwner {
     Graph(GraphId),
     /// A group's owned graphs share nothing with its foreign ones, which the pool cannot order.
@@ -67,6 +68,9 @@ struct Entry {
     watch: Arc<GraphWatch>,
     /// The blocks that an earlier graph used first. Each counts this one as a later graph.
     later_blocks: Vec<BlockId>,
+    /// The freed blocks that it used first: its temporaries outside a scratch lane, and the rest.
+    temporaries: BlockStack,
+    freed: BlockStack,
 }
 
 pub(crate) struct Graphs {
@@ -78,25 +82,40 @@ pub(crate) struct Graphs {
     relay: Relay,
     capacity: u32,
     last_number: u64,
-    /// How many graphs have gone so far.
-    gone: u64,
+    /// No live graph has a higher capture id.
+    last_capture_id: u64,
+    any_finished: Arc<AtomicBool>,
+    /// Freed blocks whose first graph is gone, and that a later one holds.
+    orphans: BlockStack,
+    /// What the graphs that have just gone leave for the pool to look at: blocks, and scratch owners.
+    released: BlockStack,
+    ended: Vec<ScratchOwner>,
 }
 
 impl Graphs {
     pub(crate) fn new(capacity: u32) -> Result<Self, Error> {
         let (live, mut spare_watches) =
             (reserved_vec(capacity as usize)?, reserved_vec(capacity as usize)?);
-        spare_watches.resize_with(capacity as usize, Arc::default);
-        let (kept_groups, relay) = (Vec::new(), Relay::new(capacity)?);
-        Ok(Self { live, spare_watches, kept_groups, relay, capacity, last_number: 0, gone: 0 })
+        let any_finished = Arc::new(AtomicBool::new(false));
+        spare_watches
+            .resize_with(capacity as usize, || Arc::new(GraphWatch::new(any_finished.clone())));
+        Ok(Self {
+            live,
+            spare_watches,
+            kept_groups: Vec::new(),
+            relay: Relay::new(capacity)?,
+            capacity,
+            last_number: 0,
+            last_capture_id: 0,
+            any_finished,
+            orphans: BlockStack::default(),
+            released: BlockStack::default(),
+            ended: reserved_vec(2 * capacity as usize + 1)?,
+        })
     }
 
     pub(crate) fn count(&self) -> usize {
         self.live.len()
-    }
-
-    pub(crate) fn gone(&self) -> u64 {
-        self.gone
     }
 
     pub(crate) fn new_group(&mut self) -> GraphGroup {
@@ -107,11 +126,13 @@ impl Graphs {
     pub(crate) fn keep_group(&mut self, group: GraphGroup, is_kept: bool) {
         self.kept_groups.retain(|&other| other != group);
         self.kept_groups.extend(is_kept.then_some(group));
+        self.ended.push(ScratchOwner::Group { group, is_owned: false });
     }
 
     /// The graph that is being captured under `capture_id`, if it has been added.
     pub(crate) fn find(&self, capture_id: u64) -> Option<GraphId> {
-        self.live.iter().rfind(|graph| graph.capture_id == capture_id).map(|graph| graph.id)
+        let candidates = if capture_id > self.last_capture_id { &[] } else { &self.live[..] };
+        candidates.iter().rfind(|graph| graph.capture_id == capture_id).map(|graph| graph.id)
     }
 
     fn position(&self, id: GraphId) -> Option<usize> {
@@ -148,7 +169,18 @@ impl Graphs {
         self.last_number += 1;
         let (id, watch) = (GraphId(self.last_number), self.spare_watches.swap_remove(position));
         let (owner, later_blocks) = (ScratchOwner::Graph(id), Vec::new());
-        self.live.push(Entry { id, capture_id, owner, kind, watch, later_blocks });
+        let (temporaries, freed) = Default::default();
+        self.live.push(Entry {
+            id,
+            capture_id,
+            owner,
+            kind,
+            watch,
+            later_blocks,
+            temporaries,
+            freed,
+        });
+        self.last_capture_id = self.last_capture_id.max(capture_id);
         Ok(id)
     }
 
@@ -163,21 +195,93 @@ impl Graphs {
         graph.owner
     }
 
-    /// Says that an owned graph is destroyed and idle, as the driver does of a foreign one.
-    pub(crate) fn finish(&self, id: GraphId) {
-        self.position(id).inspect(|&position| self.live[position].watch.finish());
+    /// Drops a graph that is destroyed and idle.
+    pub(crate) fn forget(&mut self, records: &Records, id: GraphId) {
+        let Some(position) = self.position(id) else { return };
+        let graph = self.live.remove(position);
+        graph.later_blocks.iter().for_each(|&it| records.table().uses(it).remove_later_graph());
+        if !graph.later_blocks.is_empty() {
+            self.released.append(records, std::mem::take(&mut self.orphans));
+        }
+        self.released.append(records, graph.temporaries);
+        self.released.append(records, graph.freed);
+        // It may have had scratch of its own before it joined its group.
+        self.ended.extend([ScratchOwner::Graph(id), graph.owner]);
+        if let Kind::Foreign(foreign) = graph.kind {
+            foreign.end(&mut self.relay);
+        }
+        self.spare_watches.push(graph.watch);
     }
 
-    /// Drops the graphs that are destroyed and idle.
-    pub(crate) fn forget_finished(&mut self, blocks: &Blocks) {
-        for graph in self.live.extract_if(.., |graph| graph.watch.take()) {
-            graph.later_blocks.iter().for_each(|&block| blocks.uses(block).remove_later_graph());
-            if let Kind::Foreign(foreign) = graph.kind {
-                foreign.end(&mut self.relay);
+    /// Drops the graphs that the driver has reported as destroyed and idle.
+    pub(crate) fn forget_finished(&mut self, records: &Records) {
+        // Acquire: pairs with the second Release in `GraphWatch::finish`.
+        if self.any_finished.swap(false, Ordering::Acquire) {
+            for position in (0..self.live.len()).rev() {
+                if self.live[position].watch.take() {
+                    self.forget(records, self.live[position].id);
+                }
             }
-            self.spare_watches.push(graph.watch);
-            self.gone += 1;
         }
+    }
+
+    /// A scratch owner that has just ceased to be live.
+    pub(crate) fn pop_ended(&mut self) -> Option<ScratchOwner> {
+        loop {
+            let owner = self.ended.pop()?;
+            if !self.is_live(owner) {
+                return Some(owner);
+            }
+        }
+    }
+
+    /// The freed blocks of the graphs that have just gone. Another graph may still hold some.
+    pub(crate) fn take_released(&mut self) -> BlockStack {
+        std::mem::take(&mut self.released)
+    }
+
+    /// Keeps a freed block that a live graph holds.
+    pub(crate) fn keep(&mut self, records: &Records, block: OwnedBlock, is_temporary: bool) {
+        let first = records.table().uses(block.id()).graphs().and_then(|it| self.position(it.0));
+        let stack = match first.map(|position| &mut self.live[position]) {
+            Some(graph) if is_temporary => &mut graph.temporaries,
+            Some(graph) => &mut graph.freed,
+            None => &mut self.orphans,
+        };
+        stack.push(records, block);
+    }
+
+    /// Gives back one of a graph's freed temporaries, if any `suits`.
+    pub(crate) fn take_temporary(
+        &mut self,
+        records: &Records,
+        id: GraphId,
+        suits: impl Fn(BlockId) -> bool,
+    ) -> Option<OwnedBlock> {
+        let (position, mut others) = (self.position(id)?, BlockStack::default());
+        let temporaries = &mut self.live[position].temporaries;
+        let found = loop {
+            match temporaries.pop(records) {
+                Some(block) if !suits(block.id()) => others.push(records, block),
+                found => break found,
+            }
+        };
+        temporaries.append(records, others);
+        found
+    }
+
+    pub(crate) fn holds_freed_blocks(&self) -> bool {
+        self.stacks().any(|stack| !stack.is_empty())
+    }
+
+    /// The lists of the freed blocks that it keeps.
+    pub(crate) fn stacks(&self) -> impl Iterator<Item = &BlockStack> {
+        self.live.iter().flat_map(|it| [&it.temporaries, &it.freed]).chain([&self.orphans])
+    }
+
+    /// Whose scratch memory a live graph uses.
+    pub(crate) fn owner(&self, id: GraphId) -> Option<ScratchOwner> {
+        self.position(id).map(|position| self.live[position].owner)
     }
 
     /// Has a graph hold a block. The block names its first graph itself, so that allocating during
@@ -200,7 +304,7 @@ impl Graphs {
     /// The one graph that has used a block, if it is live, and whose scratch that graph uses.
     pub(crate) fn only_user(&self, uses: &Uses) -> Option<(GraphId, ScratchOwner)> {
         let (first, ..) = uses.graphs().filter(|(first, last, _)| first == last)?;
-        Some((first, self.live[self.position(first)?].owner))
+        Some((first, self.owner(first)?))
     }
 
     /// Whether scratch memory must be kept for this owner.
@@ -208,7 +312,7 @@ impl Graphs {
         match owner {
             ScratchOwner::Graph(id) => self.position(id).is_some(),
             ScratchOwner::Group { group, is_owned } => {
-                self.live.iter().any(|graph| graph.owner == owner)
+                self.live.iter().rev().any(|graph| graph.owner == owner)
                     || (!is_owned && self.kept_groups.contains(&group))
             }
         }

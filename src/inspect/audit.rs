@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::lane_stats;
-use crate::block::{ALIGN, Flags};
+use crate::block::{ALIGN, BlockId, Flags, Walk};
 use crate::driver::Driver;
 use crate::lane::Class;
 use crate::pool::{Core, Shared, State};
@@ -32,8 +32,7 @@ pub(crate) fn audit<D: Driver>(shared: &Shared<D>, state: &State<D>) {
         all.windows(2).all(|pair| pair[0].range().end <= pair[1].range().start),
         "two pages overlap"
     );
-    let mut mapped: Vec<_> =
-        all.iter().filter(|page| !page.has_moved()).map(|page| page.range()).collect();
+    let mut mapped: Vec<_> = all.iter().map(|page| page.range()).collect();
     assert_eq!(
         bytes_in(&mapped) + memory.unlisted_bytes(),
         budget.reserved_bytes(),
@@ -44,9 +43,6 @@ pub(crate) fn audit<D: Driver>(shared: &Shared<D>, state: &State<D>) {
         "the budget is overspent"
     );
 
-    // The pages outside the pool's own addresses are those of growable blocks.
-    let addresses = memory.pages().addresses();
-    mapped.retain(|page| addresses.is_empty() || addresses.contains(&page.start));
     let in_children = state.children().bytes() - budget.lent_bytes();
     assert_eq!(bytes_in(&owned) + in_children, bytes_in(&mapped), "some bytes have no owner");
     mapped.dedup_by(|next, run| {
@@ -62,17 +58,39 @@ pub(crate) fn audit<D: Driver>(shared: &Shared<D>, state: &State<D>) {
         );
     }
 
-    for (position, entry) in state.quarantine().all().enumerate() {
-        assert_eq!(
-            state.quarantine().find(&shared.blocks, entry.block),
-            Some(position),
-            "the quarantine has lost a block"
-        );
+    audit_views(shared, state);
+}
+
+/// Every mapping shows a page of the pool, and every view that has a block owns just what it shows.
+fn audit_views<D: Driver>(shared: &Shared<D>, state: &State<D>) {
+    let (views, pages) = (state.memory().views(), state.memory().pages());
+    let aliases = views.all_aliases();
+    assert!(aliases.windows(2).all(|pair| pair[0].end() <= pair[1].start), "two mappings overlap");
+    for alias in aliases {
+        let page = pages.inside(&(alias.source..alias.source + alias.bytes));
         assert!(
-            shared.blocks.uses(entry.block).has(Flags::QUARANTINED),
-            "a live block is in quarantine"
+            page.len() == 1 && page[0].bytes() == alias.bytes,
+            "a view shows a page that is gone"
         );
     }
+    for &(_, block) in views.live().iter().filter(|it| shared.blocks.uses(it.1).has(Flags::VIEW)) {
+        let range = shared.blocks.record(block).range();
+        let covered = views.aliases(&range).iter().try_fold(range.start, |end, alias| {
+            (alias.start == end && alias.is_open).then(|| alias.end())
+        });
+        assert!(covered >= Some(range.end), "a view lacks a page");
+        let shown = views.aliases(&range).iter().map(|alias| alias.shown(range.end));
+        let parts = shared.records.parts(block).map(|part| shared.blocks.record(part).range());
+        assert_eq!(joined(shown), joined(parts), "a view shows bytes that it does not own");
+    }
+}
+
+/// The ranges in order, with those that touch made one.
+fn joined(ranges: impl Iterator<Item = Range<u64>>) -> Vec<Range<u64>> {
+    let mut ranges: Vec<_> = ranges.collect();
+    ranges.sort_by_key(|range| range.start);
+    ranges.dedup_by(|next, run| (run.end == next.start).then(|| run.end = next.end).is_some());
+    ranges
 }
 
 /// Adds the blocks of the lane's heaps to `owned`.
@@ -80,7 +98,9 @@ fn audit_lane<D: Driver>(core: &Core<D>, state: &State<D>, owned: &mut Vec<Range
     let (heaps, blocks, first) = (core.heaps(), core.records().table(), owned.len());
     let mut used = Vec::new();
     for class in Class::BOTH {
-        for block in heaps.heap(class).blocks() {
+        let (mut walk, mut ids) = (Walk::default(), Vec::new());
+        while heaps.heap(class).walk(&mut walk, |block, _| ids.push(block)) {}
+        for block in ids {
             let record = blocks.record(block);
             owned.push(record.range());
             if heaps.heap(class).is_free(block) {
@@ -89,7 +109,9 @@ fn audit_lane<D: Driver>(core: &Core<D>, state: &State<D>, owned: &mut Vec<Range
                     "a free block has uses"
                 );
             } else {
-                assert_eq!(heaps.class_of(record.bytes()), class, "a block is in the wrong heap");
+                let is_part = blocks.uses(block).has(Flags::PART);
+                let right = if is_part { Class::Large } else { heaps.class_of(record.bytes()) };
+                assert_eq!(right, class, "a block is in the wrong heap");
                 used.push(block);
             }
         }
@@ -107,19 +129,19 @@ fn audit_lane<D: Driver>(core: &Core<D>, state: &State<D>, owned: &mut Vec<Range
         "a lane's use is wrong"
     );
 
-    // Each block that is not free is out, or is in quarantine or on its way there.
-    let in_heaps = used.len();
-    used.extend(
-        state
-            .memory()
-            .dedicated()
-            .map(|it| it.0)
-            .filter(|&it| blocks.uses(it).lane_number() == core.id().0),
-    );
-    let dedicated_bytes: u64 = used[in_heaps..].iter().map(|&it| blocks.record(it).bytes()).sum();
-    let in_quarantine =
-        state.quarantine().all().filter(|entry| entry.lane == core.id()).map(|entry| entry.block);
-    let mut freed: Vec<_> = in_quarantine.chain(heaps.tracked().ids(core.records())).collect();
+    // Each block that is not free is out, or is in quarantine, or is kept by a graph.
+    let is_here = |&block: &BlockId| blocks.uses(block).lane_number() == core.id().0;
+    let bytes_of = |ids: &[BlockId]| ids.iter().map(|&it| blocks.record(it).bytes()).sum::<u64>();
+    let dedicated: Vec<_> = state.memory().dedicated().map(|it| it.0).filter(is_here).collect();
+    let views = state.memory().views().live().iter().map(|it| it.1).filter(is_here);
+    let views: Vec<_> = views.filter(|&it| blocks.uses(it).has(Flags::VIEW)).collect();
+    let (parts, mut used): (Vec<_>, Vec<_>) =
+        used.into_iter().partition(|&it| blocks.uses(it).has(Flags::PART));
+    assert_eq!(bytes_of(&parts), bytes_of(&views), "a part has no view");
+    let dedicated_bytes = bytes_of(&dedicated);
+    used.extend(dedicated.into_iter().chain(views));
+    let in_graphs = state.graphs().stacks().flat_map(|it| it.ids(core.records())).filter(is_here);
+    let mut freed: Vec<_> = in_graphs.chain(heaps.quarantine().ids(core.records())).collect();
     let (mut flagged, out): (Vec<_>, Vec<_>) =
         used.into_iter().partition(|&it| blocks.uses(it).has(Flags::QUARANTINED));
     freed.sort_unstable();

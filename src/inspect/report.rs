@@ -1,8 +1,12 @@
 //! Reading a pool's counters, and walking its blocks.
 
+use std::collections::BTreeMap;
+use std::ops::Range;
+
+use arrayvec::ArrayVec;
+
 use super::{BlockInfo, BlockState, Dump};
-use crate::backing::Supply;
-use crate::block::{BlockId, Flags};
+use crate::block::{BlockId, Flags, SLICE, Walk};
 use crate::driver::Driver;
 use crate::error::{Error, Limit, Name, OutOfMemory, Pages};
 use crate::lane::{Class, LaneId};
@@ -35,8 +39,13 @@ pub(crate) fn reset_peaks<D: Driver>(shared: &Shared<D>) {
 pub(crate) fn in_use<D: Driver>(shared: &Shared<D>, references: usize) -> Error {
     // A buffer has a reference of its own unless its lane is open.
     let own_references = shared.with_state(|state| {
-        let lanes = state.lanes().with_role(|role| role != Role::Open);
-        lanes.map(|lane| lane_stats(shared.core(lane)).live_buffers()).sum::<u64>()
+        let is_closed = |core: &&Core<D>| state.lanes().role(core.id()) != Some(Role::Open);
+        shared
+            .cores()
+            .iter()
+            .filter(is_closed)
+            .map(|core| lane_stats(core).live_buffers())
+            .sum::<u64>()
     });
     let stats = pool_stats(shared);
     own_references.map_or_else(
@@ -49,49 +58,99 @@ pub(crate) fn in_use<D: Driver>(shared: &Shared<D>, references: usize) -> Error 
     )
 }
 
-/// Shows `see` every block that a lane has, holding up each lane in turn.
-fn walk<D: Driver>(
-    shared: &Shared<D>,
-    state: &State<D>,
-    mut see: impl FnMut(LaneId, BlockId, BlockState),
-) {
-    let state_of = |block| match shared.blocks.uses(block) {
-        uses if !uses.has(Flags::QUARANTINED) => BlockState::Live,
-        uses if uses.has_graphs() => BlockState::Graph,
-        _ => BlockState::Pending,
-    };
-    for core in shared.cores() {
-        core.edit(|heaps| {
-            core.drain(heaps, usize::MAX);
-            for heap in Class::BOTH.map(|class| heaps.heap(class)) {
-                for block in heap.blocks() {
-                    see(
-                        core.id(),
-                        block,
-                        if heap.is_free(block) { BlockState::Free } else { state_of(block) },
-                    );
-                }
+/// A block, as it was at one moment.
+struct Seen {
+    lane: LaneId,
+    range: Range<u64>,
+    state: BlockState,
+    requested_bytes: u64,
+    label: u64,
+}
+
+impl Seen {
+    fn of<D: Driver>(shared: &Shared<D>, lane: LaneId, block: BlockId, is_free: bool) -> Self {
+        let (record, uses) = (shared.blocks.record(block), shared.blocks.uses(block));
+        let state = match uses.has(Flags::QUARANTINED) {
+            _ if is_free => BlockState::Free,
+            false => BlockState::Live,
+            true if uses.has_graphs() => BlockState::Graph,
+            true => BlockState::Pending,
+        };
+        let (requested_bytes, label) =
+            if is_free { (0, 0) } else { (record.requested_bytes(), record.label()) };
+        Self { lane, range: record.range(), state, requested_bytes, label }
+    }
+}
+
+/// Shows `see` every block that a lane has, with a view in place of its parts. It holds up each
+/// lane for one slice of its blocks at a time.
+fn walk<D: Driver>(shared: &Shared<D>, state: &State<D>, mut see: impl FnMut(Seen)) {
+    let mut slice = ArrayVec::<_, SLICE>::new();
+    for core in shared.cores().iter().filter(|core| state.lanes().role(core.id()).is_some()) {
+        core.publish(&core.drain_all());
+        for class in Class::BOTH {
+            let (mut walk, mut has_more) = (Walk::default(), true);
+            while has_more {
+                let heaps = core.heaps();
+                has_more = heaps.heap(class).walk(&mut walk, |block, range| {
+                    if !shared.blocks.uses(block).has(Flags::PART) {
+                        let is_free = heaps.heap(class).is_free(block);
+                        slice.push(Seen { range, ..Seen::of(shared, core.id(), block, is_free) });
+                    }
+                });
+                drop(heaps);
+                slice.drain(..).for_each(&mut see);
             }
-        });
+        }
     }
-    for (block, _) in state.memory().dedicated() {
-        see(LaneId(shared.blocks.uses(block).lane_number()), block, state_of(block));
+    let views = state.memory().views().live().iter().map(|&(_, block)| block);
+    for block in views.chain(state.memory().dedicated().map(|(block, _)| block)) {
+        let (lane, uses) =
+            (LaneId(shared.blocks.uses(block).lane_number()), shared.blocks.uses(block));
+        // A view that has been freed has no flags, and the pool has yet to hear of it.
+        let heaps = shared.core(lane).heaps();
+        let seen =
+            uses.has(Flags::VIEW | Flags::DEDICATED).then(|| Seen::of(shared, lane, block, false));
+        drop(heaps);
+        seen.into_iter().for_each(&mut see);
     }
+}
+
+/// The pool's pages and segments. What the views of these blocks show is given at their addresses.
+fn pages<D: Driver>(state: &State<D>, blocks: &[BlockInfo]) -> Vec<Range<u64>> {
+    let memory = state.memory();
+    let mut pages: BTreeMap<_, _> =
+        memory.pages().all().iter().map(|it| (it.range().start, it.range().end)).collect();
+    for range in blocks.iter().map(|block| block.address..block.address + block.bytes) {
+        for alias in memory.views().aliases(&range) {
+            let shown = alias.shown(range.end);
+            pages.remove(&alias.source);
+            pages.extend(
+                [
+                    (alias.start, alias.end().min(range.end)),
+                    (shown.end, alias.source + alias.bytes),
+                ]
+                .into_iter()
+                .filter(|it| it.0 < it.1),
+            );
+        }
+    }
+    pages.extend(memory.dedicated().map(|(_, segment)| (segment.start, segment.end)));
+    pages.into_iter().map(|(start, end)| start..end).collect()
 }
 
 pub(crate) fn dump<D: Driver>(shared: &Shared<D>, state: &State<D>) -> Dump {
     let (mut blocks, labels) = (Vec::new(), lock(&shared.config.labels));
-    walk(shared, state, |lane, block, block_state| {
-        let (record, is_free) = (shared.blocks.record(block), block_state == BlockState::Free);
-        let is_graphs = block_state != BlockState::Live
-            && matches!(state.lanes().role(lane), Some(Role::Scratch(_)));
+    walk(shared, state, |seen| {
+        let is_graphs = seen.state != BlockState::Live
+            && matches!(state.lanes().role(seen.lane), Some(Role::Scratch(_)));
         blocks.push(BlockInfo {
-            address: record.range().start,
-            bytes: record.bytes(),
-            requested_bytes: if is_free { 0 } else { record.requested_bytes() },
-            state: if is_graphs { BlockState::Graph } else { block_state },
-            stream: Some(shared.core(lane).logged_handle()),
-            label: labels.name(record.label()).filter(|_| !is_free).map(Into::into),
+            address: seen.range.start,
+            bytes: seen.range.end - seen.range.start,
+            requested_bytes: seen.requested_bytes,
+            state: if is_graphs { BlockState::Graph } else { seen.state },
+            stream: Some(shared.core(seen.lane).logged_handle()),
+            label: labels.name(seen.label).map(Into::into),
         });
     });
     blocks.extend(state.memory().unowned().runs().iter().map(|run| BlockInfo {
@@ -103,16 +162,7 @@ pub(crate) fn dump<D: Driver>(shared: &Shared<D>, state: &State<D>) -> Dump {
         label: None,
     }));
     blocks.sort_by_key(|block| block.address);
-    let mapped = state
-        .memory()
-        .pages()
-        .all()
-        .iter()
-        .filter(|page| !page.has_moved())
-        .map(|page| page.range());
-    let mut pages: Vec<_> =
-        mapped.chain(state.memory().dedicated().filter_map(|(_, segment)| segment)).collect();
-    pages.sort_by_key(|page| page.start);
+    let pages = pages(state, &blocks);
     let children = state.children().all().map(|(name, bytes)| (name.into(), bytes)).collect();
     let (name, backing) = (shared.config.name.clone(), shared.config.memory.traits.backing);
     Dump { name, backing, stats: pool_stats(shared), pages, blocks, children }
@@ -122,9 +172,9 @@ pub(crate) fn dump<D: Driver>(shared: &Shared<D>, state: &State<D>) -> Dump {
 fn largest_holder<D: Driver>(shared: &Shared<D>, state: &State<D>) -> (Name, u64) {
     let mut labels = lock(&shared.config.labels);
     let label = labels.largest(|count| {
-        walk(shared, state, |_, block, block_state| {
-            if block_state == BlockState::Live {
-                count(shared.blocks.record(block).label(), shared.blocks.record(block).bytes());
+        walk(shared, state, |seen| {
+            if seen.state == BlockState::Live {
+                count(seen.label, seen.range.end - seen.range.start);
             }
         });
     });
@@ -174,7 +224,7 @@ pub(crate) fn explain<D: Driver>(shared: &Shared<D>, state: &State<D>, failure: 
         largest_free_bytes: in_lanes.fold(state.memory().unowned().largest_bytes(), u64::max),
         holder,
         holder_bytes,
-        pages: if state.memory().supply() == Supply::Pages {
+        pages: if state.memory().may_map_views() {
             Pages::Move
         } else {
             shared.config.memory.physical.remedy()

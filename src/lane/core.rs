@@ -4,11 +4,11 @@ use std::cell::UnsafeCell;
 use std::ptr::NonNull;
 use std::sync::Arc;
 
-use super::Heaps;
-use crate::block::{BlockList, Blocks, Records};
+use super::{Batch, Heaps};
+use crate::block::{BlockList, BlockStack, Blocks, OwnedBlock, Records, SLICE};
 use crate::driver::{Driver, Place, RawStream};
 use crate::meter::{Action, LaneCounters, Recorder};
-use crate::stream::StreamId;
+use crate::stream::{Awaited, StreamId, Streams};
 use crate::sync::{
     AtomicBool, AtomicUsize, Caller, Claim, Claimed, Counted, Ordering, Table, Teardown, Word,
 };
@@ -47,6 +47,8 @@ pub(crate) struct LaneCore<D: Driver, P> {
     id: LaneId,
     /// How many buffers it has ever handed out. Written under the claim.
     handed_out: Word,
+    /// One while its thread is in a miss, or waiting to begin one.
+    is_missing: Word,
     /// Empty buffers, which need the lane's stream and nothing else.
     empty_buffers: AtomicUsize,
     /// Written only by `bind`.
@@ -86,6 +88,7 @@ impl<D: Driver, P: PoolOfLanes<D>> LaneCore<D, P> {
                 is_closed: AtomicBool::new(true),
                 id: LaneId(number),
                 handed_out: Word::default(),
+                is_missing: Word::default(),
                 counters: LaneCounters::default(),
                 empty_buffers: AtomicUsize::new(0),
                 stream: UnsafeCell::new(None),
@@ -125,6 +128,15 @@ impl<D: Driver, P: PoolOfLanes<D>> LaneCore<D, P> {
     /// A count that rises whenever the lane allocates. It is exact under the claim.
     pub(crate) fn handed_out(&self) -> u64 {
         self.handed_out.get()
+    }
+
+    /// This is only a hint.
+    pub(crate) fn is_missing(&self) -> bool {
+        self.is_missing.get() != 0
+    }
+
+    pub(crate) fn set_missing(&self, is_missing: bool) {
+        self.is_missing.set(is_missing.into());
     }
 
     /// The buffers that are live, or whose remote frees have not been drained.
@@ -208,6 +220,11 @@ impl<D: Driver, P: PoolOfLanes<D>> LaneCore<D, P> {
         self.empty_buffers.fetch_sub(1, Ordering::Release);
     }
 
+    /// Sets the stream whose work on a freed block need not finish before the lane reuses it.
+    pub(crate) fn set_exempt(&self, stream: Option<StreamId>) {
+        self.heaps().quarantine_mut().set_exempt(stream);
+    }
+
     /// Sets the stream, of the pool's context, whose uses need no record.
     pub(crate) fn set_home(&self, handle: Option<RawStream>) {
         self.home.set(handle.map_or(0, |handle| handle.0));
@@ -269,12 +286,18 @@ impl<D: Driver, P: PoolOfLanes<D>> LaneCore<D, P> {
     }
 
     /// Ends a claim, and makes the calling thread its owner if the lane is ready for the warm path.
-    pub(super) fn resume(&self, heaps: Claimed<'_, Heaps>) {
-        drop(if self.takes_slow_path() || heaps.has_backlog() {
-            heaps.disown()
-        } else {
-            heaps.own()
-        });
+    pub(crate) fn resume(&self, heaps: Claimed<'_, Heaps>) {
+        drop(
+            if self.takes_slow_path()
+                || heaps.has_backlog()
+                || heaps.has_yielded()
+                || heaps.quarantine().is_due()
+            {
+                heaps.disown()
+            } else {
+                heaps.own()
+            },
+        );
     }
 
     #[inline(always)]
@@ -282,8 +305,10 @@ impl<D: Driver, P: PoolOfLanes<D>> LaneCore<D, P> {
         &self.remote_frees
     }
 
-    /// Waits for the claim, for a look at the heaps.
+    /// Waits for the claim. An allocation that is waiting too goes first, so one slice of a long
+    /// job is all that holds it up.
     pub(crate) fn heaps(&self) -> Claimed<'_, Heaps> {
+        self.heaps.give_way();
         self.heaps.take()
     }
 
@@ -320,6 +345,55 @@ impl<D: Driver, P: PoolOfLanes<D>> LaneCore<D, P> {
             heaps.set_backlog(self.remote_frees.take_all(self.is_closed(heaps)));
             heaps.drain_backlog(&self.records, limit);
         }
+    }
+
+    /// Waits for the claim, and takes back all remote frees so far, a slice at a time.
+    pub(crate) fn drain_all(&self) -> Claimed<'_, Heaps> {
+        let mut has_new_batch = false;
+        loop {
+            let mut heaps = self.heaps();
+            if !heaps.has_backlog()
+                && !std::mem::replace(&mut has_new_batch, true)
+                && !self.remote_frees.is_empty()
+            {
+                let batch = self.remote_frees.take_all(self.is_closed(&heaps));
+                heaps.set_backlog(batch);
+            }
+            heaps.drain_backlog(&self.records, SLICE);
+            if has_new_batch && !heaps.has_backlog() {
+                return heaps;
+            }
+        }
+    }
+
+    /// Gives a slice of the quarantine's newest blocks their tick, and returns what to poll.
+    pub(crate) fn fence(
+        &self,
+        heaps: &mut Heaps,
+        streams: &Streams<D>,
+        batch: &mut Batch,
+    ) -> Awaited {
+        heaps.quarantine_mut().fence(&self.records, streams, batch)
+    }
+
+    /// Frees a slice of the quarantine's blocks whose work has finished. Says whether there may be more.
+    pub(crate) fn free_finished(&self, heaps: &mut Heaps, streams: &Streams<D>) -> bool {
+        let (mut finished, mut bytes) = (BlockStack::default(), 0);
+        let has_more = heaps.quarantine_mut().take_finished(&self.records, streams, &mut finished);
+        while let Some(block) = finished.pop(&self.records) {
+            bytes += self.records.get(block.id()).bytes();
+            heaps.merge(&self.records, block);
+        }
+        if bytes > 0 {
+            self.counters.count_released(false, bytes);
+        }
+        has_more
+    }
+
+    /// Counts a block as no longer waiting for streams or graphs.
+    pub(crate) fn count_released(&self, block: &OwnedBlock) {
+        let has_graphs = self.records.table().uses(block.id()).has_graphs();
+        self.counters.count_released(has_graphs, self.records.get(block.id()).bytes());
     }
 
     pub(super) fn is_recorded(&self) -> bool {

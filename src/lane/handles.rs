@@ -67,6 +67,15 @@ pub(crate) struct OpenLane<D: Driver, P: PoolOfLanes<D>> {
 /// driver, unless the block held the pool's last reference.
 pub(crate) struct Held<D: Driver, P: PoolOfLanes<D>>(RawHeld<D, P>, PhantomData<OwnedBlock>);
 
+/// What came of an allocation on the slow path.
+pub(crate) struct Taken<D: Driver, P: PoolOfLanes<D>> {
+    pub(crate) block: Option<Held<D, P>>,
+    /// Whether the quarantine has a batch to fence, or may hold the memory that was lacking.
+    pub(crate) should_reclaim: bool,
+    /// Whether the heap was not tried, since the lane should first take its load back.
+    pub(crate) should_take_over: bool,
+}
+
 /// What a [`Held`] consists of. It owns nothing.
 pub(crate) struct RawHeld<D: Driver, P> {
     core: NonNull<LaneCore<D, P>>,
@@ -114,10 +123,23 @@ impl<D: Driver, P: PoolOfLanes<D>> OpenLane<D, P> {
         Some(Held::count(core, &mut heaps, block, bytes, block_bytes, *label))
     }
 
-    /// As `take`, for a valid size at any alignment. It also takes back remote frees, and gets more records.
-    pub(crate) fn take_slowly(&self, bytes: u64, align: u64, label: u64) -> Option<Held<D, P>> {
+    /// As `take`, for a valid size at any alignment. It also takes back remote frees, and gets more
+    /// records. If it `may_wait`, it waits for another thread's hold on the claim.
+    pub(crate) fn take_slowly(
+        &self,
+        bytes: u64,
+        align: u64,
+        label: u64,
+        may_wait: bool,
+    ) -> Taken<D, P> {
         let (core, block_bytes) = (self.lane().0, bytes.next_multiple_of(ALIGN));
-        let mut heaps = core.claim().try_take()?;
+        let wait = || (may_wait && !core.pool().is_forked()).then(|| core.claim().take_next());
+        let Some(mut heaps) = core.claim().try_take().or_else(wait) else {
+            return Taken { block: None, should_reclaim: false, should_take_over: false };
+        };
+        if heaps.should_take_over(block_bytes) && may_wait {
+            return Taken { block: None, should_reclaim: false, should_take_over: true };
+        }
         // All frees of a lane on the slow path are remote, and merging them late would scatter its blocks.
         core.drain(&mut heaps, if core.takes_slow_path() { SECOND_DRAIN } else { FIRST_DRAIN });
         let mut round = 0;
@@ -131,8 +153,14 @@ impl<D: Driver, P: PoolOfLanes<D>> OpenLane<D, P> {
         };
         let held =
             block.ok().map(|block| Held::count(core, &mut heaps, block, bytes, block_bytes, label));
+        let quarantine = heaps.quarantine();
+        let should_reclaim = quarantine.is_due() || (held.is_none() && quarantine.is_waiting());
         core.resume(heaps);
-        held.inspect(|held| held.log_allocation(bytes))
+        Taken {
+            block: held.inspect(|held| held.log_allocation(bytes)),
+            should_reclaim,
+            should_take_over: false,
+        }
     }
 
     /// A buffer of no bytes. Like a dangling pointer, its address is aligned and never used.
@@ -301,12 +329,14 @@ impl<D: Driver, P: PoolOfLanes<D>> Held<D, P> {
         } else {
             let uses = core.records().table().uses(id);
             core.log(Action::Free, uses.address(), record.requested_bytes());
-            if record.is_tracked() {
+            if record.is_tracked() && !uses.is_view_at_home() {
                 counters.count_quarantined(uses.has_graphs(), record.bytes());
             }
             if let Some(mut heaps) = core.claim().try_take_as_owner(caller) {
                 counters.count_free(record.requested_bytes(), record.bytes());
-                return heaps.take_back(core.records(), block);
+                heaps.take_back(core.records(), block);
+                // A free calls no driver, so it sends the next allocation to fence the batch.
+                return drop(if heaps.quarantine().is_due() { heaps.disown() } else { heaps });
             }
             counters.count_remote_free(record.requested_bytes(), record.bytes());
             core.remote_frees().push(core.records().links(), block)

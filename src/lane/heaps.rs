@@ -2,8 +2,9 @@
 
 use std::ops::Range;
 
+use super::Quarantine;
 use crate::arena::Shortage;
-use crate::block::{BlockHeap, BlockId, BlockStack, OwnedBlock, Records};
+use crate::block::{BlockHeap, BlockId, BlockStack, Flags, OwnedBlock, Records};
 
 /// Small blocks have a heap of their own, so that they do not pin the holes between large ones.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -26,21 +27,34 @@ impl Class {
 pub(crate) struct Heaps {
     /// Remote frees that have been taken off their list, and not yet looked at.
     backlog: BlockStack,
-    /// Freed blocks that other streams or graphs may be using. A miss moves them to the quarantine.
-    tracked: BlockStack,
+    /// The records of views whose parts have been freed. The pool takes them at a miss.
+    freed_views: BlockStack,
     /// How many buffers have come back, not counting those that are still in the backlog.
     returned: u64,
     small_bytes: u64,
     /// The size of the blocks that are not free.
     used_bytes: u64,
     by_class: [BlockHeap; 2],
+    quarantine: Quarantine,
+    /// For so many more allocations, a large one should look at the pool's memory before its heap's.
+    yielded_for: u32,
 }
 
 impl Heaps {
     pub(super) fn new(records: &Records, small_bytes: u64) -> Self {
-        let (backlog, tracked, returned, used_bytes) = Default::default();
+        let (backlog, freed_views, returned, used_bytes) = Default::default();
         let by_class = Class::BOTH.map(|_| BlockHeap::new(records));
-        Self { backlog, tracked, returned, used_bytes, small_bytes, by_class }
+        let quarantine = Quarantine::new();
+        Self {
+            backlog,
+            freed_views,
+            returned,
+            used_bytes,
+            small_bytes,
+            by_class,
+            quarantine,
+            yielded_for: 0,
+        }
     }
 
     #[inline(always)]
@@ -83,11 +97,48 @@ impl Heaps {
         Ok(block)
     }
 
-    /// Frees a block that nothing but the lane's own stream may still be using.
+    /// Makes `range`, of the large heap's free block `hole`, a part of a view.
+    pub(crate) fn add_part(
+        &mut self,
+        records: &Records,
+        view: BlockId,
+        hole: BlockId,
+        range: &Range<u64>,
+    ) -> Result<(), Shortage> {
+        records.push_part(view, self.heap_mut(Class::Large).allocate_at(hole, range)?);
+        self.used_bytes += range.end - range.start;
+        Ok(())
+    }
+
+    /// Frees a view's newest part, and returns its size.
+    pub(crate) fn free_part(&mut self, records: &Records, view: BlockId) -> Option<u64> {
+        let part = records.pop_part(view)?;
+        let bytes = records.get(part.id()).bytes();
+        self.used_bytes -= bytes;
+        self.heap_mut(Class::Large).free(part);
+        Some(bytes)
+    }
+
+    /// Gives up a view's newest part, and returns its range.
+    pub(crate) fn remove_part(&mut self, records: &Records, view: BlockId) -> Option<Range<u64>> {
+        let part = records.pop_part(view)?;
+        self.used_bytes -= records.get(part.id()).bytes();
+        Some(self.heap_mut(Class::Large).remove_owned(part))
+    }
+
+    /// Frees a block that nothing but the lane's own stream may still be using, and forgets its uses.
     #[inline]
     pub(crate) fn merge(&mut self, records: &Records, block: OwnedBlock) {
-        let bytes = records.get(block.id()).bytes();
-        self.free(block, bytes);
+        let (record, uses) = (records.get(block.id()), records.table().uses(block.id()));
+        let is_view = uses.has(Flags::VIEW);
+        uses.clear();
+        record.set_tracked(false);
+        if is_view {
+            while self.free_part(records, block.id()).is_some() {}
+            self.freed_views.push(records, block);
+        } else {
+            self.free(block, record.bytes());
+        }
     }
 
     #[inline(always)]
@@ -114,12 +165,22 @@ impl Heaps {
     #[inline]
     pub(super) fn take_back(&mut self, records: &Records, block: OwnedBlock) {
         self.returned += 1;
-        if records.get(block.id()).is_tracked() {
-            records.table().uses(block.id()).note_quarantined();
-            self.tracked.push(records, block);
-        } else {
+        let (record, uses) = (records.get(block.id()), || records.table().uses(block.id()));
+        if !record.is_tracked() {
+            self.free(block, record.bytes());
+        } else if uses().is_view_at_home() {
             self.merge(records, block);
+        } else {
+            uses().note_quarantined();
+            self.put_in_quarantine(records, block);
         }
+    }
+
+    #[inline]
+    pub(crate) fn put_in_quarantine(&mut self, records: &Records, block: OwnedBlock) {
+        let class = self.class_of(records.get(block.id()).bytes());
+        let hole_bytes = self.heap(class).roughly_largest_bytes();
+        self.quarantine.add(records, block, class, hole_bytes);
     }
 
     pub(super) fn has_backlog(&self) -> bool {
@@ -153,13 +214,33 @@ impl Heaps {
         self.by_class.iter_mut().for_each(BlockHeap::return_spares);
     }
 
-    pub(crate) fn take_tracked(&mut self) -> BlockStack {
-        std::mem::take(&mut self.tracked)
+    /// Notes that the lane has handed its load on. The holes that open in its heap meanwhile are
+    /// then no better than any other, and using them first would scatter its next blocks.
+    pub(crate) fn note_yielded(&mut self) {
+        self.yielded_for = 16;
     }
 
-    /// The freed blocks that the pool has yet to take into its quarantine.
-    #[cfg(feature = "sim")]
-    pub(crate) fn tracked(&self) -> &BlockStack {
-        &self.tracked
+    pub(super) fn has_yielded(&self) -> bool {
+        self.yielded_for > 0
+    }
+
+    /// Counts an allocation of `bytes`, and says whether it should miss to take the load back.
+    pub(super) fn should_take_over(&mut self, bytes: u64) -> bool {
+        let is_large = self.class_of(bytes) == Class::Large;
+        let left = std::mem::take(&mut self.yielded_for);
+        self.yielded_for = if is_large { 0 } else { left.saturating_sub(1) };
+        is_large && left > 0
+    }
+
+    pub(crate) fn quarantine(&self) -> &Quarantine {
+        &self.quarantine
+    }
+
+    pub(crate) fn quarantine_mut(&mut self) -> &mut Quarantine {
+        &mut self.quarantine
+    }
+
+    pub(crate) fn freed_views(&mut self) -> &mut BlockStack {
+        &mut self.freed_views
     }
 }

@@ -1,100 +1,233 @@
-//! Freed blocks that other streams, the host or graphs must be done with before they are reused.
+//! A lane's freed blocks that other streams, the host or graphs must be done with first.
+//!
+//! A free only pushes its block here. A later allocation gives the batch a tick, and has an event
+//! recorded for it. So the fence is old by the time that the memory is needed, and passes even on a
+//! stream that is never idle.
 
-use std::ops::Range;
+use super::Class;
+use crate::block::{BlockId, BlockQueue, BlockStack, Flags, OwnedBlock, Records, SLICE, Uses};
+use crate::driver::Driver;
+use crate::stream::{Awaited, StreamId, StreamSet, Streams, Tick};
 
-use super::LaneId;
-use crate::block::{BlockId, Blocks, OwnedBlock};
-use crate::error::{Error, reserved_vec};
-use crate::stream::{StreamId, Tick};
-
-/// A block in quarantine.
-#[derive(Clone, Copy)]
-pub(crate) struct Quarantined {
-    pub(crate) block: BlockId,
-    pub(crate) lane: LaneId,
-    /// Its lane's stream.
-    pub(crate) home: StreamId,
-    /// Later than all its uses.
-    pub(crate) tick: Tick,
+/// The blocks that have been given one tick.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Batch {
+    pub(crate) blocks: u64,
+    pub(crate) bytes: u64,
 }
 
-/// One array for all lanes, under the pool's lock. Each block's record has its position in it.
 pub(crate) struct Quarantine {
-    entries: Vec<(Quarantined, OwnedBlock)>,
-    /// The entries before this position are set aside: they need no look until a graph is gone.
-    set_aside: usize,
-    /// How many graphs had gone when they were last looked at.
-    graphs_gone: u64,
+    /// The lane's stream, if work on that stream need not finish before the lane reuses a block.
+    exempt: Option<StreamId>,
+    /// The blocks that have no tick yet, their number, and their size by class.
+    unfenced: BlockStack,
+    unfenced_blocks: usize,
+    unfenced_bytes: [u64; 2],
+    /// Whether they are enough to be fenced now.
+    is_due: bool,
+    /// A block with a tick waits in the queue of one stream that has not reached it. Only the first
+    /// of each queue is looked at, so a stalled stream costs nothing and holds up no other's blocks.
+    queues: [BlockQueue; 64],
+    occupied: StreamSet,
+    queued_bytes: u64,
+    latest: Tick,
+    /// The blocks that a graph has used, for the pool to look at.
+    for_graphs: BlockStack,
+    /// The blocks whose work has finished, and that only the pool can free.
+    for_pool: BlockStack,
 }
 
 impl Quarantine {
-    pub(crate) fn new(capacity: u32) -> Result<Self, Error> {
-        Ok(Self { entries: reserved_vec(capacity as usize)?, set_aside: 0, graphs_gone: 0 })
+    pub(super) fn new() -> Self {
+        Self {
+            exempt: None,
+            unfenced: BlockStack::default(),
+            unfenced_blocks: 0,
+            unfenced_bytes: [0; 2],
+            is_due: false,
+            queues: [BlockQueue::EMPTY; 64],
+            occupied: StreamSet::EMPTY,
+            queued_bytes: 0,
+            latest: Tick::START,
+            for_graphs: BlockStack::default(),
+            for_pool: BlockStack::default(),
+        }
     }
 
-    pub(crate) fn all(&self) -> impl Iterator<Item = Quarantined> {
-        self.entries.iter().map(|(entry, _)| *entry)
+    pub(super) fn set_exempt(&mut self, stream: Option<StreamId>) {
+        self.exempt = stream;
     }
 
-    /// The positions of the blocks that are not set aside.
-    pub(crate) fn positions(&self) -> Range<usize> {
-        self.set_aside..self.entries.len()
-    }
-
+    /// Takes in a freed block. The batch is due once it is as large as the best hole that is left.
+    /// While older ones wait, the streams are behind, and its fence needs more time to pass.
     #[inline]
-    pub(crate) fn at(&self, position: usize) -> Quarantined {
-        self.entries[position].0
-    }
-
-    pub(crate) fn block_at(&self, position: usize) -> &OwnedBlock {
-        &self.entries[position].1
-    }
-
-    pub(crate) fn find(&self, blocks: &Blocks, block: BlockId) -> Option<usize> {
-        let position = blocks.uses(block).position();
-        self.entries
-            .get(position)
-            .is_some_and(|(entry, _)| entry.block == block)
-            .then_some(position)
-    }
-
-    #[inline]
-    pub(crate) fn push(
+    pub(super) fn add(
         &mut self,
-        blocks: &Blocks,
+        records: &Records,
         block: OwnedBlock,
-        lane: LaneId,
-        home: StreamId,
-        tick: Tick,
+        class: Class,
+        hole_bytes: u64,
     ) {
-        blocks.uses(block.id()).set_position(self.entries.len());
-        self.entries.push((Quarantined { block: block.id(), lane, home, tick }, block));
+        let uses = records.table().uses(block.id());
+        if uses.has_graphs() || uses.has(Flags::OWNED_USE) {
+            return self.for_graphs.push(records, block);
+        }
+        self.unfenced_bytes[class as usize] += records.get(block.id()).bytes();
+        self.unfenced_blocks += 1;
+        let most_bytes = if self.occupied.is_empty() { hole_bytes } else { hole_bytes / 8 };
+        self.is_due |=
+            self.unfenced_bytes[class as usize] >= most_bytes || self.unfenced_blocks >= SLICE;
+        self.unfenced.push(records, block);
     }
 
-    /// Takes a block out. The last entry takes its place.
+    pub(crate) fn is_due(&self) -> bool {
+        self.is_due
+    }
+
+    /// Whether any block waits for a stream.
+    pub(crate) fn is_waiting(&self) -> bool {
+        self.has_unfenced() || !self.occupied.is_empty()
+    }
+
+    fn has_unfenced(&self) -> bool {
+        !self.unfenced.is_empty()
+    }
+
+    /// How many calls it takes to give every block a tick.
+    pub(crate) fn unfenced_slices(&self) -> usize {
+        self.unfenced_blocks.div_ceil(SLICE)
+    }
+
+    pub(crate) fn queued_bytes(&self) -> u64 {
+        self.queued_bytes
+    }
+
+    /// What its queues wait for.
+    pub(crate) fn awaited(&self) -> Awaited {
+        Awaited { streams: self.occupied, tick: self.latest }
+    }
+
+    /// The streams that must reach a block's tick before its own lane may reuse it.
     #[inline]
-    pub(crate) fn remove(&mut self, blocks: &Blocks, position: usize) -> (Quarantined, OwnedBlock) {
-        debug_assert!(position >= self.set_aside);
-        let removed = self.entries.swap_remove(position);
-        self.entries
-            .get(position)
-            .inspect(|(moved, _)| blocks.uses(moved.block).set_position(position));
-        removed
+    fn streams_of<D: Driver>(&self, uses: &Uses, streams: &Streams<D>) -> StreamSet {
+        // Past 64 streams, the lane's own bit may stand for another stream too.
+        let is_bit_shared = uses.has(Flags::OTHER_STREAM) && streams.share_bits();
+        uses.streams()
+            .without(self.exempt.filter(|_| !is_bit_shared && !uses.has(Flags::DEDICATED)))
     }
 
-    /// Sets aside a block that a graph holds. The first that was not set aside takes its place.
-    pub(crate) fn set_aside(&mut self, blocks: &Blocks, position: usize) {
-        self.entries.swap(position, self.set_aside);
-        for position in [position, self.set_aside] {
-            blocks.uses(self.at(position).block).set_position(position);
+    /// Gives a slice of the unfenced blocks a tick, and adds them to `batch`. Returns what to poll.
+    pub(super) fn fence<D: Driver>(
+        &mut self,
+        records: &Records,
+        streams: &Streams<D>,
+        batch: &mut Batch,
+    ) -> Awaited {
+        let mut all = StreamSet::EMPTY;
+        if self.has_unfenced() {
+            // The blocks are here already, so this is later than the work of their buffers.
+            self.latest = streams.now();
         }
-        self.set_aside += 1;
+        for _ in 0..SLICE {
+            let Some(block) = self.unfenced.pop(records) else { break };
+            let awaited = self.streams_of(records.table().uses(block.id()), streams);
+            (batch.blocks, batch.bytes) =
+                (batch.blocks + 1, batch.bytes + records.get(block.id()).bytes());
+            all = all | awaited;
+            self.enqueue(records, block, awaited, self.latest);
+        }
+        self.unfenced_blocks = self.unfenced_blocks.saturating_sub(SLICE);
+        (self.unfenced_bytes, self.is_due) = ([0; 2], self.has_unfenced());
+        Awaited { streams: all | self.occupied, tick: self.latest }
     }
 
-    /// Brings back what was set aside, if the number of graphs that have gone has risen.
-    pub(crate) fn review(&mut self, graphs_gone: u64) {
-        if std::mem::replace(&mut self.graphs_gone, graphs_gone) != graphs_gone {
-            self.set_aside = 0;
+    /// A block that waits for nothing goes to the front of the first queue, and so leaves next.
+    #[inline]
+    fn enqueue(&mut self, records: &Records, block: OwnedBlock, awaited: StreamSet, tick: Tick) {
+        let bit = awaited.bits().next().unwrap_or(0);
+        let is_older = |first| records.table().uses(first).queued() >= Some((bit, tick));
+        let to_front = awaited.is_empty() || self.queues[bit].first().is_some_and(is_older);
+        records.table().uses(block.id()).set_queued(Some((bit, tick)));
+        self.queued_bytes += records.get(block.id()).bytes();
+        self.occupied = self.occupied | StreamSet::of_bit(bit);
+        self.queues[bit].push(records, block, to_front);
+    }
+
+    /// Takes out a block of this lane, if it is in a queue with this tick.
+    #[inline]
+    pub(crate) fn remove(
+        &mut self,
+        records: &Records,
+        block: BlockId,
+        tick: Tick,
+    ) -> Option<OwnedBlock> {
+        let uses = records.table().uses(block);
+        let (bit, _) = uses.queued().filter(|queued| queued.1 == tick)?;
+        let block = self.queues[bit].remove(records, block);
+        uses.set_queued(None);
+        self.queued_bytes -= records.get(block.id()).bytes();
+        if self.queues[bit].first().is_none() {
+            self.occupied = self.occupied.without(StreamSet::of_bit(bit));
         }
+        Some(block)
+    }
+
+    /// Takes out up to a slice of the blocks whose streams are known to have finished, and pushes
+    /// those that the lane can free onto `finished`. Says whether there may be more.
+    pub(super) fn take_finished<D: Driver>(
+        &mut self,
+        records: &Records,
+        streams: &Streams<D>,
+        finished: &mut BlockStack,
+    ) -> bool {
+        let mut steps = 0;
+        for bit in self.occupied.bits() {
+            while let Some(first) = self.queues[bit].first() {
+                let uses = records.table().uses(first);
+                let (_, tick) = uses.queued().expect("a block in a queue has a tick");
+                let unfinished = streams.unfinished(self.streams_of(uses, streams), tick);
+                if unfinished.has_bit(bit) {
+                    break;
+                } else if steps == SLICE {
+                    return true;
+                }
+                steps += 1;
+                let block = self.remove(records, first, tick).expect("it is the first");
+                match unfinished.is_empty() {
+                    false => self.enqueue(records, block, unfinished, tick),
+                    true if uses.has(Flags::NEEDS_LOCK) => self.for_pool.push(records, block),
+                    true => finished.push(records, block),
+                }
+            }
+        }
+        false
+    }
+
+    /// The blocks of one queue, oldest first. It goes on `from` one of them, unless that has left.
+    pub(crate) fn queue<'a>(
+        &self,
+        records: &'a Records,
+        bit: usize,
+        from: Option<BlockId>,
+    ) -> impl Iterator<Item = BlockId> + use<'a> {
+        let is_here = |block| records.table().uses(block).queued().is_some_and(|it| it.0 == bit);
+        let most = if from.is_none_or(is_here) { usize::MAX } else { 0 };
+        self.queues[bit].ids(records, from).take(most)
+    }
+
+    pub(crate) fn take_for_graphs(&mut self) -> BlockStack {
+        std::mem::take(&mut self.for_graphs)
+    }
+
+    pub(crate) fn for_pool(&mut self) -> &mut BlockStack {
+        &mut self.for_pool
+    }
+
+    /// All its blocks.
+    #[cfg(feature = "sim")]
+    pub(crate) fn ids<'a>(&'a self, records: &'a Records) -> impl Iterator<Item = BlockId> {
+        let stacks = [&self.unfenced, &self.for_graphs, &self.for_pool];
+        let queued = self.occupied.bits().flat_map(|bit| self.queue(records, bit, None));
+        stacks.into_iter().flat_map(|stack| stack.ids(records)).chain(queued)
     }
 }

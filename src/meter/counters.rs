@@ -126,6 +126,11 @@ impl LaneCounters {
     }
 
     pub(crate) fn set_scratch(&self, is_scratch: bool) {
+        if is_scratch {
+            self.peak_reserved_bytes.set(0);
+        } else if self.is_scratch.get() != 0 {
+            self.peak_quarantined_bytes[1].raise_shared(self.peak_reserved_bytes.get());
+        }
         self.is_scratch.set(is_scratch.into());
     }
 
@@ -148,7 +153,8 @@ impl LaneCounters {
 
     /// The lane's own figures, with the pool-wide ones left at zero.
     pub(crate) fn stats(&self) -> Stats {
-        let [requested_bytes, allocated_bytes] = self.live_bytes();
+        // A reader that is held up between two counters reads too much, and seldom twice in a row.
+        let [requested_bytes, allocated_bytes] = self.live_bytes().min(self.live_bytes());
         let reserved_bytes = self.heap_bytes.get() + self.dedicated_bytes.get();
         // All that a scratch lane has stays with its graphs, whatever work finishes.
         let ([pending_bytes, graph_bytes], peak_graph_bytes) = match self.is_scratch.get() {
@@ -156,7 +162,10 @@ impl LaneCounters {
                 self.quarantined_bytes.each_ref().map(Word::get),
                 self.peak_quarantined_bytes[1].get(),
             ),
-            _ => ([0, reserved_bytes], self.peak_reserved_bytes.get()),
+            _ => (
+                [0, reserved_bytes],
+                self.peak_reserved_bytes.get().max(self.peak_quarantined_bytes[1].get()),
+            ),
         };
         Stats {
             requested_bytes,

@@ -1,99 +1,171 @@
-//! What a lane's recent misses say about its next one: when memory is worth the misses that it saves.
+//! What the past says about the next miss: when memory is worth the misses that it saves.
 
-use super::{Request, Sizes};
-use crate::backing::Budget;
+use super::{Reach, Request, Sizes};
 use crate::block::ALIGN;
+use crate::lane::{Batch, Class};
 
-/// The lane's allocations after which one steal is forgotten.
-const ALLOCATIONS_PER_STEAL: u64 = 512;
-/// The steals that any growth costs, and what doubling the pool costs on top.
-const BASE_PRICE: u64 = 4;
-const DOUBLING_PRICE: u64 = 64;
-/// What a steal counts as while other threads are allocating, since they queue for the lock.
-const CONTENDED_STEAL: u64 = 16;
+/// What a pool has needed, and how its streams behave.
+#[derive(Default)]
+pub(crate) struct Demand {
+    /// The most that has been live, in flight or asked for at one miss.
+    most_needed_bytes: u64,
+    /// How many more looks must find the streams idle, for the pool to count as calm.
+    unrest: u32,
+    /// How many more misses must do without foreign memory, for the lanes to count as having their own.
+    sharing: u32,
+    /// Where the last growth for the large blocks of lanes that take turns ended.
+    top: Option<u64>,
+}
 
-/// The blocks that one look at the quarantine should bring back, for its driver calls to cost little.
-const FULL_BATCH: u64 = 32;
+/// The looks after which a busy stream is forgotten, and the misses after which a shared hole is.
+const MEMORY: u32 = 64;
+
+impl Demand {
+    pub(crate) fn note_needed(&mut self, bytes: u64) {
+        self.most_needed_bytes = self.most_needed_bytes.max(bytes);
+    }
+
+    /// A trim has left the pool with `bytes`.
+    pub(crate) fn note_trim(&mut self, bytes: u64) {
+        self.most_needed_bytes = self.most_needed_bytes.min(bytes);
+    }
+
+    /// Notes whether other streams had finished with all the unowned memory.
+    pub(crate) fn note_look(&mut self, was_idle: bool) {
+        self.unrest = if was_idle { self.unrest.saturating_sub(1) } else { MEMORY };
+    }
+
+    /// Notes a miss that unowned memory has served.
+    pub(crate) fn note_take(&mut self, is_foreign: bool) {
+        self.sharing = if is_foreign { MEMORY } else { self.sharing.saturating_sub(1) };
+    }
+
+    pub(crate) fn note_growth(&mut self, end: u64) {
+        self.top = Some(end);
+    }
+
+    pub(crate) fn top(&self) -> Option<u64> {
+        self.top
+    }
+
+    pub(crate) fn is_sharing(&self) -> bool {
+        self.sharing > 0
+    }
+
+    pub(crate) fn is_calm(&self) -> bool {
+        self.unrest == 0
+    }
+
+    /// How far a pool with no budget grows for want of a hole. Past this it uses views.
+    pub(crate) fn ceiling_bytes(&self, sizes: Sizes) -> u64 {
+        self.most_needed_bytes + self.most_needed_bytes / 10 + sizes.slack_bytes()
+    }
+}
+
+/// The surplus that one sweep leaves the other lanes.
+pub(crate) struct Allowance {
+    /// What is left of it, for each class of heap.
+    bytes: [u64; 2],
+    /// The part of it that a wider sweep would not leave.
+    early_bytes: u64,
+    is_tight: bool,
+    sizes: Sizes,
+}
+
+impl Allowance {
+    /// A sweep is what starts a fence ageing, so it must come well before the unowned memory that
+    /// is ready runs out. But a light lane's memory is not worth the misses, until the pool would
+    /// have to grow.
+    ///
+    /// In a pool that `is_tight` enough to have views, large heaps keep nothing. A hole that stayed
+    /// behind would change where blocks go from pass to pass, and no view would serve twice.
+    pub(crate) fn new(
+        reach: Reach,
+        demand: &Demand,
+        ready_bytes: u64,
+        is_tight: bool,
+        sizes: Sizes,
+    ) -> Self {
+        let is_early = reach == Reach::Surplus && !is_tight;
+        let early_bytes =
+            if is_early { demand.most_needed_bytes / 16 + ready_bytes / 2 } else { 0 };
+        let large_bytes = if is_tight { 0 } else { sizes.slack_bytes() + early_bytes };
+        Self { bytes: [large_bytes, sizes.slack_bytes()], early_bytes, is_tight, sizes }
+    }
+
+    /// The smallest hole that the sweep takes.
+    pub(crate) fn least_bytes(&self, class: Class) -> u64 {
+        if self.is_tight && class == Class::Large { 1 } else { self.sizes.step_bytes }
+    }
+
+    /// Says whether a heap may keep its surplus of `bytes`.
+    pub(crate) fn spend(&mut self, class: Class, bytes: u64) -> bool {
+        let left_bytes = &mut self.bytes[class as usize];
+        left_bytes.checked_sub(bytes).inspect(|&left| *left_bytes = left).is_some()
+    }
+
+    /// Whether a wider sweep would take any of what this one has left.
+    pub(crate) fn would_widen(&self) -> bool {
+        self.bytes[Class::Large as usize] < self.early_bytes
+    }
+}
+
+/// Whether a lane's thread allocates while another's does. Such a lane keeps its own memory, since
+/// threads that passed it back and forth would queue for the pool's lock.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Activity {
+    /// The lane's count of allocations at the last look.
+    allocations: u64,
+    /// It counts as concurrent until this has run down.
+    credit: u32,
+}
+
+/// A lane's credit once it has been seen to be concurrent. Each sweep costs it one, or more if the
+/// lane has not allocated since the last.
+const FULL_CREDIT: u32 = 64;
+const IDLE_COST: u32 = 8;
+
+impl Activity {
+    pub(crate) fn is_concurrent(&self) -> bool {
+        self.credit > 0
+    }
+
+    /// The look before a miss's sweep.
+    pub(crate) fn begin(&mut self, allocations: u64) {
+        let is_idle = std::mem::replace(&mut self.allocations, allocations) == allocations;
+        self.credit = self.credit.saturating_sub(if is_idle { IDLE_COST } else { 1 });
+    }
+
+    /// Whether the lane has allocated since `begin`.
+    pub(crate) fn has_changed(&self, allocations: u64) -> bool {
+        self.allocations != allocations
+    }
+
+    pub(crate) fn note_concurrent(&mut self) {
+        self.credit = FULL_CREDIT;
+    }
+}
+
+/// The blocks that one event should answer for, for the driver's calls to cost little.
+const FULL_BATCH: u64 = 16;
 /// The short batches in a row after which a heap is lengthened.
 const SHORT_BATCHES: u32 = 16;
 
-/// What a lane has put in quarantine since its last miss.
-#[derive(Clone, Copy, Default)]
-pub(crate) struct Batch {
-    pub(crate) blocks: u64,
-    pub(crate) bytes: u64,
-}
-
-#[derive(Clone, Copy, Default)]
-pub(crate) struct History {
-    /// Whether another lane has stolen from this one since this one last stole. Only then does its
-    /// next steal count, because memory is going back and forth.
-    was_stolen_from: bool,
-    steals: u64,
-    /// The lane's count of allocations, up to which `steals` has been aged.
-    aged_to: u64,
-    /// How much of its spare memory a search for surplus leaves alone.
-    kept_bytes: u64,
+/// The size of the batches that a lane fences.
+#[derive(Default)]
+pub(crate) struct Pace {
     short_batches: u32,
 }
 
-fn price(bytes: u64, budget: &Budget) -> u64 {
-    DOUBLING_PRICE * bytes / budget.reserved_bytes().max(bytes)
-}
-
-impl History {
-    /// Whether the lane should grow by `bytes` instead of stealing. If so, this spends the steals that paid for it.
-    ///
-    /// A steal costs two misses if the other lane wants its memory back, and growth costs memory for
-    /// good. So a lane that is stolen from goes on stealing until its recent steals add up to the price of
-    /// the memory. Lanes in steady use end up with their own, and a load that moves is not paid for twice.
-    pub(crate) fn pays_for_growth(
-        &mut self,
-        allocations: u64,
-        bytes: u64,
-        budget: &Budget,
-    ) -> bool {
-        let forgotten = (allocations - self.aged_to) / ALLOCATIONS_PER_STEAL;
-        self.aged_to += forgotten * ALLOCATIONS_PER_STEAL;
-        self.steals = self.steals.saturating_sub(forgotten);
-        let is_paid =
-            budget.room_bytes() >= bytes && self.steals >= BASE_PRICE + price(bytes, budget);
-        if is_paid {
-            self.steals -= price(bytes, budget);
-        }
-        is_paid
-    }
-
-    pub(crate) fn note_loss(&mut self) {
-        self.was_stolen_from = true;
-    }
-
-    /// Notes a steal of surplus, after which the lane's heaps have `heap_bytes`.
-    pub(crate) fn note_steal(&mut self, heap_bytes: u64, budget: &Budget, is_contended: bool) {
-        self.kept_bytes = heap_bytes.min(budget.reserved_bytes() / 16);
-        if std::mem::take(&mut self.was_stolen_from) {
-            self.steals += if is_contended { CONTENDED_STEAL } else { 1 };
-        }
-    }
-
-    /// What other lanes leave this one while they can grow: a light lane's memory is not worth the misses.
-    pub(crate) fn kept_bytes(&self) -> u64 {
-        self.kept_bytes
-    }
-
-    /// Notes a miss that the quarantine alone has served, and the batch that the lane put there.
-    ///
-    /// A lane whose frees all pass through the quarantine must miss to get them back. If many misses
-    /// in a row each bring back only a few small blocks, its heap is too short. This then returns a
-    /// request that lengthens it, so that misses become rarer.
+impl Pace {
+    /// If many batches in a row each have only a few small blocks, the lane's heap is too short.
+    /// This then returns a request that lengthens it, so that it needs fewer events.
     pub(crate) fn note_batch(&mut self, batch: Batch, sizes: Sizes) -> Option<Request> {
         let Batch { blocks, bytes } = batch;
-        let most_bytes = FULL_BATCH / 2 * sizes.step_bytes;
-        let is_short = (1..FULL_BATCH).contains(&blocks)
-            && bytes <= blocks * sizes.step_bytes
-            && bytes < most_bytes;
+        let most_bytes = FULL_BATCH * sizes.step_bytes;
+        let is_short = (1..FULL_BATCH).contains(&blocks) && bytes <= blocks * sizes.step_bytes;
         self.short_batches = if is_short { self.short_batches % SHORT_BATCHES + 1 } else { 0 };
-        let hole = Request::hole((2 * bytes).min(most_bytes), ALIGN, sizes).optional();
-        (self.short_batches == SHORT_BATCHES).then_some(hole)
+        let hole = Request::hole((4 * bytes).min(most_bytes), ALIGN, sizes).optional();
+        (self.short_batches == SHORT_BATCHES && 2 * bytes < most_bytes).then_some(hole)
     }
 }

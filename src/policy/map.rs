@@ -4,25 +4,22 @@
 
 use std::ops::Range;
 
-use crate::backing::Page;
 use crate::block::BlockId;
 use crate::error::{Error, reserved_vec};
 use crate::lane::{Class, LaneId};
+use crate::stream::Tick;
 
 /// Where free memory is now.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Source {
-    Unowned,
+    /// It is foreign if it did not come from the recipient's stream.
+    Unowned { is_foreign: bool },
     /// In the heap that wants it.
     Own(BlockId),
     /// In another heap, which may be the other one of the recipient's lane.
-    Heap {
-        lane: LaneId,
-        class: Class,
-        block: BlockId,
-        is_same_lane: bool,
-    },
-    Quarantine(BlockId),
+    Heap { lane: LaneId, class: Class, block: BlockId },
+    /// A block in quarantine, or a part of it if it is a view. Its tick tells it from a later block.
+    Quarantine { lane: LaneId, block: BlockId, tick: Tick },
 }
 
 #[derive(Clone, Debug)]
@@ -36,10 +33,11 @@ pub(crate) struct Piece {
 pub(super) struct Span {
     pub(super) start: u64,
     pub(super) end: u64,
-    /// Whether its first piece, any, and all are the recipient's own.
+    /// Whether its first piece, and all, are the recipient's own.
     pub(super) starts_own: bool,
-    pub(super) has_own: bool,
     pub(super) is_own: bool,
+    /// Whether any is foreign.
+    pub(super) is_foreign: bool,
 }
 
 impl Span {
@@ -57,52 +55,64 @@ pub(crate) struct FreeMap {
     /// Both are in address order, once the map is finished.
     pieces: Vec<Piece>,
     spans: Vec<Span>,
+    /// The size of the free memory within reach, listed or not.
+    free_bytes: u64,
     /// Freed memory that was left out because work on it has not finished.
     unfinished_bytes: u64,
-    /// The pages that have been chosen to move.
-    donors: Vec<Page>,
+    /// Whether some list of blocks was not followed to its end.
+    is_partial: bool,
 }
 
 impl FreeMap {
-    pub(crate) fn new(pieces: usize, pages: usize) -> Result<Self, Error> {
-        let (spans, donors) = (reserved_vec(pieces)?, reserved_vec(pages)?);
-        Ok(Self { pieces: reserved_vec(pieces)?, spans, unfinished_bytes: 0, donors })
+    pub(crate) fn new(pieces: usize) -> Result<Self, Error> {
+        let (pieces, spans) = (reserved_vec(pieces)?, reserved_vec(pieces)?);
+        Ok(Self { pieces, spans, free_bytes: 0, unfinished_bytes: 0, is_partial: false })
     }
 
     pub(crate) fn clear(&mut self) {
         self.pieces.clear();
-        self.unfinished_bytes = 0;
+        (self.free_bytes, self.unfinished_bytes, self.is_partial) = (0, 0, false);
     }
 
+    /// There is room for every block. A piece beyond that repeats one, of a lane that has been
+    /// allocating meanwhile, and is left out.
     pub(crate) fn add(&mut self, range: Range<u64>, source: Source) {
-        self.pieces.push(Piece { range, source });
+        if self.pieces.len() < self.pieces.capacity() {
+            self.pieces.push(Piece { range, source });
+        }
     }
 
-    /// Takes back the pieces from this position on, because work on them has not finished.
-    pub(crate) fn withdraw_from(&mut self, position: usize) {
-        let withdrawn =
-            self.pieces.drain(position..).map(|piece| piece.range.end - piece.range.start);
-        self.unfinished_bytes += withdrawn.sum::<u64>();
+    pub(crate) fn count_free(&mut self, bytes: u64) {
+        self.free_bytes += bytes;
+    }
+
+    pub(crate) fn count_unfinished(&mut self, bytes: u64) {
+        self.unfinished_bytes += bytes;
+    }
+
+    pub(crate) fn note_partial(&mut self) {
+        self.is_partial = true;
+    }
+
+    pub(crate) fn is_partial(&self) -> bool {
+        self.is_partial
     }
 
     /// Joins the pieces into spans. `joins` says whether a block may span an address.
     pub(crate) fn finish(&mut self, joins: impl Fn(u64) -> bool) {
         self.pieces.sort_unstable_by_key(|piece| (piece.range.start, piece.range.end));
+        // A block may have been listed twice, as it was at two moments or as the neighbour of two others.
+        self.pieces.dedup_by(|next, piece| next.range.start < piece.range.end);
         self.spans.clear();
         for Piece { range: Range { start, end }, source } in self.pieces.iter().cloned() {
             let is_own = matches!(source, Source::Own(_));
+            let is_foreign = source == Source::Unowned { is_foreign: true };
             match self.spans.last_mut() {
                 Some(span) if span.end == start && joins(start) => {
-                    (span.end, span.has_own, span.is_own) =
-                        (end, span.has_own | is_own, span.is_own & is_own);
+                    (span.end, span.is_own) = (end, span.is_own & is_own);
+                    span.is_foreign |= is_foreign;
                 }
-                _ => self.spans.push(Span {
-                    start,
-                    end,
-                    starts_own: is_own,
-                    has_own: is_own,
-                    is_own,
-                }),
+                _ => self.spans.push(Span { start, end, starts_own: is_own, is_own, is_foreign }),
             }
         }
     }
@@ -121,6 +131,11 @@ impl FreeMap {
     pub(crate) fn covers(&self, range: &Range<u64>) -> bool {
         let span = self.spans.get(self.spans.partition_point(|span| span.end < range.end));
         range.is_empty() || span.is_some_and(|span| span.start <= range.start)
+    }
+
+    pub(crate) fn is_foreign(&self, range: &Range<u64>) -> bool {
+        let pieces = self.pieces.get(self.positions(range)).unwrap_or_default();
+        pieces.iter().any(|piece| piece.source == Source::Unowned { is_foreign: true })
     }
 
     /// The first block in `range` that is in the recipient's heap already.
@@ -142,25 +157,18 @@ impl FreeMap {
         self.spans[position].range()
     }
 
-    pub(super) fn free_bytes(&self) -> u64 {
-        self.spans.iter().map(Span::bytes).sum()
+    pub(crate) fn free_bytes(&self) -> u64 {
+        self.free_bytes
     }
 
-    pub(super) fn unfinished_bytes(&self) -> u64 {
+    pub(crate) fn unfinished_bytes(&self) -> u64 {
         self.unfinished_bytes
     }
 
-    /// Fills the list of donors with the pages that `pick` takes from each span, the smallest span first.
-    pub(super) fn pick_donors(&mut self, mut pick: impl FnMut(&Span, &mut Vec<Page>)) {
-        self.donors.clear();
-        self.spans.sort_unstable_by_key(|span| (span.bytes(), span.start));
-        self.spans.iter().for_each(|span| pick(span, &mut self.donors));
+    /// Shows `see` the spans, the largest first, for as long as it returns true.
+    pub(super) fn visit_largest_first(&mut self, see: impl FnMut(&Span) -> bool) {
+        self.spans.sort_unstable_by_key(|span| (u64::MAX - span.bytes(), span.start));
+        _ = self.spans.iter().all(see);
         self.spans.sort_unstable_by_key(|span| span.start);
-        self.donors.sort_unstable_by_key(|page| page.range().start);
-    }
-
-    /// The pages that [`choose_donors`](super::choose_donors) last chose, in address order.
-    pub(crate) fn donors(&self) -> &[Page] {
-        &self.donors
     }
 }

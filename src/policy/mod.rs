@@ -12,9 +12,11 @@ mod plan;
 mod request;
 #[cfg(all(test, not(loom)))]
 mod tests;
+mod views;
 
-pub(crate) use self::history::{Batch, History};
+pub(crate) use self::history::{Activity, Allowance, Demand, Pace};
 pub(crate) use self::map::{FreeMap, Piece, Source};
-pub(crate) use self::pages::{Aim, choose_donors, to_release};
+pub(crate) use self::pages::{Aim, new_page_bytes, to_release};
 pub(crate) use self::plan::{Cause, Plan, cause, first_share, plan};
 pub(crate) use self::request::{Goal, Reach, Request, Sizes, Terms};
+pub(crate) use self::views::{Layout, view_to_change};

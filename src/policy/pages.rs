@@ -1,59 +1,44 @@
-//! Which whole free pages to move, and which to give back.
-
-use std::ops::Range;
+//! Which whole free pages to give back, or to replace with smaller ones.
 
 use super::map::Span;
 use super::{FreeMap, Request, Terms};
 use crate::backing::{Page, PageTable};
 
-/// Whether a span's pages may move to the end of `anchor`.
-fn may_move(span: &Span, request: &Request, anchor: &Range<u64>) -> bool {
-    span.start != anchor.start && !(span.has_own && request.is_scratch)
+/// The number of spans from which a map may have been cut short among the large holes.
+const MANY_HOLES: usize = 64;
+
+/// The size of the map's wholly free pages.
+pub(super) fn whole_bytes(map: &FreeMap, pages: &PageTable) -> u64 {
+    map.spans().iter().map(|span| pages.whole_bytes(&span.range())).sum()
 }
 
-pub(super) fn movable_bytes(
-    request: &Request,
-    map: &FreeMap,
-    pages: &PageTable,
-    anchor: &Range<u64>,
-) -> u64 {
-    let spans = map.spans().iter().filter(|span| may_move(span, request, anchor));
-    spans.flat_map(|span| pages.inside(&span.range())).map(Page::bytes).sum()
+/// The size of the pages that growth should make now.
+///
+/// Large pages map faster, and each hole between live blocks strands about one. So they are as large
+/// as lets the present holes strand only a small part of the budget.
+pub(crate) fn new_page_bytes(map: &FreeMap, terms: &Terms) -> u64 {
+    let (unit_bytes, holes) = (terms.budget.unit_bytes(), map.spans().len().max(1) as u64);
+    let most_bytes = terms.budget.limit_bytes() / 128 / holes / unit_bytes * unit_bytes;
+    if terms.sizes.adapts_pages {
+        most_bytes.clamp(unit_bytes, terms.new_page_bytes)
+    } else {
+        terms.new_page_bytes
+    }
 }
-
-/// Chooses pages of at least `bytes` to move, as the map's donors. They come from the smallest
-/// spans, which are the least likely to be of use where they are.
-pub(crate) fn choose_donors(
-    request: &Request,
-    map: &mut FreeMap,
-    pages: &PageTable,
-    anchor: &Range<u64>,
-    bytes: u64,
-) {
-    let mut found_bytes = 0;
-    map.pick_donors(|span, donors| {
-        if found_bytes < bytes && may_move(span, request, anchor) {
-            for page in pages.inside(&span.range()).iter().rev() {
-                if found_bytes < bytes {
-                    found_bytes += page.bytes();
-                    donors.push(*page);
-                }
-            }
-        }
-    });
-}
-
-/// The size above which free pages should be given back now, if any.
+/// The size to which larger free pages should be cut now, if any.
 ///
 /// Each hole between live blocks strands about a page. Once that is over 1.25% of the budget, and
 /// more than a request leaves to spare, the pool goes over to the smallest pages.
 pub(super) fn smaller_pages(request: &Request, map: &FreeMap, terms: &Terms) -> Option<u64> {
     let pages =
         || map.spans().iter().flat_map(|span| terms.pages.inside(&span.range())).map(Page::bytes);
-    let whole_bytes = pages().sum::<u64>();
+    let whole_bytes = whole_bytes(map, terms.pages);
     let spare_bytes = (whole_bytes + terms.budget.room_bytes()).saturating_sub(request.bytes);
-    let is_wasteful =
-        map.free_bytes() - whole_bytes > spare_bytes.max(terms.budget.limit_bytes() / 80);
+    // There may be much to spare in the holes that a partial map leaves out, and much more stranded.
+    let spare_bytes =
+        if map.is_partial() && map.spans().len() >= MANY_HOLES { 0 } else { spare_bytes };
+    let stranded_bytes = map.spans().iter().map(Span::bytes).sum::<u64>() - whole_bytes;
+    let is_wasteful = stranded_bytes > spare_bytes.max(terms.budget.limit_bytes() / 80);
     let page_bytes = match terms.sizes.adapts_pages && is_wasteful {
         true => terms.budget.unit_bytes(),
         false => terms.new_page_bytes,

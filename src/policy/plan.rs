@@ -1,26 +1,41 @@
-//! The order in which a miss tries its sources, cheapest first: unowned memory, other lanes' finished
-//! surplus, growth, every finished byte, busy memory behind a wait on the GPU, and moving free pages.
+//! The order in which a miss tries its sources, cheapest first: unowned memory, other lanes' surplus,
+//! growth, every finished byte, a view of free pages, and busy memory behind a wait on the GPU.
 
 use std::ops::Range;
 
 use super::map::Span;
-use super::pages::{movable_bytes, smaller_pages};
-use super::{FreeMap, Goal, Reach, Request, Sizes, Source, Terms};
+use super::pages::{smaller_pages, whole_bytes};
+use super::views::ready_view;
+use super::{FreeMap, Goal, Reach, Request, Sizes, Terms};
 use crate::backing::{Budget, Supply};
 use crate::block::ALIGN;
 use crate::lane::Class;
+
+/// With more views than this waiting to be unmapped, a pool that may grow does so.
+const MOST_RETIRED_VIEWS: usize = 16;
 
 /// The next step of a search.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) enum Plan {
     /// Take this range of free memory. It is empty if only budget was wanted.
     Take(Range<u64>),
-    /// Take `anchor`, which is a span or is empty. After it, map at least `moved_bytes` of free
-    /// pages and then `fresh_bytes` of new ones.
-    Map {
+    /// Take all the unowned memory that lanes have left, and let the heap place the block.
+    TakeOver,
+    /// Take `anchor`, which is a span or is empty, and map `bytes` of new pages after it.
+    Extend {
         anchor: Range<u64>,
-        moved_bytes: u64,
-        fresh_bytes: u64,
+        bytes: u64,
+    },
+    /// Map `bytes` of new pages at this address, for a view to use, and look again.
+    Grow {
+        at: u64,
+        bytes: u64,
+    },
+    /// Use the idle view at this position, as it is.
+    Reuse(usize),
+    /// Map free pages of at most `most_bytes` each into a view.
+    Map {
+        most_bytes: u64,
     },
     /// Allocate a segment of `bytes`, or of `least_bytes` if the driver has no more.
     Segment {
@@ -31,7 +46,7 @@ pub(crate) enum Plan {
     Release {
         level_bytes: u64,
     },
-    /// Make new pages this size, give back the free ones that are larger, and go on with `then`.
+    /// Make new pages this size, replace the free ones that are larger, and go on with `then`.
     Shrink {
         page_bytes: u64,
         then: Request,
@@ -46,13 +61,11 @@ pub(crate) enum Plan {
 pub(crate) fn plan(request: &Request, map: &FreeMap, terms: &Terms) -> Plan {
     let plan = match (request.goal, request.reach) {
         (Goal::Hole(_), Reach::Idle) => segment_after_release(request, map, terms),
-        (Goal::Hole(_), Reach::Near | Reach::Surplus) => {
-            best_fit(request, map, terms).or_else(|| steal_or_grow(request, map, terms))
-        }
-        (Goal::Hole(_), _) => {
-            best_fit(request, map, terms).or_else(|| under_pressure(request, map, terms))
-        }
-        (Goal::Pages { at }, _) => pages_at(request, map, terms, at),
+        (Goal::Hole(_), Reach::Finished | Reach::Busy) => best_fit(request, map, terms)
+            .map(|span| take(request, span, terms))
+            .or_else(|| under_pressure(request, map, terms)),
+        (Goal::Hole(_), _) => with_room(request, map, terms),
+        (Goal::Pages { .. }, _) => pages(request, map, terms),
         (Goal::Run, _) => {
             let fits = map.spans().iter().filter(|span| span.bytes() >= request.bytes);
             fits.min_by_key(|span| span.bytes())
@@ -61,22 +74,81 @@ pub(crate) fn plan(request: &Request, map: &FreeMap, terms: &Terms) -> Plan {
         (Goal::Budget, _) => release(map, terms, request.bytes)
             .or((terms.budget.unspent_bytes() >= request.bytes).then_some(Plan::Take(0..0))),
     };
-    plan.unwrap_or(Plan::Refuse)
+    plan.or_else(|| deepen(request, map)).unwrap_or(Plan::Refuse)
 }
 
 fn look(request: &Request, reach: Reach) -> Option<Plan> {
     Some(Plan::Look(Request { reach, ..*request }))
 }
 
-/// Uses the best span that is large enough: one that extends the heap, or else the smallest.
+/// Looks further down the lists that an exhaustive map has cut short.
+fn deepen(request: &Request, map: &FreeMap) -> Option<Plan> {
+    let may_help = request.goal == Goal::Budget || map.free_bytes() > 0;
+    (map.is_partial() && request.reach.is_exhaustive() && may_help)
+        .then(|| Plan::Look(Request { depth: request.depth.saturating_mul(8), ..*request }))
+}
+
+/// Looks at memory that the stream must wait for, once all that is finished has been seen.
+fn wait(request: &Request, map: &FreeMap, terms: &Terms) -> Option<Plan> {
+    let may_wait = request.reach == Reach::Finished && map.unfinished_bytes() > 0 && terms.can_wait;
+    let may_suffice = map.free_bytes() + terms.budget.room_bytes() >= request.bytes;
+    (deepen(request, map).filter(|_| may_suffice)).or(look(
+        &Request { depth: 1, ..*request },
+        Reach::Busy,
+    )
+    .filter(|_| may_wait))
+}
+
+/// The next sweep, if one is left that could find anything.
+fn sweep(request: &Request, terms: &Terms) -> Option<Plan> {
+    // A small heap has addresses of its own while they cost little, since it cuts a large hole in two.
+    let step_bytes = terms.sizes.step_bytes;
+    let may_grow = terms.budget.room_bytes() >= step_bytes
+        && terms.budget.reserved_bytes() + step_bytes <= terms.ceiling_bytes;
+    match request.reach {
+        _ if request.goal == Goal::Hole(Class::Small) && may_grow => None,
+        Reach::Near if request.steals_first && terms.has_other_lanes => {
+            look(request, Reach::Surplus)
+        }
+        Reach::Surplus if terms.has_more_surplus => look(request, Reach::AllSurplus),
+        _ => None,
+    }
+}
+
+/// Whether the lane is likely to be taking over another's load, so that more requests will follow.
+/// Lanes that hand all of it on behave as one heap would. But while streams are busy, what a lane
+/// took and did not use would count as in flight.
+fn should_take_over(request: &Request, map: &FreeMap, terms: &Terms) -> bool {
+    let is_offered = request.may_take_over
+        && request.steals_first
+        && request.scratch.is_none()
+        && request.goal == Goal::Hole(Class::Large);
+    let foreign_bytes =
+        || map.spans().iter().filter(|span| span.is_foreign).map(Span::bytes).sum::<u64>();
+    // Until the pool is tight enough to have views, a small request is no sign of a load.
+    let is_load = |bytes| bytes <= 64 * request.bytes && best_fit(request, map, terms).is_some();
+    is_offered
+        && terms.is_calm
+        && Some(foreign_bytes())
+            .is_some_and(|bytes| bytes > 0 && (!terms.views.is_empty() || is_load(bytes)))
+}
+
+/// Small blocks go to the far end of the highest span, out of the large ones' way, unless growth needs that end.
+fn goes_to_far_end(request: &Request, span: &Span, terms: &Terms) -> bool {
+    let can_extend = || {
+        terms.supply == Supply::Pages
+            && terms.budget.room_bytes() > 0
+            && terms.pages.vacant_bytes(span.end) > 0
+    };
+    let is_small = request.goal == Goal::Hole(Class::Small) && request.scratch.is_none();
+    is_small && !span.starts_own && request.align == ALIGN && !can_extend()
+}
+
+/// The best span that is large enough: one that extends the heap, or else the smallest.
 ///
 /// While there is room, a hole that the heap's own search passed over is left alone. Using it would
 /// make the layout depend on the size of the heap's free end, and a second pass might then grow.
-fn best_fit(request: &Request, map: &FreeMap, terms: &Terms) -> Option<Plan> {
-    let Goal::Hole(class) = request.goal else { return None };
-    // A steal of surplus often means that work is moving to this lane. So it takes from the largest
-    // span, and takes three times the request, since more requests are likely to follow.
-    let follows_load = request.reach == Reach::Surplus && !request.is_scratch;
+fn best_fit<'a>(request: &Request, map: &'a FreeMap, terms: &Terms) -> Option<&'a Span> {
     let only_own = request.is_contiguous && map.spans().iter().any(|span| span.starts_own);
     let is_allowed = |span: &&Span| {
         (request.reach.is_exhaustive() || !span.is_own) && (span.starts_own || !only_own)
@@ -86,59 +158,90 @@ fn best_fit(request: &Request, map: &FreeMap, terms: &Terms) -> Option<Plan> {
         .iter()
         .filter(is_allowed)
         .filter(|span| request.end_from(span.start) <= span.end);
-    let span = fits.min_by_key(|span| {
-        (!span.starts_own, if follows_load { u64::MAX - span.bytes() } else { span.bytes() })
-    })?;
-    let step = terms.sizes.step_bytes;
-    // Small blocks go to a span's far end, out of the large ones' way, unless growth needs that end.
-    let can_extend = terms.supply == Supply::Pages && terms.pages.vacant_bytes(span.end) > 0;
-    if class == Class::Small && !span.starts_own && !can_extend && request.align == ALIGN {
-        return Some(Plan::Take(
-            ((span.end - request.bytes) / step * step).max(span.start)..span.end,
-        ));
-    }
-    let end = request.end_from(span.start) + if follows_load { 2 * request.bytes } else { 0 };
-    Some(Plan::Take(span.start..end.next_multiple_of(step).min(span.end)))
-}
-
-/// Nothing on the map fits. Looks at other lanes' surplus, and then grows if there is room.
-fn steal_or_grow(request: &Request, map: &FreeMap, terms: &Terms) -> Option<Plan> {
-    if request.reach == Reach::Near && request.steals_first && !request.is_contiguous {
-        return look(request, Reach::Surplus);
-    }
-    let grown = match terms.supply {
-        Supply::Pages => {
-            (should_gather(request, map, terms).then(|| mapping(request, map, terms, 0)).flatten())
-                .or_else(|| {
-                    let growth = mapping(request, map, terms, terms.budget.room_bytes());
-                    growth.filter(|plan| matches!(plan, Plan::Map { moved_bytes: 0, .. }))
-                })
+    fits.min_by_key(|span| {
+        if goes_to_far_end(request, span, terms) {
+            return (true, true, u64::MAX - span.end);
         }
-        Supply::Segments => segment(request, terms),
-        Supply::Nothing => None,
-    };
-    grown.or(look(request, Reach::Finished).filter(|_| !request.is_optional))
+        (!span.starts_own, span.is_foreign, span.bytes())
+    })
 }
 
-/// Whether to move the scattered surplus of other lanes together, instead of growing past 1.5 times
-/// the most that has been needed. A budget says how much a pool may have, so within one it grows.
-fn should_gather(request: &Request, map: &FreeMap, terms: &Terms) -> bool {
-    let others = map
-        .pieces()
-        .iter()
-        .filter(|it| matches!(it.source, Source::Heap { is_same_lane: false, .. }));
-    request.reach == Reach::Surplus
-        && terms
-            .most_needed_bytes
-            .is_some_and(|most| terms.budget.reserved_bytes() + request.bytes > most / 2 * 3)
-        && others.map(|piece| piece.range.end - piece.range.start).sum::<u64>() >= request.bytes / 2
+/// Where a heap's share of some free memory ends, if its block ends at `end`. A graph outside a
+/// group gets no more than it asks for, since nobody else can use what it has.
+fn share_end(request: &Request, end: u64, sizes: Sizes) -> u64 {
+    let is_exact = request.scratch.is_some() && !request.is_contiguous;
+    end.next_multiple_of(if is_exact { ALIGN } else { sizes.step_bytes })
 }
 
-/// No finished memory fits, and there is too little room to grow.
-fn under_pressure(request: &Request, map: &FreeMap, terms: &Terms) -> Option<Plan> {
-    if request.reach == Reach::Finished && map.unfinished_bytes() > 0 && terms.can_wait {
-        return look(request, Reach::Busy);
+/// How much of a span that fits to take.
+fn take(request: &Request, span: &Span, terms: &Terms) -> Plan {
+    if goes_to_far_end(request, span, terms) {
+        let step = terms.sizes.step_bytes;
+        return Plan::Take(((span.end - request.bytes) / step * step).max(span.start)..span.end);
     }
+
+    let end = share_end(request, request.end_from(span.start), terms.sizes);
+    Plan::Take(span.start..end.min(span.end))
+}
+
+/// Serves a request from unowned memory or other lanes' surplus, or else by growth.
+fn with_room(request: &Request, map: &FreeMap, terms: &Terms) -> Option<Plan> {
+    if should_take_over(request, map, terms) {
+        return sweep(request, terms)
+            .filter(|_| request.reach == Reach::Near)
+            .or(Some(Plan::TakeOver));
+    }
+    if let Some(span) = best_fit(request, map, terms) {
+        // A lane that uses up what others have left must see to it that more is on its way.
+        let must_sweep = request.reach == Reach::Near && (span.is_foreign || terms.is_sharing);
+        return sweep(request, terms).filter(|_| must_sweep).or(Some(take(request, span, terms)));
+    }
+    let reuse =
+        || ready_view(request, map, terms.views).filter(|_| !request.is_optional).map(Plan::Reuse);
+    let served = sweep(request, terms).or_else(|| match terms.supply {
+        Supply::Pages => match extension(request, map, terms) {
+            Some(plan @ Plan::Extend { bytes, .. })
+                if terms.budget.reserved_bytes() + bytes > terms.ceiling_bytes
+                    && request.spares_growth =>
+            {
+                reuse().or_else(|| instead_of_growth(request, map, terms, bytes)).or(Some(plan))
+            }
+            plan => plan.or_else(reuse),
+        },
+        Supply::Segments => segment(request, terms),
+        Supply::Nothing => reuse(),
+    });
+    served.or(look(request, Reach::Finished).filter(|_| !request.is_optional))
+}
+
+/// A view, with growth by what the free pages lack, if that is less than `growth_bytes`.
+fn instead_of_growth(
+    request: &Request,
+    map: &FreeMap,
+    terms: &Terms,
+    growth_bytes: u64,
+) -> Option<Plan> {
+    // Views that cannot be unmapped yet are piling up.
+    if terms.views.retired_count() > MOST_RETIRED_VIEWS {
+        return None;
+    }
+    match lacking_bytes(request, whole_bytes(map, terms.pages), terms) {
+        0 => Some(Plan::Map { most_bytes: u64::MAX }),
+        bytes if bytes + terms.sizes.step_bytes < growth_bytes => {
+            growth(request, map, terms, bytes)
+        }
+        _ => None,
+    }
+}
+
+fn lacking_bytes(request: &Request, whole_bytes: u64, terms: &Terms) -> u64 {
+    request.bytes.saturating_sub(whole_bytes).next_multiple_of(terms.budget.unit_bytes())
+}
+
+/// No memory on the map fits, and there is too little room to grow.
+fn under_pressure(request: &Request, map: &FreeMap, terms: &Terms) -> Option<Plan> {
+    let reuse = || ready_view(request, map, terms.views).map(Plan::Reuse);
+    let anywhere = Request { is_contiguous: false, ..*request };
     match terms.supply {
         Supply::Pages => {
             if request.may_shrink
@@ -149,69 +252,104 @@ fn under_pressure(request: &Request, map: &FreeMap, terms: &Terms) -> Option<Pla
                     then: Request { may_shrink: false, ..*request },
                 });
             }
-            let anywhere = Request { is_contiguous: false, ..*request };
-            mapping(request, map, terms, terms.budget.room_bytes()).or(look(
-                &anywhere,
-                Reach::Finished,
-            )
-            .filter(|_| request.is_contiguous))
+            (extension(request, map, terms))
+                .or(look(&anywhere, request.reach).filter(|_| request.is_contiguous))
+                .or_else(reuse)
+                .or_else(|| view_with_all_room(request, map, terms))
+                .or_else(|| wait(request, map, terms))
         }
-        Supply::Segments => segment(request, terms).or(look(request, Reach::Idle)),
-        Supply::Nothing => None,
+        Supply::Segments => (wait(request, map, terms))
+            .or_else(|| segment(request, terms))
+            .or(look(request, Reach::Idle)),
+        Supply::Nothing => (reuse()
+            .or_else(|| terms.may_map.then(|| view_with_all_room(request, map, terms))?))
+        .or_else(|| wait(request, map, terms)),
     }
 }
 
-/// Maps pages at the end of the span that needs fewest, or else at a new site. They are new as far
-/// as `room_bytes` allows, and moved for the rest.
-fn mapping(request: &Request, map: &FreeMap, terms: &Terms, room_bytes: u64) -> Option<Plan> {
+/// A view, if the free pages and the budget's room suffice. The room is spent first, which makes
+/// the layout final, and the next request more likely to fit.
+fn view_with_all_room(request: &Request, map: &FreeMap, terms: &Terms) -> Option<Plan> {
+    let room_bytes = terms.budget.room_bytes();
+    let lacking_bytes = lacking_bytes(request, whole_bytes(map, terms.pages), terms);
+    let bytes = if let Goal::Hole(_) = request.goal {
+        room_bytes.min(request.bytes.next_multiple_of(terms.budget.unit_bytes()))
+    } else {
+        lacking_bytes
+    };
+    let grown =
+        (bytes > 0 && lacking_bytes <= room_bytes).then(|| growth(request, map, terms, bytes));
+    grown.flatten().or((lacking_bytes == 0).then_some(Plan::Map { most_bytes: u64::MAX }))
+}
+
+/// The span that needs the fewest new pages at its end to hold the block, or else a new site.
+fn anchor(request: &Request, map: &FreeMap, terms: &Terms) -> Option<Range<u64>> {
     let (unit_bytes, page_bytes) = (terms.budget.unit_bytes(), terms.sizes.page_bytes);
     let short_of = |span: &Span| request.end_from(span.start).saturating_sub(span.end);
     let can_anchor = |span: &&Span| {
         (1..=request.bytes).contains(&short_of(span))
-            // An anchor's pages do not move, so none may be lost to a large alignment.
-            && span.start.next_multiple_of(request.align) - span.start < unit_bytes
             && (span.starts_own || !request.is_contiguous)
-            && terms.pages.vacant_bytes(span.end) >= short_of(span).saturating_add(page_bytes)
+            && terms.pages.vacant_bytes(span.end)
+                >= short_of(span).saturating_add(page_bytes + unit_bytes)
     };
     let best =
         map.spans().iter().filter(can_anchor).min_by_key(|span| (short_of(span), !span.starts_own));
-    let anchor = best.map(Span::range).or_else(|| {
-        terms
-            .pages
-            .new_site(request.bytes + page_bytes, request.align.max(unit_bytes))
-            .map(|site| site..site)
-    })?;
-    let short_bytes = (request.end_from(anchor.start) - anchor.end).next_multiple_of(unit_bytes);
+    // Lanes that take turns grow one run of addresses, whose holes merge whichever lane has them.
+    let top = terms.top.filter(|&top| {
+        let is_large = request.goal != Goal::Hole(Class::Small)
+            && !request.is_contiguous
+            && request.align <= unit_bytes;
+        is_large && terms.pages.vacant_bytes(top) >= request.bytes + page_bytes + unit_bytes
+    });
+    best.map(Span::range).or_else(|| {
+        let site = top.or_else(|| {
+            terms.pages.new_site(request.bytes + page_bytes, request.align.max(unit_bytes))
+        });
+        site.map(|site| site..site)
+    })
+}
+
+/// Growth that makes a hole for the block, if the budget has room for it.
+fn extension(request: &Request, map: &FreeMap, terms: &Terms) -> Option<Plan> {
+    let (room_bytes, page_bytes) = (terms.budget.room_bytes(), terms.sizes.page_bytes);
+    let anchor = (room_bytes > 0).then(|| anchor(request, map, terms))??;
+    let short_bytes =
+        (request.end_from(anchor.start) - anchor.end).next_multiple_of(terms.budget.unit_bytes());
     // A large pool grows by whole large pages, which map faster by the byte.
     let is_coarse = request.goal == Goal::Hole(Class::Large)
         && terms.budget.reserved_bytes() / 128 >= page_bytes;
     let wish_bytes = if is_coarse { short_bytes.next_multiple_of(page_bytes) } else { short_bytes };
-    map_after(request, map, terms, anchor, short_bytes, wish_bytes.min(room_bytes))
+    (short_bytes <= room_bytes).then(|| Plan::Extend { anchor, bytes: wish_bytes.min(room_bytes) })
 }
 
-fn map_after(
-    request: &Request,
-    map: &FreeMap,
-    terms: &Terms,
-    anchor: Range<u64>,
-    short_bytes: u64,
-    fresh_bytes: u64,
-) -> Option<Plan> {
-    let moved_bytes = short_bytes.saturating_sub(fresh_bytes);
-    let has_donors =
-        moved_bytes == 0 || movable_bytes(request, map, terms.pages, &anchor) >= moved_bytes;
-    has_donors.then_some(Plan::Map { anchor, moved_bytes, fresh_bytes })
+/// Growth by `bytes` that a view lacks.
+fn growth(request: &Request, map: &FreeMap, terms: &Terms, bytes: u64) -> Option<Plan> {
+    let anchor = anchor(&Request { align: ALIGN, ..*request }, map, terms)?;
+    Some(Plan::Grow {
+        at: anchor.end,
+        bytes: bytes.min(terms.pages.vacant_bytes(anchor.end).max(terms.budget.unit_bytes())),
+    })
 }
 
-fn pages_at(request: &Request, map: &FreeMap, terms: &Terms, at: u64) -> Option<Plan> {
-    let fresh_bytes = request.bytes.min(terms.budget.room_bytes());
-    match request.reach {
-        Reach::Near if fresh_bytes < request.bytes => look(request, Reach::Finished),
-        reach => map_after(request, map, terms, at..at, request.bytes, fresh_bytes).or(look(
-            request,
-            Reach::Busy,
-        )
-        .filter(|_| reach == Reach::Finished && terms.can_wait)),
+/// Pages for a growable block. It keeps all of each, so while there is room it gets none that is
+/// larger than it asks for.
+fn pages(request: &Request, map: &FreeMap, terms: &Terms) -> Option<Plan> {
+    if request.reach.is_exhaustive() {
+        return view_with_all_room(request, map, terms).or_else(|| wait(request, map, terms));
+    }
+    let free = map.spans().iter().flat_map(|span| terms.pages.inside(&span.range()));
+    let mut small_bytes = 0;
+    _ = free.filter(|page| page.bytes() <= request.bytes).any(|page| {
+        small_bytes += page.bytes();
+        small_bytes >= request.bytes
+    });
+    match lacking_bytes(request, small_bytes, terms) {
+        0 => Some(Plan::Map { most_bytes: request.bytes }),
+        bytes => sweep(request, terms)
+            .or_else(|| {
+                growth(request, map, terms, bytes).filter(|_| bytes <= terms.budget.room_bytes())
+            })
+            .or(look(request, Reach::Finished)),
     }
 }
 
@@ -226,14 +364,19 @@ fn segment(request: &Request, terms: &Terms) -> Option<Plan> {
         (padded_bytes(request), terms.budget.room_bytes(), terms.sizes.step_bytes);
     let usual_bytes =
         (terms.budget.reserved_bytes() / 8).clamp(step, 16 * terms.sizes.page_bytes.max(step));
-    let bytes = least_bytes.max(usual_bytes).next_multiple_of(step).min(room_bytes);
+    // Sizes that creep upward would each leave a segment that the next cannot use.
+    let rounded_bytes = if least_bytes <= terms.sizes.slack_bytes() {
+        least_bytes.next_power_of_two()
+    } else {
+        least_bytes
+    };
+    let bytes = rounded_bytes.max(usual_bytes).next_multiple_of(step).min(room_bytes);
     (room_bytes >= least_bytes).then_some(Plan::Segment { bytes, least_bytes })
 }
 
-/// The part of a new segment that goes to the heap which asked for it.
-pub(crate) fn first_share(request: &Request, segment: Range<u64>, sizes: Sizes) -> Range<u64> {
-    segment.start
-        ..request.end_from(segment.start).next_multiple_of(sizes.step_bytes).min(segment.end)
+/// The part of some new memory, with the free memory in front of it, that goes to the heap which asked.
+pub(crate) fn first_share(request: &Request, range: Range<u64>, sizes: Sizes) -> Range<u64> {
+    range.start..share_end(request, request.end_from(range.start), sizes).min(range.end)
 }
 
 fn segment_after_release(request: &Request, map: &FreeMap, terms: &Terms) -> Option<Plan> {

@@ -1,8 +1,8 @@
 //! What is asked for, and on what terms.
 
-use crate::MIB;
-use crate::backing::{Budget, PageTable, Supply};
+use crate::backing::{Budget, PageTable, Supply, Views};
 use crate::block::ALIGN;
+use crate::graph::ScratchOwner;
 use crate::lane::Class;
 
 /// How far a map of free memory reaches, from the cheapest to make to the dearest.
@@ -10,8 +10,10 @@ use crate::lane::Class;
 pub(crate) enum Reach {
     /// The recipient's own heap, and unowned memory that needs no wait.
     Near,
-    /// Also the large free blocks of other lanes that need no wait.
+    /// The same, after a sweep of the lanes that have much surplus.
     Surplus,
+    /// The same, after a sweep that leaves the other lanes only a little in all.
+    AllSurplus,
     /// Every free byte that needs no wait.
     Finished,
     /// Also what the recipient's stream would have to wait for.
@@ -21,22 +23,14 @@ pub(crate) enum Reach {
 }
 
 impl Reach {
-    /// Whether a map leaves nothing out for being small, or for being in a lane that is in use.
+    /// Whether a map looks into every lane, and at blocks of any size.
     pub(crate) fn is_exhaustive(self) -> bool {
-        !matches!(self, Self::Near | Self::Surplus)
-    }
-
-    /// The smallest free block that a map lists.
-    pub(crate) fn least_bytes(self, sizes: Sizes) -> u64 {
-        if self.is_exhaustive() { 1 } else { sizes.step_bytes }
-    }
-
-    /// Whether a lane's two heaps keep out of each other's memory. They do while the budget has
-    /// room, unless the small one has become large.
-    pub(crate) fn keeps_heaps_apart(self, small_heap_bytes: u64, budget: &Budget) -> bool {
-        !self.is_exhaustive() && small_heap_bytes < (budget.reserved_bytes() / 16).max(32 * MIB)
+        matches!(self, Self::Finished | Self::Busy | Self::Idle)
     }
 }
+
+/// How many of a heap's holes, or of a queue's blocks, a first map lists at least.
+const FIRST_DEPTH: u64 = if cfg!(any(loom, fuzzing)) { 2 } else { 64 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Goal {
@@ -59,9 +53,14 @@ pub(crate) struct Request {
     pub(crate) reach: Reach,
     /// Whether to try other lanes' surplus before growth.
     pub(crate) steals_first: bool,
-    /// Whether it is for a scratch lane. A graph has the addresses of such a lane's free blocks, so
-    /// their pages never move.
-    pub(crate) is_scratch: bool,
+    /// How many times as far as at first a map goes down each list of blocks.
+    pub(crate) depth: u64,
+    /// Whether the lane has yet to be offered all that other lanes have left.
+    pub(crate) may_take_over: bool,
+    /// Whether a view may serve it while the budget still has room.
+    pub(crate) spares_growth: bool,
+    /// The graph or group whose scratch lane it is for.
+    pub(crate) scratch: Option<ScratchOwner>,
     /// Whether the heap should only extend itself. A group's graphs share scratch best in one run.
     pub(crate) is_contiguous: bool,
     /// Whether to give up as soon as the request would cost another lane anything.
@@ -74,14 +73,16 @@ impl Request {
     pub(crate) fn new(goal: Goal, bytes: u64) -> Self {
         let reach =
             if matches!(goal, Goal::Run | Goal::Budget) { Reach::Idle } else { Reach::Near };
-
         Self {
             goal,
             bytes,
             align: ALIGN,
             reach,
             steals_first: false,
-            is_scratch: false,
+            depth: 1,
+            may_take_over: true,
+            spares_growth: false,
+            scratch: None,
             is_contiguous: false,
             is_optional: false,
             may_shrink: true,
@@ -96,10 +97,31 @@ impl Request {
         Self { is_optional: true, steals_first: false, ..self }
     }
 
+    /// The smallest free block that a map lists for its own sake. It may hold a page, or the request.
+    pub(crate) fn least_bytes(&self, sizes: Sizes, budget: &Budget) -> u64 {
+        match self.goal {
+            _ if !self.reach.is_exhaustive() => sizes.step_bytes,
+            Goal::Hole(_) | Goal::Run => self.bytes.min(budget.unit_bytes()),
+            Goal::Pages { .. } | Goal::Budget => budget.unit_bytes(),
+        }
+    }
+
+    /// Whether a map leaves out another heap for small blocks, which has `heap_bytes`. Its memory
+    /// is the last resort, unless there is much of it: what it loses, it takes again from the middle
+    /// of some large hole.
+    pub(crate) fn spares_small_heap(&self, heap_bytes: u64, sizes: Sizes) -> bool {
+        self.depth == 1 && self.reach != Reach::Idle && heap_bytes <= sizes.slack_bytes()
+    }
+
+    /// Whether a map has gone far enough down one list, with so many blocks of so many bytes.
+    pub(crate) fn has_listed_enough(&self, blocks: u64, bytes: u64) -> bool {
+        blocks / FIRST_DEPTH >= self.depth && bytes / 2 / self.depth >= self.bytes
+    }
+
     /// Where a search that began with this request goes on, when a plan made at `reach` has failed.
     pub(crate) fn after_failure(self, reach: Reach) -> Self {
         match reach {
-            Reach::Surplus => Self { steals_first: false, ..self },
+            Reach::Surplus | Reach::AllSurplus => Self { steals_first: false, ..self },
             _ if self.reach == Reach::Idle || self.is_optional => self,
             _ => Self { reach: Reach::Finished, ..self },
         }
@@ -128,6 +150,11 @@ impl Sizes {
         self.step_bytes / 2
     }
 
+    /// What a pool holds beyond its needs before it goes to any trouble about it.
+    pub(crate) fn slack_bytes(self) -> u64 {
+        16 * self.step_bytes
+    }
+
     pub(crate) fn class_of(self, bytes: u64) -> Class {
         Class::of(bytes, self.small_bytes())
     }
@@ -138,11 +165,23 @@ pub(crate) struct Terms<'a> {
     pub(crate) sizes: Sizes,
     pub(crate) budget: &'a Budget,
     pub(crate) pages: &'a PageTable,
+    pub(crate) views: &'a Views,
     pub(crate) supply: Supply,
+    /// Whether pages may be mapped into views.
+    pub(crate) may_map: bool,
     /// The size of new pages now.
     pub(crate) new_page_bytes: u64,
     /// Whether the recipient's stream may be made to wait for another.
     pub(crate) can_wait: bool,
-    /// In a pool with no budget: the most that it has had to hold at once.
-    pub(crate) most_needed_bytes: Option<u64>,
+    /// The reserved bytes past which a view is better than growth.
+    pub(crate) ceiling_bytes: u64,
+    /// Where the last growth for large blocks ended, unless the recipient is a concurrent lane.
+    pub(crate) top: Option<u64>,
+    /// Whether the streams that memory has lately come from were all idle.
+    pub(crate) is_calm: bool,
+    /// Whether memory has lately gone from one stream to another.
+    pub(crate) is_sharing: bool,
+    /// Whether there is another lane to sweep, and whether a wider sweep would take more.
+    pub(crate) has_other_lanes: bool,
+    pub(crate) has_more_surplus: bool,
 }

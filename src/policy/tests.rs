@@ -2,23 +2,26 @@
 
 use super::*;
 use crate::MIB;
-use crate::backing::{Budget, Page, PageTable, Supply};
-use crate::block::BlockId;
-use crate::lane::{Class, LaneId};
+use crate::backing::{Budget, Page, PageTable, Supply, Views};
+use crate::block::{BlockId, GraphId};
+use crate::graph::ScratchOwner;
+use crate::lane::{Batch, Class};
 
 const PAGE: u64 = 2 * MIB;
 const BASE: u64 = 1 << 40;
 const SIZES: Sizes = Sizes { step_bytes: PAGE, page_bytes: PAGE, adapts_pages: true };
 
 /// A pool, drawn with one character for each page: `o` is free in the recipient's heap, `u` is
-/// unowned, `x` is free in another lane, `b` is free and busy, and `#` is live.
+/// unowned, `x` is another lane's surplus, `b` is free and busy, and `#` is live.
 struct Scene {
     picture: String,
     budget: Budget,
     pages: PageTable,
     supply: Supply,
     can_wait: bool,
-    most_needed_bytes: Option<u64>,
+    views: Views,
+    ceiling_bytes: u64,
+    is_calm: bool,
 }
 
 fn at(page: u64) -> u64 {
@@ -45,24 +48,26 @@ impl Scene {
             pages,
             supply,
             can_wait: true,
-            most_needed_bytes: None,
+            views: Views::new(0).unwrap(),
+            ceiling_bytes: u64::MAX,
+            is_calm: false,
         }
     }
 
     fn map(&self, reach: Reach) -> FreeMap {
-        let (mut map, block) = (FreeMap::new(64, 64).unwrap(), BlockId::EMPTY);
-        let other =
-            Source::Heap { lane: LaneId(1), class: Class::Large, block, is_same_lane: false };
+        let mut map = FreeMap::new(64).unwrap();
         for (page, kind) in (0..).zip(self.picture.chars()) {
-            let (source, first) = match kind {
-                'o' => (Source::Own(block), map.pieces().len()),
-                'u' => (Source::Unowned, map.pieces().len()),
-                'x' | 'b' if reach != Reach::Near => (other, map.pieces().len()),
+            let source = match kind {
+                'o' => Source::Own(BlockId::EMPTY),
+                'u' => Source::Unowned { is_foreign: false },
+                'x' | 'b' if reach != Reach::Near => Source::Unowned { is_foreign: true },
                 _ => continue,
             };
-            map.add(at(page)..at(page + 1), source);
             if kind == 'b' && reach != Reach::Busy {
-                map.withdraw_from(first);
+                map.count_unfinished(PAGE);
+            } else {
+                map.add(at(page)..at(page + 1), source);
+                map.count_free(PAGE);
             }
         }
         map.finish(|address| self.pages.joins(address));
@@ -71,16 +76,21 @@ impl Scene {
 
     /// Follows a search as far as its first plan that would change something.
     fn decide(&self, mut request: Request) -> (Plan, Request, FreeMap) {
-        let Self { budget, pages, supply, can_wait, most_needed_bytes, .. } = self;
-        let (supply, can_wait, most_needed_bytes) = (*supply, *can_wait, *most_needed_bytes);
         let terms = Terms {
             sizes: SIZES,
-            budget,
-            pages,
-            supply,
+            budget: &self.budget,
+            pages: &self.pages,
+            views: &self.views,
+            supply: self.supply,
+            may_map: self.supply == Supply::Pages,
             new_page_bytes: PAGE,
-            can_wait,
-            most_needed_bytes,
+            can_wait: self.can_wait,
+            ceiling_bytes: self.ceiling_bytes,
+            top: None,
+            is_calm: self.is_calm,
+            is_sharing: false,
+            has_other_lanes: true,
+            has_more_surplus: false,
         };
         for _ in 0..8 {
             let map = self.map(request.reach);
@@ -101,14 +111,15 @@ impl Scene {
                 format!("wait for {}", page(range.start))
             }
             Plan::Take(range) => format!("take {}", page(range.start)),
-            Plan::Map { anchor, moved_bytes, fresh_bytes } => {
-                let site = if anchor.is_empty() {
-                    "apart".into()
-                } else {
-                    format!("after {}", page(anchor.start))
-                };
-                format!("move {} and create {} {site}", moved_bytes / PAGE, fresh_bytes / PAGE)
+            Plan::Extend { anchor, bytes } if anchor.is_empty() => {
+                format!("create {} apart", bytes / PAGE)
             }
+            Plan::Extend { anchor, bytes } => {
+                format!("create {} after {}", bytes / PAGE, page(anchor.start))
+            }
+            Plan::Grow { bytes, .. } => format!("create {} for a view", bytes / PAGE),
+            Plan::Map { .. } if last.reach == Reach::Busy => "wait for a view".into(),
+            Plan::Map { .. } => "view".into(),
             Plan::Segment { least_bytes, .. } => format!("allocate {}", least_bytes / PAGE),
             Plan::Release { level_bytes } => format!("release down to {}", level_bytes / PAGE),
             Plan::Refuse => format!("{:?}", cause(request.bytes, &map, &self.budget, self.supply)),
@@ -136,10 +147,11 @@ fn a_hole_comes_from_the_cheapest_source() {
         // The memory, the room and the request, and what to do.
         ("xx#uu#",      9, 2, "take 3"),
         ("xx#u#",       9, 2, "take 0"),
-        ("bb#u#",       9, 2, "move 0 and create 2 apart"),
-        ("bb#u#u#",     0, 2, "wait for 0"),
-        ("b#u#u#",      0, 2, "move 2 and create 0 apart"),
-        ("b#u#u#",      1, 2, "move 1 and create 1 apart"),
+        ("bb#u#",       9, 2, "create 2 apart"),
+        ("bb#u#u#",     0, 2, "view"),
+        ("bb#u#",       0, 2, "wait for 0"),
+        ("b#u#",        0, 2, "wait for a view"),
+        ("b#u#u#",      1, 2, "create 1 for a view"),
         ("b#u#",        0, 3, "NoRoom"),
     ]);
 }
@@ -150,21 +162,20 @@ fn the_best_span_extends_the_heap_or_is_the_smallest() {
     check(Supply::Pages, hole, &[
         ("uuuu#uu#uuu#", 9, 2, "take 5"),
         ("uu#ouuu#",     9, 2, "take 3"),
-        // A load that moves comes from the lane with most to spare.
-        ("xx#xxxx#xxx#", 9, 2, "take 3"),
+        ("xxx#xx#xxxx#", 9, 2, "take 4"),
         // A hole that the heap has passed over is used only when there is no room.
-        ("oo#",          9, 2, "move 0 and create 2 apart"),
+        ("oo#",          9, 2, "create 2 apart"),
         ("oo#",          0, 2, "take 0"),
     ]);
 }
 
 #[rustfmt::skip]
 #[test]
-fn mapping_lengthens_the_span_at_the_end_and_moves_none_of_its_pages() {
+fn growth_lengthens_the_span_at_the_end() {
     check(Supply::Pages, hole, &[
-        ("#oo",     9, 5, "move 0 and create 3 after 1"),
-        ("#xx",     9, 5, "move 0 and create 3 after 1"),
-        ("u#uu#oo", 0, 5, "move 3 and create 0 after 5"),
+        ("#oo",     9, 5, "create 3 after 1"),
+        ("#xx",     9, 5, "create 3 after 1"),
+        ("u#uu#oo", 0, 5, "view"),
         ("u#u#oo",  0, 5, "NoRoom"),
     ]);
 }
@@ -172,13 +183,12 @@ fn mapping_lengthens_the_span_at_the_end_and_moves_none_of_its_pages() {
 #[rustfmt::skip]
 #[test]
 fn a_groups_scratch_stays_in_one_run_while_it_can() {
-    let grouped = |pages| Request { is_scratch: true, is_contiguous: true, ..hole(pages) };
+    let grouped = |pages| Request { scratch: Some(ScratchOwner::Graph(GraphId(1))), is_contiguous: true, steals_first: false, ..hole(pages) };
     check(Supply::Pages, grouped, &[
-        ("uuu#o",   9, 2, "move 0 and create 1 after 4"),
-        ("xxx#",    9, 2, "move 0 and create 2 apart"),
-        ("o#uu#",   0, 2, "move 2 and create 0 apart"),
-        // A graph has the addresses of its scratch, so those pages stay.
-        ("o#o#u#",  0, 2, "NoRoom"),
+        ("uuu#o",   9, 2, "create 1 after 4"),
+        ("xxx#",    9, 2, "create 2 apart"),
+        ("o#uu#",   0, 2, "take 2"),
+        ("o#o#u#",  0, 2, "view"),
     ]);
 }
 
@@ -210,15 +220,16 @@ fn a_fixed_pool_has_only_its_holes() {
 
 #[rustfmt::skip]
 #[test]
-fn budget_and_growable_pages_come_from_free_memory_only_when_there_is_no_room() {
+fn budget_comes_from_free_memory_last_and_growable_pages_first() {
     check(Supply::Pages, |pages| Request::new(Goal::Budget, pages * PAGE), &[
         ("uu#", 2, 2, "go ahead"),
         ("uu#", 1, 2, "release down to 2"),
         ("bb#", 1, 2, "Unfinished(4194304)"),
     ]);
     check(Supply::Pages, |pages| Request::new(Goal::Pages { at: at(9000) }, pages * PAGE), &[
-        ("uu#", 2, 2, "move 0 and create 2 apart"),
-        ("xb#", 1, 3, "move 2 and create 1 apart"),
+        ("uu#", 2, 2, "view"),
+        ("u##", 2, 2, "create 1 for a view"),
+        ("xb#", 0, 2, "wait for a view"),
         ("xb#", 0, 3, "NoRoom"),
     ]);
 }
@@ -227,7 +238,7 @@ fn budget_and_growable_pages_come_from_free_memory_only_when_there_is_no_room() 
 #[test]
 fn an_optional_request_costs_other_lanes_nothing() {
     check(Supply::Pages, |pages| hole(pages).optional(), &[
-        ("xx#", 9, 2, "move 0 and create 2 apart"),
+        ("xx#", 9, 2, "create 2 apart"),
         ("xx#", 1, 2, "NoRoom"),
     ]);
 }
@@ -249,13 +260,26 @@ fn a_refusal_by_the_driver_is_blamed_on_the_device_once_all_that_is_free_has_gon
 }
 
 #[test]
-fn with_no_budget_surplus_is_gathered_only_in_a_pool_that_is_far_too_large() {
-    let verdict = |most_needed_pages: u64| {
-        let scene = Scene::new("x#x#x#x#", 999, Supply::Pages);
-        Scene { most_needed_bytes: Some(most_needed_pages * PAGE), ..scene }.verdict(hole(2))
+fn past_the_ceiling_a_view_takes_the_place_of_growth() {
+    let verdict = |picture, ceiling_pages: u64, spares_growth| {
+        let scene = Scene {
+            ceiling_bytes: ceiling_pages * PAGE,
+            ..Scene::new(picture, 999, Supply::Pages)
+        };
+        scene.verdict(Request { spares_growth, ..hole(4) })
     };
-    assert_eq!(verdict(3), "move 2 and create 0 apart");
-    assert_eq!(verdict(10), "move 0 and create 2 apart");
+    assert_eq!(verdict("x#x#x#x#", 12, true), "create 4 apart");
+    assert_eq!(verdict("x#x#x#x#", 11, true), "view");
+    assert_eq!(verdict("x#x#x#x#", 11, false), "create 4 apart");
+    assert_eq!(verdict("x#x#x###", 0, true), "create 1 for a view");
+    assert_eq!(verdict("b#b#b#b#", 0, true), "create 4 apart");
+}
+
+#[test]
+fn a_load_is_taken_over_only_while_the_streams_are_idle() {
+    let verdict =
+        |is_calm| Scene { is_calm, ..Scene::new("xx#xxx#", 9, Supply::Pages) }.verdict(hole(2));
+    assert_eq!([true, false].map(verdict), ["TakeOver", "take 0"]);
 }
 
 /// Every picture of six pages, with every room and every request.
@@ -282,22 +306,25 @@ fn a_request_is_served_exactly_if_the_free_pages_and_the_room_hold_it() {
                 Plan::Take(range) => {
                     assert!(range.end - range.start >= request.bytes && is_free(range))
                 }
-                Plan::Map { anchor, moved_bytes, fresh_bytes } => {
-                    choose_donors(&request, &mut map, &scene.pages, &anchor, moved_bytes);
-                    assert_eq!(map.donors().len() as u64 * PAGE, moved_bytes);
+                Plan::Extend { anchor, bytes } => {
                     assert!(
-                        map.donors()
-                            .iter()
-                            .all(|it| is_free(it.range()) && !anchor.contains(&it.range().start))
-                    );
-                    assert_eq!(
-                        anchor.end - anchor.start + moved_bytes + fresh_bytes,
-                        request.bytes
-                    );
-                    assert!(
-                        fresh_bytes <= room_pages * PAGE
-                            && (room_pages < wanted_pages || moved_bytes == 0)
-                    );
+                        anchor.end - anchor.start + bytes == request.bytes
+                            && bytes <= room_pages * PAGE
+                    )
+                }
+                Plan::Grow { bytes, .. } => assert_eq!(bytes, room_pages * PAGE),
+                Plan::Map { most_bytes } => {
+                    let (mut layout, range) = (Layout::new(8).unwrap(), 0..request.bytes);
+                    assert!(layout.make(
+                        &range,
+                        &mut map,
+                        (&scene.views, &scene.pages),
+                        most_bytes
+                    ));
+                    let aliases = layout.aliases();
+                    assert_eq!(aliases.len() as u64, wanted_pages);
+                    assert!(aliases.iter().all(|it| is_free(it.shown(range.end))));
+                    assert!(aliases.is_sorted_by(|one, next| one.source < next.source));
                 }
                 other => assert_eq!(other, Plan::Refuse),
             }
@@ -324,33 +351,47 @@ fn a_trim_ends_on_the_side_of_its_level_that_was_asked_for() {
     }
 }
 
-/// The steals that a lane makes, with this many allocations between two, before it grows by `pages`.
-fn steals_before_growth(pages: u64, allocations: u64, is_contended: bool) -> Option<u64> {
-    let (mut history, budget) =
-        (History::default(), Scene::new(&"#".repeat(32), 99, Supply::Pages).budget);
-    (0..10_000).find(|steal| {
-        let grows = history.pays_for_growth(steal * allocations, pages * PAGE, &budget);
-        history.note_loss();
-        history.note_steal(0, &budget, is_contended);
-        grows
-    })
+#[test]
+fn a_sweep_leaves_more_when_it_is_early_and_nothing_large_in_a_tight_pool() {
+    let mut demand = Demand::default();
+    demand.note_needed(10_000 * PAGE);
+    let keeps = |reach, is_tight, class, pages: u64| {
+        Allowance::new(reach, &demand, 0, is_tight, SIZES).spend(class, pages * PAGE)
+    };
+    assert!(
+        keeps(Reach::Surplus, false, Class::Large, 100)
+            && !keeps(Reach::Surplus, false, Class::Large, 5000)
+    );
+    assert!(
+        keeps(Reach::AllSurplus, false, Class::Large, 2)
+            && !keeps(Reach::AllSurplus, false, Class::Large, 100)
+    );
+    assert!(
+        keeps(Reach::Surplus, true, Class::Small, 2)
+            && !keeps(Reach::Surplus, true, Class::Large, 1)
+    );
 }
 
 #[test]
-fn growth_takes_more_steals_the_larger_it_is_and_rare_steals_never_add_up() {
-    let [small, large] = [1, 32].map(|pages| steals_before_growth(pages, 1, false).unwrap());
-    assert!(1 < small && small < large && large < 1000);
-    assert!(steals_before_growth(32, 1, true).is_some_and(|contended| contended < large));
-    assert_eq!(steals_before_growth(1, 1 << 20, false), None);
+fn a_lane_stays_concurrent_for_longer_while_it_goes_on_allocating() {
+    let sweeps = |allocations_per_sweep: u64| {
+        let mut activity = Activity::default();
+        activity.note_concurrent();
+        (1..10_000).find(|sweep| {
+            activity.begin(sweep * allocations_per_sweep);
+            !activity.is_concurrent()
+        })
+    };
+    assert!(Some(2) < sweeps(0) && sweeps(0) < sweeps(1));
 }
 
 #[test]
 fn a_heap_is_lengthened_only_for_a_long_run_of_short_batches_of_small_blocks() {
     let first_hole = |batch: fn(u64) -> (u64, u64)| {
-        let mut history = History::default();
+        let mut pace = Pace::default();
         (0..1000).find_map(|miss| {
             let (blocks, bytes) = batch(miss);
-            Some((miss, history.note_batch(Batch { blocks, bytes }, SIZES)?.bytes))
+            Some((miss, pace.note_batch(Batch { blocks, bytes }, SIZES)?.bytes))
         })
     };
     assert!(

@@ -1,7 +1,7 @@
 //! Using and allocating blocks inside a capture, whether the graph is owned or foreign.
 
 use super::owned::{self, Participants};
-use super::reclaim::leave_quarantine;
+use super::reclaim::{forget_graphs, forget_owned_uses};
 use super::{Lane, Locked, Role, Shared, State};
 use crate::block::{Access, BlockId, Flags, GraphId, Intent, OwnedBlock};
 use crate::driver::{Capture, Driver};
@@ -18,17 +18,6 @@ pub(super) struct Captured {
     pub(super) owner: ScratchOwner,
     /// Whether the buffer is known to outlive the capture, and so must keep off scratch memory.
     pub(super) is_lasting: bool,
-}
-
-/// Drops the graphs that are destroyed and idle.
-pub(crate) fn forget_graphs<D: Driver>(pool: &mut Locked<D>) -> Result<(), Error> {
-    let graphs = &mut pool.state.graphs;
-    if graphs.count() == 0 {
-        return Ok(());
-    }
-    let polled = pool.shared.launches().forget_idle(pool.scope, |graph| graphs.finish(graph));
-    graphs.forget_finished(&pool.shared.blocks);
-    polled
 }
 
 /// Adds the graph that the caller is capturing on the waiter's stream.
@@ -90,16 +79,20 @@ pub(super) fn reuse_early_block<D: Driver>(
     captured: Captured,
     &Request { bytes, align, .. }: &Request,
 ) -> Option<OwnedBlock> {
-    let (shared, State { quarantine, graphs, .. }) = (pool.shared, &mut *pool.state);
-    let position = quarantine.positions().find(|&position| {
-        let (entry, record) =
-            (quarantine.at(position), shared.blocks.record(quarantine.at(position).block));
-        entry.lane == lane
+    let (shared, records) = (pool.shared, &pool.shared.records);
+    let suits = |block| {
+        let (record, uses) = (records.get(block), shared.blocks.uses(block));
+        uses.lane_number() == lane.0
+            && !uses.has(Flags::VIEW)
             && (bytes..=2 * bytes).contains(&record.bytes())
             && record.range().start.is_multiple_of(align)
-            && scratch_owner(shared, graphs, entry.block) == Some((captured.graph, captured.owner))
-    })?;
-    Some(leave_quarantine(shared, quarantine, position))
+    };
+    let block = pool.state.graphs.take_temporary(records, captured.graph, suits)?;
+    shared.core(lane).count_released(&block);
+    forget_owned_uses(shared, &block);
+    shared.blocks.uses(block.id()).clear();
+    records.get(block.id()).set_tracked(false);
+    Some(block)
 }
 
 /// Records that a new block of `lane` belongs to a capture.

@@ -6,7 +6,7 @@ use std::ops::Range;
 use super::dedicated::free_budget;
 use super::free_map::Recipient;
 use super::reclaim::reclaim_all;
-use super::search::search;
+use super::search::{Found, search};
 use super::{Failure, Handle, Locked, State};
 use crate::backing::Supply;
 use crate::driver::Driver;
@@ -48,7 +48,9 @@ pub(crate) fn start<D: Driver>(
     let first = match memory.supply() {
         Supply::Nothing => given.inspect(|region| memory.adopt(region.clone(), Fence::PASSED)),
         _ if bytes == 0 => Some(0..0),
-        Supply::Pages => memory.map_pages(context, base, &[], bytes, None)?,
+        Supply::Pages => memory
+            .add_pages(pool.scope, base, bytes, memory.page_bytes())?
+            .then_some(base..base + bytes),
         Supply::Segments => memory.add_segment(context, bytes, bytes, None)?,
     };
     let (available_bytes, limit) = (memory.budget().obtainable_bytes(), "what the driver gave");
@@ -138,7 +140,10 @@ pub(crate) fn lend<D: Driver>(
             return free_budget(pool, bytes).map(|()| None);
         }
         reclaim_all(pool)?;
-        search(pool, Recipient::OUTSIDER, Request::new(Goal::Run, bytes)).map(Some)
+        match search(pool, Recipient::OUTSIDER, Request::new(Goal::Run, bytes))? {
+            Found::Range(range) => Ok(Some(range)),
+            Found::Block(_) => unreachable!("only a lane gets a block"),
+        }
     };
     let region = match set_aside(pool) {
         Err(failure)

@@ -42,8 +42,10 @@ pub(crate) struct Config {
     pub(crate) name: String,
     pub(crate) memory: Setup,
     pub(crate) budget_bytes: u64,
-    /// Whether the caller chose the budget.
-    pub(crate) has_budget: bool,
+    /// Whether it uses views to keep near what it needs, and not only once its budget is spent.
+    pub(crate) has_ceiling: bool,
+    /// Whether open lanes lose their surplus before the budget is spent.
+    pub(crate) may_sweep: bool,
     pub(crate) sizes: Sizes,
     pub(crate) capacities: Capacities,
     pub(crate) may_steal: bool,

@@ -3,7 +3,7 @@
 use crate::error::{Error, reserved_vec};
 use crate::graph::ScratchOwner;
 use crate::lane::LaneId;
-use crate::policy::History;
+use crate::policy::Activity;
 use crate::stream::StreamId;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -27,24 +27,36 @@ struct Entry {
     used_bytes: u64,
     /// No steal leaves its heaps with less than this.
     reservation_bytes: u64,
-    /// Its blocks outside the heaps, live or in quarantine, and their size.
-    dedicated_blocks: u32,
+    /// What of its heaps is under growable blocks, and so does not count towards that.
+    growable_bytes: u64,
+    /// Its blocks outside the heaps, live or in quarantine, and the size of the dedicated ones.
+    blocks_apart: u32,
     dedicated_bytes: u64,
     /// How many buffers had come back to the lane's core when it got this entry.
     returned_before: u64,
-    history: History,
+    activity: Activity,
 }
 
 pub(crate) struct LaneTable {
     /// One for each of the pool's cores, and `None` for a vacant one.
     entries: Vec<Option<Entry>>,
-    /// The most that has been in use, with the request, at any miss that found no surplus to fit.
-    most_needed_bytes: u64,
+    /// The lanes by role. A miss goes through the open and closed ones only, so that its work does
+    /// not grow with the number of graphs. The scratch lanes are sorted.
+    ordinary: Vec<LaneId>,
+    scratch: Vec<(ScratchOwner, StreamId, LaneId)>,
+    vacant: Vec<LaneId>,
 }
 
 impl LaneTable {
     pub(super) fn new(capacity: u32) -> Result<Self, Error> {
-        Ok(Self { entries: reserved_vec(capacity as usize)?, most_needed_bytes: 0 })
+        let capacity = capacity as usize;
+        let (entries, ordinary) = (reserved_vec(capacity)?, reserved_vec(capacity)?);
+        Ok(Self {
+            entries,
+            ordinary,
+            scratch: reserved_vec(capacity)?,
+            vacant: reserved_vec(capacity)?,
+        })
     }
 
     #[inline]
@@ -56,9 +68,24 @@ impl LaneTable {
         self.entries[lane.0 as usize].as_mut().expect("the lane has a stream")
     }
 
-    /// Every lane, vacant or not. The table is not borrowed meanwhile.
-    pub(crate) fn ids(&self) -> impl Iterator<Item = LaneId> + use<> {
-        (0..self.entries.len() as u32).map(LaneId)
+    /// The open and the closed lanes.
+    pub(crate) fn ordinary(&self) -> &[LaneId] {
+        &self.ordinary
+    }
+
+    /// The positions in `ordinary`, from the last, so that a loop over them may vacate its lane.
+    pub(super) fn positions(&self) -> impl Iterator<Item = usize> + use<> {
+        (0..self.ordinary.len()).rev()
+    }
+
+    /// The scratch lanes of one owner, or of all.
+    pub(super) fn scratch(
+        &self,
+        owner: Option<ScratchOwner>,
+    ) -> &[(ScratchOwner, StreamId, LaneId)] {
+        let Some(owner) = owner else { return &self.scratch };
+        &self.scratch[self.scratch.partition_point(|it| it.0 < owner)
+            ..self.scratch.partition_point(|it| it.0 <= owner)]
     }
 
     /// `None` for a vacant lane.
@@ -66,23 +93,27 @@ impl LaneTable {
         self.entries[lane.0 as usize].as_ref().map(|entry| entry.role)
     }
 
-    pub(crate) fn with_role(
-        &self,
-        is_wanted: impl Fn(Role) -> bool,
-    ) -> impl Iterator<Item = LaneId> {
-        self.ids().filter(move |&lane| self.role(lane).is_some_and(&is_wanted))
+    pub(crate) fn open_lanes(&self) -> impl Iterator<Item = LaneId> {
+        self.ordinary.iter().copied().filter(|&lane| self.role(lane) == Some(Role::Open))
     }
 
+    /// The open and closed lanes of a stream.
     pub(super) fn on_stream(&self, stream: StreamId) -> impl Iterator<Item = LaneId> {
-        self.with_role(|_| true).filter(move |&lane| self.stream(lane) == stream)
+        self.ordinary.iter().copied().filter(move |&lane| self.stream(lane) == stream)
     }
 
     pub(super) fn find(&self, role: Role, stream: StreamId) -> Option<LaneId> {
-        self.on_stream(stream).find(|&lane| self.role(lane) == Some(role))
+        match role {
+            Role::Scratch(owner) => {
+                self.scratch(Some(owner)).iter().find(|it| it.1 == stream).map(|it| it.2)
+            }
+            _ => self.on_stream(stream).find(|&lane| self.role(lane) == Some(role)),
+        }
     }
 
-    pub(super) fn find_vacant(&self) -> Option<LaneId> {
-        self.ids().find(|&lane| self.role(lane).is_none())
+    /// A vacant lane, which the caller must occupy.
+    pub(super) fn take_vacant(&mut self) -> Option<LaneId> {
+        self.vacant.pop()
     }
 
     /// Fills the entry of a vacant lane, or of one that is new.
@@ -93,24 +124,33 @@ impl LaneTable {
         stream: StreamId,
         returned_before: u64,
     ) {
-        let (heap_bytes, used_bytes, reservation_bytes, dedicated_blocks, dedicated_bytes, history) =
+        let (heap_bytes, used_bytes, reservation_bytes, blocks_apart, dedicated_bytes, activity) =
             Default::default();
         self.entries.resize(self.entries.len().max(lane.0 as usize + 1), None);
         self.entries[lane.0 as usize] = Some(Entry {
+            growable_bytes: 0,
             role,
             stream,
             heap_bytes,
             used_bytes,
             reservation_bytes,
-            dedicated_blocks,
+            blocks_apart,
             dedicated_bytes,
             returned_before,
-            history,
+            activity,
         });
+        if let Role::Scratch(owner) = role {
+            self.scratch
+                .insert(self.scratch.partition_point(|it| it.0 <= owner), (owner, stream, lane));
+        } else {
+            self.ordinary.push(lane);
+        }
     }
 
     pub(super) fn vacate(&mut self, lane: LaneId) {
         self.entries[lane.0 as usize] = None;
+        self.ordinary.iter().rposition(|&it| it == lane).map(|it| self.ordinary.remove(it));
+        self.vacant.push(lane);
     }
 
     pub(super) fn open(&mut self, lane: LaneId) {
@@ -118,8 +158,17 @@ impl LaneTable {
     }
 
     pub(super) fn close(&mut self, lane: LaneId) {
+        if let Role::Scratch(owner) = self.entry(lane).role {
+            let first = self.scratch.partition_point(|it| it.0 < owner);
+            self.scratch[first..]
+                .iter()
+                .position(|it| it.2 == lane)
+                .map(|it| self.scratch.remove(first + it));
+            self.ordinary.push(lane);
+        }
         let entry = self.entry_mut(lane);
-        (entry.role, entry.reservation_bytes) = (Role::Closed, 0);
+        (entry.role, entry.reservation_bytes, entry.activity) =
+            (Role::Closed, 0, Activity::default());
     }
 
     #[inline]
@@ -141,8 +190,19 @@ impl LaneTable {
         self.entry(lane).used_bytes
     }
 
+    /// What its heaps must own, for it to have a reservation of `bytes`.
+    pub(super) fn heap_bytes_for(&self, lane: LaneId, bytes: u64) -> u64 {
+        if bytes == 0 { 0 } else { bytes + self.entry(lane).growable_bytes }
+    }
+
+    /// What its heaps must go on owning.
     pub(super) fn reservation_bytes(&self, lane: LaneId) -> u64 {
-        self.entry(lane).reservation_bytes
+        self.heap_bytes_for(lane, self.entry(lane).reservation_bytes)
+    }
+
+    pub(super) fn count_growable(&mut self, lane: LaneId, change: i64) {
+        let entry = self.entry_mut(lane);
+        entry.growable_bytes = entry.growable_bytes.wrapping_add_signed(change);
     }
 
     pub(super) fn set_reservation_bytes(&mut self, lane: LaneId, bytes: u64) {
@@ -154,34 +214,33 @@ impl LaneTable {
         self.heap_bytes(lane).saturating_sub(self.reservation_bytes(lane))
     }
 
-    /// Changes the number and the size of a lane's dedicated blocks, and returns their new size.
-    pub(super) fn count_dedicated(&mut self, lane: LaneId, blocks: i32, bytes: i64) -> u64 {
+    /// What of that was free, when the pool last looked.
+    pub(super) fn surplus_bytes(&self, lane: LaneId) -> u64 {
+        self.spare_bytes(lane).min(self.heap_bytes(lane) - self.used_bytes(lane))
+    }
+
+    /// Changes the number of a lane's blocks outside the heaps, and the size of the dedicated ones.
+    /// Returns that size.
+    pub(super) fn count_apart(&mut self, lane: LaneId, blocks: i32, bytes: i64) -> u64 {
         let entry = self.entry_mut(lane);
-        entry.dedicated_blocks = entry.dedicated_blocks.wrapping_add_signed(blocks);
+        entry.blocks_apart = entry.blocks_apart.wrapping_add_signed(blocks);
         entry.dedicated_bytes = entry.dedicated_bytes.wrapping_add_signed(bytes);
         entry.dedicated_bytes
     }
 
     pub(super) fn has_no_memory(&self, lane: LaneId) -> bool {
-        self.heap_bytes(lane) == 0 && self.entry(lane).dedicated_blocks == 0
+        self.heap_bytes(lane) == 0 && self.entry(lane).blocks_apart == 0
     }
 
     pub(super) fn returned_before(&self, lane: LaneId) -> u64 {
         self.entry(lane).returned_before
     }
 
-    pub(super) fn history(&mut self, lane: LaneId) -> &mut History {
-        &mut self.entry_mut(lane).history
+    pub(super) fn is_concurrent(&self, lane: LaneId) -> bool {
+        self.entry(lane).activity.is_concurrent()
     }
 
-    /// The most that has been needed, if `bytes` more are needed now.
-    pub(super) fn most_needed_with(&self, bytes: u64) -> u64 {
-        let in_use =
-            self.entries.iter().flatten().map(|entry| entry.used_bytes + entry.dedicated_bytes);
-        self.most_needed_bytes.max(in_use.sum::<u64>() + bytes)
-    }
-
-    pub(super) fn note_needed(&mut self, bytes: u64) {
-        self.most_needed_bytes = self.most_needed_with(bytes);
+    pub(super) fn activity(&mut self, lane: LaneId) -> &mut Activity {
+        &mut self.entry_mut(lane).activity
     }
 }

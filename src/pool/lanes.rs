@@ -6,15 +6,16 @@ use super::lane_table::LaneTable;
 use super::reclaim::reclaim;
 use super::{Core, Locked, Open, Role, Shared};
 use crate::backing::Memory;
+use crate::block::SLICE;
 use crate::driver::{Driver, Place, RawStream, StreamRef};
 use crate::error::Error;
 use crate::lane::{Class, Heaps, LaneId};
 use crate::stream::{Fence, StreamId};
 use crate::sync::Counted;
 
-/// The number of unowned runs from which a closed lane keeps the small holes between its blocks.
-/// Each miss reads every run, and a heap finds such a hole in constant time.
-const CROWDED_RUNS: usize = 256;
+/// Clearing a vacated lane's peaks means reading all lanes' counters, so a pool with more lanes than
+/// this leaves them. Its own peaks, which add up its lanes', are upper bounds in any case.
+const MOST_LANES_FOR_EXACT_PEAKS: usize = 64;
 
 /// Changes a lane's heaps, and keeps the table's entry in step.
 pub(super) fn edit<D: Driver, R>(
@@ -50,7 +51,7 @@ pub(crate) fn open_lane<D: Driver>(
 ) -> Result<Open<D>, Error> {
     let (shared, capacity) = (pool.shared, pool.shared.config.capacities.lanes);
     let handle = StreamRef::local(&shared.driver, stream)?.raw();
-    if pool.state.lanes.with_role(|role| role == Role::Open).count() >= capacity as usize {
+    if pool.state.lanes.open_lanes().count() >= capacity as usize {
         return Err(Error::Capacity { setting: "lanes", capacity });
     }
     tidy_up(pool)?;
@@ -91,43 +92,62 @@ pub(super) fn find_or_occupy<D: Driver>(
     let config = &shared.config;
     let (small_bytes, recorder) = (config.sizes.small_bytes(), config.recorder.as_ref());
     let add = || Core::add(shared, &shared.driver, &shared.blocks, small_bytes, recorder);
-    let lane = lanes.find_vacant().or_else(add);
+    let lane = lanes.take_vacant().or_else(add);
     let core = shared
         .core(lane.ok_or(Error::Capacity { setting: "lanes", capacity: config.capacities.lanes })?);
     core.bind(Some((stream.clone(), id))).expect("a vacant lane has no buffer");
+    core.set_exempt(config.reuses_in_stream_order().then_some(id));
     shared.streams.count_lanes(id, 1);
     lanes.occupy(core.id(), role, id, core.heaps().returned());
     core.counters().set_scratch(matches!(role, Role::Scratch(_)));
     Ok(core.id())
 }
 
-/// Makes a lane's free blocks unowned.
+/// Makes a heap's free blocks of at least `least_bytes` unowned, the largest first, and at most a
+/// slice of them. `may_go` has the last word on each. Returns their fence, if any went.
+pub(super) fn disown<D: Driver>(
+    shared: &Shared<D>,
+    (lanes, memory): (&mut LaneTable, &mut Memory),
+    (lane, class): (LaneId, Class),
+    least_bytes: u64,
+    mut may_go: impl FnMut(u64, &Memory) -> bool,
+) -> Option<Fence> {
+    let (stream, mut fence) = (lanes.stream(lane), None);
+    edit(shared.core(lane), lanes, |heaps| {
+        let heap = heaps.heap_mut(class);
+        for _ in 0..SLICE {
+            let largest = heap.largest_first(least_bytes, None).next().map(|(_, hole)| hole);
+            let holes = heap.tail().into_iter().chain(largest);
+            let Some((block, range)) = holes.max_by_key(|(_, it)| it.end - it.start) else {
+                break;
+            };
+            let bytes = range.end - range.start;
+            if bytes < least_bytes || !memory.unowned().has_room() || !may_go(bytes, memory) {
+                break;
+            }
+            let removed = heap.remove_free(block, range.clone());
+            debug_assert_eq!(removed, Ok(()));
+            // The fence is made under the claim, so that it is later than the last use of the bytes.
+            memory.add_unowned(range, *fence.get_or_insert_with(|| fence_behind(shared, stream)));
+        }
+    });
+    fence
+}
+
+/// Makes a lane's free blocks unowned. If that list is crowded, the holes between its blocks stay.
 pub(super) fn strip<D: Driver>(
     shared: &Shared<D>,
     lanes: &mut LaneTable,
     memory: &mut Memory,
     lane: LaneId,
 ) {
-    let (stream, mut fence) = (lanes.stream(lane), None);
-    edit(shared.core(lane), lanes, |heaps| {
-        let has_blocks = heaps.used_bytes() > 0;
-        for class in Class::BOTH {
-            let heap = heaps.heap_mut(class);
-            while memory.unowned().has_room() {
-                let keeps_holes = has_blocks && memory.unowned().runs().len() >= CROWDED_RUNS;
-                let least_bytes = if keeps_holes { shared.config.sizes.step_bytes } else { 1 };
-                let Some((block, range)) =
-                    heap.free_blocks(least_bytes).find(|it| !it.1.is_empty())
-                else {
-                    break;
-                };
-                let removed = heap.remove_free(block, range.clone());
-                debug_assert_eq!(removed, Ok(()));
-                memory
-                    .add_unowned(range, *fence.get_or_insert_with(|| fence_behind(shared, stream)));
-            }
-        }
-    });
+    let is_empty = lanes.used_bytes(lane) == 0;
+    let may_go = |_, memory: &Memory| is_empty || !memory.unowned().is_crowded();
+    for class in Class::BOTH {
+        while lanes.heap_bytes(lane) > lanes.used_bytes(lane)
+            && disown(shared, (lanes, memory), (lane, class), 1, may_go).is_some()
+        {}
+    }
 }
 
 /// Makes a closed lane vacant if it has no memory and no buffer. Says whether it did.
@@ -140,7 +160,9 @@ pub(super) fn vacate_if_empty<D: Driver>(
         return Ok(false);
     };
     core.edit(Heaps::return_spares);
-    restart_peaks(shared, core);
+    if shared.cores().len() <= MOST_LANES_FOR_EXACT_PEAKS {
+        restart_peaks(shared, core);
+    }
     let stream = lanes.stream(lane);
     lanes.vacate(lane);
     shared.streams.count_lanes(stream, -1);

@@ -3,19 +3,21 @@
 use super::capture::{self, Captured};
 use super::free_map::Recipient;
 use super::lanes::{edit, find_or_occupy};
-use super::reclaim::{collect, reclaim, reclaim_all};
+use super::reclaim::{collect_one, reclaim, reclaim_all};
 use super::rescue::with_rescue;
-use super::search::search;
+use super::search::{Found, search};
 use super::transfer::grant;
-use super::{Failure, HeldBlock, Lane, Locked, Open, Role, State, dedicated, reservation};
+use super::{
+    Failure, HeldBlock, Lane, Locked, Open, Role, State, dedicated, growable, reservation, sweep,
+};
 use crate::arena::{Heap, Shortage};
 use crate::backing::{Checking, Layout, Supply};
 use crate::block::OwnedBlock;
 use crate::driver::Driver;
 use crate::error::Error;
 use crate::graph::{GraphGroup, ScratchOwner};
-use crate::lane::{Heaps, LaneId};
-use crate::policy::{Batch, Cause, Request};
+use crate::lane::{Class, Heaps, LaneId};
+use crate::policy::{Cause, Request};
 
 /// Where a block's memory comes from.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -33,6 +35,8 @@ pub(crate) struct Wanted {
     pub(crate) placement: Placement,
     pub(crate) label: u64,
     pub(crate) group: Option<GraphGroup>,
+    /// Whether the lane should take over what others have left, even if its own heap has a hole.
+    pub(crate) takes_over: bool,
 }
 
 type Served<D> = Result<HeldBlock<D>, Failure>;
@@ -65,26 +69,42 @@ pub(super) fn count_driver_work<D: Driver>(pool: &Locked<D>, lane: Lane<D>) {
 fn serve_once<D: Driver>(pool: &mut Locked<D>, lane: Lane<D>, wanted: &Wanted) -> Served<D> {
     let (shared, config, recipient) =
         (pool.shared, &pool.shared.config, Recipient::of(pool.scope, lane)?);
-    let Wanted { bytes, align, placement, label, group } = *wanted;
-    let captured = if recipient.queue.is_none() { capture::join(pool, lane, group)? } else { None };
-    let is_dedicated = placement != Placement::Heap || config.checking == Checking::PassThrough;
-    let scratch = captured.filter(|captured| !is_dedicated && !captured.is_lasting);
-
-    let batch = collect(shared, pool.state, lane.id(), true);
-    let find = |it: Captured| pool.state.lanes.find(Role::Scratch(it.owner), lane.stream_id());
-    scratch.and_then(find).map(|scratch| collect(shared, pool.state, scratch, true));
+    let Wanted { bytes, align, placement, label, group, takes_over } = *wanted;
     reclaim(pool)?;
+    let captured = if recipient.queue.is_none() { capture::join(pool, lane, group)? } else { None };
+    let is_apart = placement != Placement::Heap || config.checking == Checking::PassThrough;
+    let scratch = captured.filter(|captured| !is_apart && !captured.is_lasting);
+
+    collect_one(pool, lane.id())?;
+    let find = |it: Captured| pool.state.lanes.find(Role::Scratch(it.owner), lane.stream_id());
+    scratch.and_then(find).map_or(Ok(()), |scratch| collect_one(pool, scratch))?;
     pool.state.guards.take_overrun()?;
 
-    if is_dedicated {
-        let (block, address) = dedicated::allocate(pool, recipient, lane.id(), wanted)?;
+    if is_apart {
+        dedicated::check_placement(pool, placement)?;
+        let (block, address) = match placement {
+            Placement::Growable { max_bytes } => {
+                let block = growable::allocate(pool, recipient, lane.id(), bytes, max_bytes)?;
+                let address = shared.blocks.record(block.id()).range().start;
+                (block, address)
+            }
+            _ => dedicated::allocate(pool, lane.id(), wanted)?,
+        };
         return Ok(HeldBlock::new(lane.core(), block, address, bytes, label));
     }
     let layout = Layout::new(config.checking, bytes, align);
     let request = Request::hole(layout.block_bytes(), align, config.sizes);
     let (owner, block) = match scratch {
         Some(captured) => from_scratch(pool, recipient, lane, captured, request)?,
-        None => (lane.id(), from_own_heap(pool, recipient, lane.id(), request, batch)?),
+        None => {
+            // A view costs a miss at each use, which concurrent threads would queue for.
+            let spares_growth = config.has_ceiling && !pool.state.lanes.is_concurrent(lane.id());
+            if takes_over {
+                let recipient = Recipient { class: Some(Class::Large), ..recipient };
+                sweep::take_load_back(pool, &recipient, &request)?;
+            }
+            (lane.id(), allocate(pool, recipient, lane.id(), Request { spares_growth, ..request })?)
+        }
     };
     let (core, State { guards, memory, lanes, .. }) = (shared.core(owner), &mut *pool.state);
     match guards.write((pool.scope, memory.own_stream()), &shared.blocks, &block, &layout) {
@@ -99,25 +119,23 @@ fn serve_once<D: Driver>(pool: &mut Locked<D>, lane: Lane<D>, wanted: &Wanted) -
     }
 }
 
-/// A block from the caller's own lane, which has just put `batch` in quarantine.
-fn from_own_heap<D: Driver>(
+/// Adds a hole to a lane's heap, if that costs other lanes nothing. They must be free to steal it back.
+pub(crate) fn lengthen<D: Driver>(
     pool: &mut Locked<D>,
-    recipient: Recipient,
-    lane: LaneId,
-    request: Request,
-    batch: Batch,
-) -> Result<OwnedBlock, Failure> {
-    let (config, heap_bytes) = (&pool.shared.config, pool.state.lanes.heap_bytes(lane));
-    let block = allocate(pool, recipient, lane, request)?;
-    // A longer heap must cost other lanes nothing, so they must be free to steal it back.
-    let may_lengthen = config.reuses_in_stream_order() && config.may_steal;
-    let was_enough = may_lengthen && pool.state.lanes.heap_bytes(lane) == heap_bytes;
-    let batch = if was_enough { batch } else { Batch::default() };
-    if let Some(hole) = pool.state.lanes.history(lane).note_batch(batch, config.sizes) {
-        // The caller's request is served, and a later one will meet a real failure again.
-        _ = add_hole(pool, recipient, lane, hole);
+    open: &Open<D>,
+    hole: Request,
+) -> Result<(), Error> {
+    let (lane, config) = (open.lane(), &pool.shared.config);
+    let recipient = Recipient::of(pool.scope, lane)?;
+    if config.reuses_in_stream_order() && config.may_steal && recipient.queue.is_some() {
+        lane.counters().count_miss();
+        lane.exclude_frees();
+        // A request that needs the memory will meet a real failure again.
+        _ = add_hole(pool, recipient, lane.id(), hole);
+        count_driver_work(pool, lane);
+        open.admit_frees();
     }
-    Ok(block)
+    Ok(())
 }
 
 /// A block for a capture, and its lane.
@@ -139,7 +157,12 @@ fn from_scratch<D: Driver>(
     let scratch = find_or_occupy(pool.shared, lanes, role, lane.stream(), lane.stream_id())?;
     let is_group = matches!(captured.owner, ScratchOwner::Group { .. });
     let is_contiguous = is_group && memory.supply() == Supply::Pages;
-    let for_scratch = Request { is_scratch: true, is_contiguous, ..request };
+    let for_scratch = Request {
+        scratch: Some(captured.owner),
+        is_contiguous,
+        steals_first: !is_contiguous,
+        ..request
+    };
     match allocate(pool, recipient, scratch, for_scratch) {
         // The lane's reservation is out of the scratch lane's reach.
         Err(Failure::Refused(_)) if pool.state.lanes.reservation_bytes(lane.id()) > 0 => {
@@ -154,7 +177,7 @@ fn allocate<D: Driver>(
     pool: &mut Locked<D>,
     recipient: Recipient,
     lane: LaneId,
-    mut request: Request,
+    request: Request,
 ) -> Result<OwnedBlock, Failure> {
     let (shared, core, Request { bytes, align, .. }) =
         (pool.shared, pool.shared.core(lane), request);
@@ -169,12 +192,15 @@ fn allocate<D: Driver>(
     };
     let mut block = take(None);
     if let Err(Shortage::Bytes) = block {
-        let (class, State { lanes, memory, .. }) =
-            (shared.config.sizes.class_of(bytes), &mut *pool.state);
-        request.steals_first = request.steals_first
-            && !lanes.history(lane).pays_for_growth(core.handed_out(), bytes, memory.budget());
-        let range =
-            search(pool, Recipient { lane: Some(lane), class: Some(class), ..recipient }, request)?;
+        let class = shared.config.sizes.class_of(bytes);
+        let range = match search(
+            pool,
+            Recipient { lane: Some(lane), class: Some(class), ..recipient },
+            request,
+        )? {
+            Found::Range(range) => range,
+            Found::Block(block) => return Ok(block),
+        };
         let State { lanes, memory, map, .. } = &mut *pool.state;
         block = take(grant(core, lanes, memory, &range, class)?.or(map.own_block(&range)));
         debug_assert!(!matches!(block, Err(Shortage::Bytes)));

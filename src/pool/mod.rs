@@ -8,6 +8,7 @@ mod children;
 mod config;
 mod dedicated;
 mod free_map;
+mod growable;
 mod host;
 mod lane_table;
 mod lanes;
@@ -20,22 +21,23 @@ mod reservation;
 mod rivals;
 mod search;
 mod shared;
+mod sweep;
 mod teardown;
 mod transfer;
 mod trim;
+mod views;
 
-pub(crate) use self::capture::forget_graphs;
 pub(crate) use self::children::{Origin, enable_peer, lend, start};
 pub use self::config::Event;
 pub(crate) use self::config::{Capacities, Config, Handlers};
-pub(crate) use self::dedicated::grow;
+pub(crate) use self::growable::grow;
 pub(crate) use self::host::{give_to_host, lend_to_host, wait_for_host};
 pub(crate) use self::lane_table::Role;
 pub(crate) use self::lanes::{forget_stream, open_lane};
-pub(crate) use self::miss::{Placement, Wanted, serve};
+pub(crate) use self::miss::{Placement, Wanted, lengthen, serve};
 pub(crate) use self::ordering::{Target, add_borrowers, lend_to_stream, order, order_once};
 pub(crate) use self::owned::{CaptureAttempt, OwnedGraph};
-pub(crate) use self::reclaim::reclaim_and_report;
+pub(crate) use self::reclaim::{forget_graphs, keep_group, reclaim_and_report, reclaim_own};
 pub(crate) use self::reservation::reserve;
 pub(crate) use self::shared::{
     Core, Failure, Handle, HeldBlock, Lane, Locked, Open, Refusal, Shared, State,

@@ -9,15 +9,14 @@
 
 use std::sync::Arc;
 
-use super::capture::forget_graphs;
-use super::reclaim::collect_all;
+use super::reclaim::{drain, forget_graphs};
 use super::{Handle, Lane, Locked};
 use crate::block::{BlockId, Flags, GraphId};
 use crate::driver::{
     Capture, Capturing, Driver, DriverResult, Executable, Place, Scope, SharedEvent, StreamRef,
 };
 use crate::error::Error;
-use crate::graph::{GraphGroup, Kind, Owned};
+use crate::graph::{GraphGroup, Kind, Owned, ScratchOwner};
 use crate::stream::{StreamId, User, Waiter};
 use crate::sync::{Mutex, lock};
 
@@ -71,7 +70,7 @@ pub(super) fn enrol<D: Driver>(
     lock(&participants.pools).push(Participant { pool: shared.keep(), graph });
     // From here on the pool sees each allocation of the capture, so two runs count alike.
     shared.count_owned_captures(1);
-    shared.cores().iter().for_each(|core| core.enter_slow_path());
+    pool.state.lanes.open_lanes().for_each(|lane| shared.core(lane).enter_slow_path());
     Ok(graph)
 }
 
@@ -79,6 +78,7 @@ pub(super) fn enrol<D: Driver>(
 pub(crate) struct Lasting<D: Driver> {
     pool: Handle<D>,
     graph: GraphId,
+    owner: Option<ScratchOwner>,
     /// Each one's place in the order of allocation, and its block.
     blocks: Vec<(u32, BlockId)>,
     any_on_scratch: bool,
@@ -93,13 +93,13 @@ impl<D: Driver> Lasting<D> {
             .map(std::mem::take)
             .unwrap_or_default()
             .into_allocations();
-        let (table, blocks) =
-            (&pool.shared.blocks, still_live(pool, graph, (0..).zip(allocations)));
+        let (table, owner) = (&pool.shared.blocks, pool.state.graphs.owner(graph));
+        let blocks = still_live(pool, (graph, owner), (0..).zip(allocations));
         // They may carry values from launch to launch, and so never become temporaries.
         blocks.iter().for_each(|&(_, block)| table.record(block).note_eager_use());
         let any_on_scratch =
             blocks.iter().any(|&(_, block)| table.uses(block).has(Flags::ON_SCRATCH));
-        Self { pool: pool.shared.keep(), graph, blocks, any_on_scratch }
+        Self { pool: pool.shared.keep(), graph, owner, blocks, any_on_scratch }
     }
 
     /// Whether a launch would overwrite any of them.
@@ -111,10 +111,10 @@ impl<D: Driver> Lasting<D> {
 /// Those of these allocations of a graph's capture that have not been dropped.
 fn still_live<D: Driver>(
     pool: &mut Locked<D>,
-    graph: GraphId,
+    (graph, owner): (GraphId, Option<ScratchOwner>),
     blocks: impl Iterator<Item = (u32, BlockId)>,
 ) -> Vec<(u32, BlockId)> {
-    collect_all(pool.shared, pool.state, true);
+    drain(pool, owner);
     let is_live = |&(place, block): &(u32, BlockId)| {
         let uses = pool.shared.blocks.uses(block);
         uses.place_in(graph) == Some(place) && !uses.has(Flags::QUARANTINED)
@@ -172,8 +172,10 @@ impl<D: Driver> CaptureAttempt<D> {
         let mut pools = std::mem::take(&mut *lock(&self.participants.pools));
         pools.sort_by_key(|it| it.pool.pointer());
         let graph = OwnedGraph { executable, last_launch: self.participants.event.clone(), pools };
-        for Lasting { pool, graph, blocks, .. } in &self.participants.earlier {
-            if !pool.locked(|pool| Ok(still_live(pool, *graph, blocks.iter().copied())))?.is_empty()
+        for Lasting { pool, graph, owner, blocks, .. } in &self.participants.earlier {
+            if !pool
+                .locked(|pool| Ok(still_live(pool, (*graph, *owner), blocks.iter().copied())))?
+                .is_empty()
             {
                 return Err(Error::Invalid(
                     "the capture's body had to run again, and a buffer from its first run is still alive: return such buffers from the body",

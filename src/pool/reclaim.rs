@@ -1,38 +1,269 @@
-//! Taking back freed blocks: from the lanes into the quarantine, and from there into the heaps.
+//! Taking back freed blocks: from the quarantines into the heaps, and from graphs that are gone.
 
-use super::capture::{forget_graphs, scratch_owner};
-use super::lane_table::LaneTable;
-use super::lanes::{edit, strip, vacate_if_empty};
-use super::{Locked, Role, Shared, State, dedicated};
-use crate::backing::Checking;
+use super::capture::scratch_owner;
+use super::lanes::{edit, fence_behind, strip, vacate_if_empty};
+use super::{Lane, Locked, Role, Shared, State, dedicated};
+use crate::backing::{Checking, Rest};
 use crate::block::{BlockStack, Flags, OwnedBlock};
-use crate::driver::Driver;
+use crate::driver::{Driver, Scope};
 use crate::error::Error;
-use crate::lane::{LaneId, Quarantine, Quarantined};
-use crate::policy::Batch;
-use crate::stream::{Fence, StreamSet, Tick};
+use crate::graph::{GraphGroup, ScratchOwner};
+use crate::lane::{Batch, LaneId};
+use crate::stream::{Awaited, Fence, StreamSet};
 use crate::sync::lock;
 
-/// Moves on whatever is no longer held by graphs that are gone, by work that has finished, or by
-/// lanes that are closed.
-pub(super) fn reclaim<D: Driver>(pool: &mut Locked<D>) -> Result<(), Error> {
-    pool.state.guards.finish((pool.scope, pool.state.memory.own_stream()))?;
-    forget_graphs(pool)?;
-    let shared = pool.shared;
-    for lane in pool.state.lanes.ids() {
-        let State { lanes, graphs, .. } = &mut *pool.state;
-        if matches!(lanes.role(lane), Some(Role::Scratch(owner)) if !graphs.is_live(owner)) {
-            shared.counters.keep_peaks(shared.lane_counters());
-            lanes.close(lane);
-            shared.core(lane).counters().set_scratch(false);
-        }
-        if lanes.role(lane) == Some(Role::Closed) {
-            collect(shared, pool.state, lane, false);
+/// How many retired views a miss looks at. It retires at most one, so they do not pile up.
+const VIEWS_PER_MISS: usize = 2;
+
+/// What a lane does for itself, with no pool's lock: it fences its newest freed blocks, and frees
+/// those whose work has finished. It does bounded work and waits for nobody. What it must skip, or
+/// fails at, is left for a later call or a miss.
+pub(crate) fn reclaim_own<D: Driver>(lane: Lane<D>) -> Batch {
+    let (shared, mut batch) = (lane.core().pool(), Batch::default());
+    let Some(mut heaps) = lane.try_heaps().filter(|_| shared.check_not_forked().is_ok()) else {
+        return batch;
+    };
+    let awaited = lane.fence(&mut heaps, &shared.streams, &mut batch);
+    drop(heaps);
+    if !shared.streams.unfinished(awaited.streams, awaited.tick).is_empty() {
+        _ = Scope::enter(&shared.driver).and_then(|scope| shared.streams.try_poll(&scope, awaited));
+    }
+    if let Some(mut heaps) = lane.try_heaps() {
+        lane.free_finished(&mut heaps, &shared.streams);
+        lane.resume(heaps);
+    }
+    batch
+}
+
+/// Takes back the freed blocks of the lanes that `lane_at` names, for the positions below `count`.
+/// Each stream that they wait for is polled once.
+fn collect<D: Driver>(
+    pool: &mut Locked<D>,
+    count: usize,
+    lane_at: impl Fn(&State<D>, usize) -> Option<LaneId>,
+) -> Result<(), Error> {
+    let (streams, mut awaited, mut polled) =
+        (&pool.shared.streams, Awaited::NOTHING, StreamSet::EMPTY);
+    let mut any_waiting = false;
+    for position in 0..count {
+        if let Some(waiting) = lane_at(pool.state, position).and_then(|lane| fence(pool, lane)) {
+            (awaited, any_waiting) = (awaited.and(waiting), true);
         }
     }
-    settle(pool)?;
+    // A block that has passed one stream goes on to wait for the next, which may need a poll too.
+    while std::mem::take(&mut any_waiting) {
+        streams.poll(pool.scope, awaited)?;
+        (polled, awaited) = (polled | awaited.streams, Awaited::NOTHING);
+        for position in 0..count {
+            let Some(lane) = lane_at(pool.state, position) else { continue };
+            let Awaited { streams, tick } = free_finished(pool, lane)?;
+            awaited = awaited.and(Awaited { streams: streams.without(polled), tick });
+        }
+        any_waiting = !awaited.streams.is_empty();
+    }
+    Ok(())
+}
+
+pub(super) fn collect_one<D: Driver>(pool: &mut Locked<D>, lane: LaneId) -> Result<(), Error> {
+    collect(pool, 1, |_, _| Some(lane))
+}
+
+/// As `collect`, for the open and closed lanes that are `wanted` and have any memory.
+pub(super) fn collect_ordinary<D: Driver>(
+    pool: &mut Locked<D>,
+    is_wanted: impl Fn(&State<D>, LaneId) -> bool,
+) -> Result<(), Error> {
+    collect(pool, pool.state.lanes.ordinary().len(), |state, position| {
+        Some(state.lanes.ordinary()[position])
+            .filter(|&it| !state.lanes.has_no_memory(it) && is_wanted(state, it))
+    })
+}
+
+/// Takes back the remote frees of the open and closed lanes, and of an owner's scratch lanes.
+pub(super) fn drain<D: Driver>(pool: &Locked<D>, owner: Option<ScratchOwner>) {
+    let lanes = &pool.state.lanes;
+    let scratch = owner.iter().flat_map(|&owner| lanes.scratch(Some(owner))).map(|it| it.2);
+    lanes
+        .ordinary()
+        .iter()
+        .copied()
+        .chain(scratch)
+        .for_each(|lane| drop(pool.shared.core(lane).drain_all()));
+}
+
+/// Drains a lane's remote frees, hands the blocks of graphs to those graphs, and gives the others
+/// their tick. Returns what to poll, unless its quarantine is empty.
+fn fence<D: Driver>(pool: &mut Locked<D>, lane: LaneId) -> Option<Awaited> {
+    let (shared, core, mut awaited) = (pool.shared, pool.shared.core(lane), Awaited::NOTHING);
+    let mut heaps = core.drain_all();
+    let mut blocks = heaps.quarantine_mut().take_for_graphs();
+    if !blocks.is_empty() {
+        drop(heaps);
+        while let Some(block) = blocks.pop(core.records()) {
+            shared.blocks.uses(block.id()).set_lane_number(lane.0);
+            settle_with_graphs(shared, pool.state, block);
+        }
+        heaps = core.heaps();
+    }
+    // The lane may go on freeing meanwhile, and only what is here now is of interest.
+    for slice in 0..heaps.quarantine().unfenced_slices().max(1) {
+        if slice > 0 {
+            drop(heaps);
+            heaps = core.heaps();
+        }
+        awaited = awaited.and(core.fence(&mut heaps, &shared.streams, &mut Batch::default()));
+    }
+    let is_waiting =
+        heaps.quarantine().is_waiting() || !heaps.quarantine_mut().for_pool().is_empty();
+    let views = std::mem::take(heaps.freed_views());
+    core.publish(&heaps);
+    pool.state.lanes.set_heaps(lane, heaps.owned_bytes(), heaps.used_bytes());
+    drop(heaps);
+    end_views(pool, lane, views);
+    is_waiting.then_some(awaited)
+}
+
+/// Frees the blocks of a lane whose work is known to have finished. Returns what the rest wait for.
+fn free_finished<D: Driver>(pool: &mut Locked<D>, lane: LaneId) -> Result<Awaited, Error> {
+    let (shared, core) = (pool.shared, pool.shared.core(lane));
+    let (mut blocks, mut views, awaited) = loop {
+        let last = edit(core, &mut pool.state.lanes, |heaps| {
+            (!core.free_finished(heaps, &shared.streams)).then(|| {
+                let blocks = std::mem::take(heaps.quarantine_mut().for_pool());
+                (blocks, std::mem::take(heaps.freed_views()), heaps.quarantine().awaited())
+            })
+        });
+        if let Some(last) = last {
+            break last;
+        }
+    };
+    let mut result = Ok(awaited);
+    while let Some(block) = blocks.pop(core.records()) {
+        result = result.and_then(|it| check(pool, &block).map(|()| it));
+        let State { lanes, memory, .. } = &mut *pool.state;
+        if result.is_err() {
+            core.heaps().quarantine_mut().for_pool().push(core.records(), block);
+            continue;
+        }
+        core.count_released(&block);
+        if shared.blocks.uses(block.id()).has(Flags::DEDICATED) {
+            dedicated::release(shared, lanes, memory, lane, block);
+        } else {
+            edit(core, lanes, |heaps| {
+                heaps.merge(core.records(), block);
+                views.append(core.records(), std::mem::take(heaps.freed_views()));
+            });
+        }
+    }
+    end_views(pool, lane, views);
+    // A dedicated block's memory is of use to a miss only once the driver has it back.
+    result
+        .and_then(|it| pool.state.memory.release_due((pool.scope, &shared.streams), 0).map(|()| it))
+}
+
+/// Does to a block whose work has finished what it needs the driver for.
+fn check<D: Driver>(pool: &mut Locked<D>, block: &OwnedBlock) -> Result<(), Error> {
+    let (shared, State { guards, memory, .. }) = (pool.shared, &mut *pool.state);
+    let (record, uses) = (shared.blocks.record(block.id()), shared.blocks.uses(block.id()));
+    if shared.config.checking == Checking::Guards && !uses.has(Flags::DEDICATED | Flags::GROWABLE) {
+        let name_of = |label| lock(&shared.config.labels).short_name(label);
+        guards.check((pool.scope, memory.own_stream()), &shared.blocks, block, name_of)?;
+    } else if uses.has(Flags::VIEW) {
+        memory.discard(pool.scope, record.range());
+    }
+    Ok(())
+}
+
+/// Takes back the views of a lane's freed blocks, whose parts are in its heap again.
+fn end_views<D: Driver>(pool: &mut Locked<D>, lane: LaneId, mut blocks: BlockStack) {
+    let (shared, State { lanes, memory, .. }) = (pool.shared, &mut *pool.state);
+    while let Some(block) = blocks.pop(shared.core(lane).records()) {
+        let rest = match lanes.role(lane) {
+            Some(Role::Scratch(owner)) => Rest::Held(owner),
+            _ => Rest::Idle(fence_behind(shared, lanes.stream(lane))),
+        };
+        super::views::end(shared, lanes, memory, lane, block, rest);
+    }
+}
+
+/// Decides where a freed block that a graph has used must wait. Its record names its lane.
+fn settle_with_graphs<D: Driver>(shared: &Shared<D>, state: &mut State<D>, block: OwnedBlock) {
+    let (State { lanes, graphs, .. }, uses) = (state, shared.blocks.uses(block.id()));
+    let core = shared.core(LaneId(uses.lane_number()));
+    let owner = scratch_owner(shared, graphs, block.id()).map(|(_, owner)| Role::Scratch(owner));
+    // A scratch lane reuses at once what only its own graph has used, in its stream's order.
+    let is_reused = owner == lanes.role(core.id());
+    if graphs.holds(uses) && !is_reused {
+        return graphs.keep(core.records(), block, owner.is_some());
+    }
+    core.count_released(&block);
+    forget_owned_uses(shared, &block);
+    if is_reused {
+        return edit(core, lanes, |heaps| heaps.merge(core.records(), block));
+    }
+    uses.clear_graphs();
+    core.counters().count_quarantined(false, shared.blocks.record(block.id()).bytes());
+    core.heaps().put_in_quarantine(core.records(), block);
+}
+
+pub(super) fn forget_owned_uses<D: Driver>(shared: &Shared<D>, block: &OwnedBlock) {
+    let uses = shared.blocks.uses(block.id());
+    if uses.has(Flags::OWNED_USE) {
+        shared.launches().forget_block(block.id());
+        uses.remove(Flags::OWNED_USE | Flags::OWNED_WRITE);
+    }
+}
+
+/// Drops the graphs that are destroyed and idle, and lets go of what only they held.
+pub(crate) fn forget_graphs<D: Driver>(pool: &mut Locked<D>) -> Result<(), Error> {
+    let (shared, graphs) = (pool.shared, &mut pool.state.graphs);
+    if graphs.count() == 0 {
+        return Ok(());
+    }
+    let records = &shared.records;
+    let polled = shared.launches().forget_idle(pool.scope, |graph| graphs.forget(records, graph));
+    graphs.forget_finished(records);
+    close_scratch(shared, pool.state);
+    let mut blocks = pool.state.graphs.take_released();
+    while let Some(block) = blocks.pop(records) {
+        settle_with_graphs(shared, pool.state, block);
+    }
+    polled
+}
+
+/// Sets whether a group keeps its scratch memory while it has no graph.
+pub(crate) fn keep_group<D: Driver>(
+    shared: &Shared<D>,
+    state: &mut State<D>,
+    group: GraphGroup,
+    is_kept: bool,
+) {
+    state.graphs.keep_group(group, is_kept);
+    close_scratch(shared, state);
+}
+
+/// Closes the scratch lanes whose graphs are all gone.
+fn close_scratch<D: Driver>(shared: &Shared<D>, state: &mut State<D>) {
+    while let Some(owner) = state.graphs.pop_ended() {
+        while let Some(&(.., lane)) = state.lanes.scratch(Some(owner)).last() {
+            state.lanes.close(lane);
+            shared.core(lane).counters().set_scratch(false);
+            // Only launches ever reached such a view, and they have finished.
+            state.memory.views_mut().end_hold(owner, Fence::PASSED);
+        }
+    }
+}
+
+/// Moves on whatever is no longer held by graphs that are gone, or by lanes that are closed.
+pub(super) fn reclaim<D: Driver>(pool: &mut Locked<D>) -> Result<(), Error> {
+    let (shared, context) = (pool.shared, pool.fence_context());
+    pool.state.guards.finish((pool.scope, pool.state.memory.own_stream()))?;
+    forget_graphs(pool)?;
+    collect_ordinary(pool, |state, lane| state.lanes.role(lane) == Some(Role::Closed))?;
+    pool.state.memory.release_due(context, VIEWS_PER_MISS)?;
     let mut any_vacated = false;
-    for lane in pool.state.lanes.ids() {
+    for position in pool.state.lanes.positions() {
+        let lane = pool.state.lanes.ordinary()[position];
         if pool.state.lanes.role(lane) == Some(Role::Closed) {
             strip(shared, &mut pool.state.lanes, &mut pool.state.memory, lane);
             any_vacated |= vacate_if_empty(pool, lane)?;
@@ -41,10 +272,13 @@ pub(super) fn reclaim<D: Driver>(pool: &mut Locked<D>) -> Result<(), Error> {
     if any_vacated { shared.streams.retire_unused(pool.scope) } else { Ok(()) }
 }
 
-/// As `reclaim`, with every open lane's frees taken into account.
+/// As `reclaim`, with every lane's frees taken into account.
 pub(super) fn reclaim_all<D: Driver>(pool: &mut Locked<D>) -> Result<(), Error> {
-    collect_all(pool.shared, pool.state, true);
-    reclaim(pool)
+    reclaim(pool)?;
+    collect_ordinary(pool, |state, lane| state.lanes.role(lane) == Some(Role::Open))?;
+    let count = pool.state.lanes.scratch(None).len();
+    collect(pool, count, |state, position| Some(state.lanes.scratch(None)[position].2))?;
+    pool.state.memory.release_due((pool.scope, &pool.shared.streams), usize::MAX)
 }
 
 /// As `reclaim_all`, and it is an error if checking mode has found an overrun.
@@ -52,173 +286,4 @@ pub(crate) fn reclaim_and_report<D: Driver>(pool: &mut Locked<D>) -> Result<(), 
     reclaim_all(pool)?;
     pool.shared.streams.retire_unused(pool.scope)?;
     pool.state.guards.take_overrun()
-}
-
-pub(super) fn collect_all<D: Driver>(shared: &Shared<D>, state: &mut State<D>, waits: bool) {
-    for lane in state.lanes.ids() {
-        if state.lanes.role(lane).is_some() {
-            collect(shared, state, lane, waits);
-        }
-    }
-}
-
-/// Drains a lane's remote frees, and moves its freed, tracked blocks to the quarantine.
-/// Unless it `waits`, it skips a lane whose heaps are claimed.
-pub(super) fn collect<D: Driver>(
-    shared: &Shared<D>,
-    state: &mut State<D>,
-    lane: LaneId,
-    waits: bool,
-) -> Batch {
-    let (core, State { lanes, quarantine, .. }) = (shared.core(lane), state);
-    let Some(mut heaps) = (if waits { Some(core.heaps()) } else { core.try_heaps() }) else {
-        return Batch::default();
-    };
-    core.drain(&mut heaps, usize::MAX);
-    core.publish(&heaps);
-    lanes.set_heaps(lane, heaps.owned_bytes(), heaps.used_bytes());
-    let (mut freed, mut tick, mut batch) = (heaps.take_tracked(), None, Batch::default());
-    drop(heaps);
-    while let Some(block) = freed.pop(core.records()) {
-        batch.blocks += 1;
-        batch.bytes += core.records().get(block.id()).bytes();
-        let tick = *tick.get_or_insert_with(|| shared.streams.now());
-        quarantine.push(&shared.blocks, block, lane, lanes.stream(lane), tick);
-    }
-    batch
-}
-
-/// The streams that must reach a block's tick before its own lane may reuse it.
-#[inline(always)]
-fn awaited<D: Driver>(shared: &Shared<D>, entry: Quarantined) -> StreamSet {
-    let uses = shared.blocks.uses(entry.block);
-    let stays_on_stream = shared.config.reuses_in_stream_order() && !uses.has(Flags::DEDICATED);
-    // Past 64 streams, the lane's own bit may stand for another stream too.
-    let is_bit_shared = uses.has(Flags::OTHER_STREAM) && shared.streams.share_bits();
-    if stays_on_stream && !is_bit_shared {
-        uses.streams().without(entry.home)
-    } else {
-        uses.streams()
-    }
-}
-
-/// The fences behind all work on a block in quarantine, its own lane's included.
-pub(super) fn fences_of<D: Driver>(
-    shared: &Shared<D>,
-    entry: Quarantined,
-) -> impl Iterator<Item = Fence> + use<D> {
-    let streams = shared.streams.members(shared.blocks.uses(entry.block).streams() | entry.home);
-    streams.map(move |stream| Fence { stream, tick: entry.tick })
-}
-
-/// Frees every block in quarantine whose uses are over. One event answers for each stream.
-pub(super) fn settle<D: Driver>(pool: &mut Locked<D>) -> Result<(), Error> {
-    let (shared, State { quarantine, graphs, .. }) = (pool.shared, &mut *pool.state);
-    quarantine.review(graphs.gone());
-    let (mut streams, mut tick) = (StreamSet::EMPTY, Tick::START);
-    for entry in quarantine.positions().map(|position| quarantine.at(position)) {
-        let uses = shared.blocks.uses(entry.block);
-        if uses.has_graphs() && !graphs.holds(uses) {
-            let (counters, bytes) =
-                (shared.core(entry.lane).counters(), shared.blocks.record(entry.block).bytes());
-            counters.count_released(true, bytes);
-            counters.count_quarantined(false, bytes);
-            uses.clear_graphs();
-        }
-        if !uses.has_graphs() {
-            (streams, tick) = (streams | awaited(shared, entry), tick.max(entry.tick));
-        }
-    }
-    shared.streams.poll(pool.scope, streams, tick)?;
-    let mut freed = Freed::default();
-    let result = free_finished(pool, &mut freed);
-    freed.merge(shared, &mut pool.state.lanes);
-    // A dedicated block's memory is of use to a miss only once the driver has it back.
-    result.and_then(|()| pool.state.memory.release_due(pool.scope, &shared.streams))
-}
-
-/// Blocks of one lane that have left the quarantine, and go into its heaps under one claim.
-#[derive(Default)]
-struct Freed(Option<LaneId>, BlockStack);
-
-impl Freed {
-    fn merge<D: Driver>(&mut self, shared: &Shared<D>, lanes: &mut LaneTable) {
-        let Some(core) = self.0.take().map(|lane| shared.core(lane)) else { return };
-        edit(core, lanes, |heaps| {
-            while let Some(block) = self.1.pop(core.records()) {
-                heaps.merge(core.records(), block);
-            }
-        });
-    }
-}
-
-fn free_finished<D: Driver>(pool: &mut Locked<D>, freed: &mut Freed) -> Result<(), Error> {
-    let (shared, State { quarantine, graphs, lanes, memory, guards, .. }) =
-        (pool.shared, &mut *pool.state);
-    let mut position = quarantine.positions().start;
-    while position < quarantine.positions().end {
-        let (entry, streams) = (quarantine.at(position), &shared.streams);
-        let uses = shared.blocks.uses(entry.block);
-        let is_finished = if uses.has_graphs() {
-            // A scratch lane reuses at once what only its own graph has used, in its stream's order.
-            let owner =
-                scratch_owner(shared, graphs, entry.block).map(|(_, owner)| Role::Scratch(owner));
-            if owner.is_none() {
-                quarantine.set_aside(&shared.blocks, position);
-            }
-            owner == lanes.role(entry.lane)
-        } else {
-            streams
-                .members(awaited(shared, entry))
-                .all(|stream| streams.has_passed(Fence { stream, tick: entry.tick }))
-        };
-        if !is_finished {
-            position += 1;
-        } else if uses.has(Flags::DEDICATED) {
-            dedicated::release(
-                shared,
-                lanes,
-                memory,
-                entry.lane,
-                leave_quarantine(shared, quarantine, position),
-            );
-        } else {
-            if shared.config.checking == Checking::Guards {
-                let name_of = |label| lock(&shared.config.labels).short_name(label);
-                guards.check(
-                    (pool.scope, memory.own_stream()),
-                    &shared.blocks,
-                    quarantine.block_at(position),
-                    name_of,
-                )?;
-            }
-            if freed.0 != Some(entry.lane) {
-                freed.merge(shared, lanes);
-                freed.0 = Some(entry.lane);
-            }
-            freed.1.push(
-                shared.core(entry.lane).records(),
-                leave_quarantine(shared, quarantine, position),
-            );
-        }
-    }
-    Ok(())
-}
-
-/// Takes a block out of quarantine, and forgets its uses. The last entry takes its place.
-#[inline(always)]
-pub(super) fn leave_quarantine<D: Driver>(
-    shared: &Shared<D>,
-    quarantine: &mut Quarantine,
-    position: usize,
-) -> OwnedBlock {
-    let (entry, block) = quarantine.remove(&shared.blocks, position);
-    let (record, uses) = (shared.blocks.record(entry.block), shared.blocks.uses(entry.block));
-    shared.core(entry.lane).counters().count_released(uses.has_graphs(), record.bytes());
-    if uses.has(Flags::OWNED_USE) {
-        shared.launches().forget_block(entry.block);
-    }
-    uses.clear();
-    record.set_tracked(false);
-    block
 }

@@ -2,7 +2,7 @@
 
 use super::free_map::Recipient;
 use super::lanes::strip;
-use super::{Failure, Lane, Locked, Placement, Role, State, dedicated};
+use super::{Failure, Lane, Locked, Placement, State};
 use crate::backing::Supply;
 use crate::driver::Driver;
 use crate::error::Error;
@@ -10,8 +10,8 @@ use crate::stream::Progress;
 
 /// Makes an attempt for a lane, and one more if a remedy applies.
 ///
-/// It moves the pages of freed growable blocks. It also waits for the whole device, if the lane's
-/// stream is capturing and cannot be fenced, or if a stream was destroyed with no last event.
+/// It waits for the whole device, if the lane's stream is capturing and cannot be fenced, or if a
+/// stream was destroyed with no last event.
 pub(super) fn with_rescue<D: Driver, R>(
     pool: &mut Locked<D>,
     lane: Lane<D>,
@@ -24,7 +24,6 @@ pub(super) fn with_rescue<D: Driver, R>(
     }
     let (recipient, is_exportable) =
         (Recipient::of(pool.scope, lane)?, placement == Placement::Exportable);
-    let has_moved = !is_exportable && dedicated::move_freed_growables(pool, recipient)?;
     let (traits, supply) = (pool.shared.config.memory.traits, pool.state.memory.supply());
     // Otherwise a stream may have its own freed memory as it is.
     let needs_it_idle = recipient.stream.is_none()
@@ -33,7 +32,7 @@ pub(super) fn with_rescue<D: Driver, R>(
     let has_waited =
         (needs_it_idle && recipient.queue.is_none() && wait_for_capturing(pool, lane)?)
             || pool.shared.streams.wait_for_lost(pool.scope)?;
-    if has_moved || has_waited { attempt(pool) } else { result }
+    if has_waited { attempt(pool) } else { result }
 }
 
 /// Waits for the device, if a lane's capturing stream can have no event. Its capture cannot end while
@@ -45,9 +44,9 @@ fn wait_for_capturing<D: Driver>(pool: &mut Locked<D>, lane: Lane<D>) -> Result<
         return Ok(false);
     }
     // A heap's free blocks are fenced anew at each look, but unowned memory keeps its fence.
-    for other in lanes.ids() {
-        let is_ordinary = matches!(lanes.role(other), Some(Role::Open | Role::Closed));
-        if is_ordinary && lanes.stream(other) == own && lanes.reservation_bytes(other) == 0 {
+    for position in lanes.positions() {
+        let other = lanes.ordinary()[position];
+        if lanes.stream(other) == own && lanes.reservation_bytes(other) == 0 {
             strip(pool.shared, lanes, memory, other);
         }
     }

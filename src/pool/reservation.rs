@@ -2,7 +2,7 @@
 
 use super::free_map::Recipient;
 use super::miss::{add_hole, count_driver_work};
-use super::reclaim::{collect, reclaim};
+use super::reclaim::{collect_one, reclaim};
 use super::rescue::with_rescue;
 use super::transfer::grant;
 use super::{Failure, Lane, Locked, Open, Placement, State};
@@ -32,12 +32,16 @@ pub(crate) fn reserve<D: Driver>(
 /// Adds to a lane's heaps until they own `bytes`.
 fn fill<D: Driver>(pool: &mut Locked<D>, lane: Lane<D>, bytes: u64) -> Result<(), Failure> {
     // A hole may be made of the lane's own freed blocks, and then it takes another round.
-    while pool.state.lanes.heap_bytes(lane.id()) < bytes {
+    loop {
         let recipient = Recipient::of(pool.scope, lane)?;
-        collect(pool.shared, pool.state, lane.id(), true);
         reclaim(pool)?;
+        collect_one(pool, lane.id())?;
+        let heap_bytes = pool.state.lanes.heap_bytes_for(lane.id(), bytes);
+        if pool.state.lanes.heap_bytes(lane.id()) >= heap_bytes {
+            return Ok(());
+        }
         // What the lane has free may end up in the hole too, so ask for all that is not in use.
-        let hole_bytes = bytes - pool.state.lanes.used_bytes(lane.id());
+        let hole_bytes = heap_bytes - pool.state.lanes.used_bytes(lane.id());
         add_hole(
             pool,
             recipient,
@@ -45,7 +49,6 @@ fn fill<D: Driver>(pool: &mut Locked<D>, lane: Lane<D>, bytes: u64) -> Result<()
             Request::hole(hole_bytes, ALIGN, pool.shared.config.sizes),
         )?;
     }
-    Ok(())
 }
 
 /// A search that fails midway can leave some of a lane's own memory unowned. This takes as much back.

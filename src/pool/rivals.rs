@@ -5,7 +5,7 @@
 
 use super::free_map::Recipient;
 use super::lane_table::LaneTable;
-use super::{Core, Role, Shared};
+use super::{Core, Shared};
 use crate::driver::Driver;
 
 /// Dropping it lets paused lanes go on.
@@ -24,11 +24,12 @@ impl<'a, D: Driver> Rivals<'a, D> {
 
     fn cores(&self, lanes: &LaneTable) -> impl Iterator<Item = &Core<D>> {
         let is_rival = |&lane: &_| {
-            !self.recipient.is_heap_of(lane)
-                && self.recipient.may_take_from(&self.shared.config, lanes, lane)
-                && lanes.spare_bytes(lane) > 0
+            // A growable block may grow on one thread while its lane allocates on another.
+            self.recipient.is_heap_of(lane)
+                || (self.recipient.may_take_from(&self.shared.config, lanes, lane)
+                    && lanes.spare_bytes(lane) > 0)
         };
-        lanes.with_role(|it| it == Role::Open).filter(is_rival).map(|lane| self.shared.core(lane))
+        lanes.open_lanes().filter(is_rival).map(|lane| self.shared.core(lane))
     }
 
     /// Each count is read under its claim, so that a map sees every free that came before.

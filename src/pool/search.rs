@@ -4,55 +4,85 @@ use std::ops::Range;
 
 use super::free_map::{self, Recipient};
 use super::rivals::Rivals;
+use super::sweep::{Sweep, is_victim, take_over};
 use super::transfer::Transfer;
-use super::{Core, Failure, Locked, State, trim};
-use crate::backing::{Page, Supply};
+use super::{Failure, Locked, State, trim, views};
+use crate::arena::Heap;
+use crate::backing::Supply;
+use crate::block::OwnedBlock;
 use crate::driver::Driver;
 use crate::error::Error;
-use crate::policy::{self, Cause, Plan, Reach, Request, Terms};
+use crate::lane::{Class, LaneId};
+use crate::policy::{self, Cause, Goal, Plan, Reach, Request, Terms};
 
 /// How many plans may fail, with no other lane to blame, before a search gives up.
 const MOST_FAILURES: u32 = 6;
 
+/// What a search has found.
+pub(super) enum Found {
+    /// It is safe for the recipient's stream, and is either unowned or in its heap already. For a
+    /// growable block it is the new addresses.
+    Range(Range<u64>),
+    /// A view, or a block of the heap.
+    Block(OwnedBlock),
+}
+
 /// What came of a plan.
-#[derive(PartialEq)]
 enum Outcome {
-    Found(Range<u64>),
+    Found(Found),
     GoOn(Request),
     /// The map was stale, or the driver gave less than was planned.
     Failed,
     Refused,
 }
 
-/// Finds memory for a request. All of the range returned is safe for the recipient's stream, and is
-/// either unowned or in its heap already.
+/// Finds memory for a request.
 pub(super) fn search<D: Driver>(
     pool: &mut Locked<D>,
     recipient: Recipient,
     first: Request,
-) -> Result<Range<u64>, Failure> {
+) -> Result<Found, Failure> {
+    let mut sweep = Sweep::default();
+    let found = search_with(pool, recipient, first, &mut sweep);
+    sweep.finish(pool, recipient.lane);
+    found
+}
+
+fn search_with<D: Driver>(
+    pool: &mut Locked<D>,
+    recipient: Recipient,
+    first: Request,
+    sweep: &mut Sweep,
+) -> Result<Found, Failure> {
     let (mut request, mut rivals, mut failures) = (first, Rivals::new(pool.shared, recipient), 0);
     loop {
         let is_exhaustive = request.reach.is_exhaustive();
         if is_exhaustive {
             rivals.watch(&pool.state.lanes);
         }
-        let outcome = match step(pool, recipient, &request)? {
-            Outcome::Found(range) => return Ok(range),
-            Outcome::GoOn(next) => {
+        let is_refused = match step(pool, recipient, &request, sweep) {
+            Ok(Outcome::Found(found)) => return Ok(found),
+            Ok(Outcome::GoOn(next)) => {
                 request = next;
                 continue;
             }
-            outcome => outcome,
+            // The view was only to spare growth, so the pool grows.
+            Err(Failure::Refused(_) | Failure::Error(Error::NoAddresses { .. }))
+                if request.spares_growth && !is_exhaustive =>
+            {
+                request.spares_growth = false;
+                continue;
+            }
+            outcome => matches!(outcome?, Outcome::Refused),
         };
-        let Terms { budget, supply, .. } = terms(pool, &recipient, &request);
+        let Terms { budget, supply, .. } = terms(pool, &recipient, sweep);
         let cause = policy::cause(request.bytes, &pool.state.map, budget, supply);
         // A refusal is believed only if no other lane has allocated meanwhile. But unfinished memory
         // is asked about again and again, and that must not hold those lanes up.
         let was_outrun = rivals.have_allocated(&pool.state.lanes);
         let is_believed = !was_outrun || matches!(cause, Cause::Unfinished(_));
         failures += u32::from(!was_outrun);
-        if (outcome == Outcome::Refused && is_believed) || failures > MOST_FAILURES {
+        if (is_refused && is_believed) || failures > MOST_FAILURES {
             return Err(Failure::refused(request.bytes, cause));
         }
         if is_exhaustive {
@@ -62,56 +92,97 @@ pub(super) fn search<D: Driver>(
     }
 }
 
-/// Makes one map and one plan, carries the plan out, and notes in the lanes' history what happened.
+/// Makes one map and one plan, and carries the plan out.
 fn step<D: Driver>(
     pool: &mut Locked<D>,
     recipient: Recipient,
     request: &Request,
-) -> Result<Outcome, Error> {
-    let (shared, is_surplus) = (pool.shared, request.reach == Reach::Surplus);
-    let allocations =
-        || is_surplus.then(|| shared.cores().iter().map(Core::handed_out).sum::<u64>());
-    let allocations_before = allocations();
-
-    free_map::fill(pool, recipient, request.reach)?;
-    let plan = policy::plan(request, &pool.state.map, &terms(pool, &recipient, request));
+    sweep: &mut Sweep,
+) -> Result<Outcome, Failure> {
+    if matches!(request.reach, Reach::Surplus | Reach::AllSurplus) {
+        sweep.run(pool, &recipient, request)?;
+    }
+    free_map::fill(pool, recipient, request)?;
+    if request.reach == Reach::Near {
+        pool.state.demand.note_look(pool.state.map.unfinished_bytes() == 0);
+    }
+    // What the other lanes use is known only after a sweep.
+    if request.reach != Reach::Near || !has_other_lanes(pool, &recipient) {
+        note_demand(pool, &recipient, request);
+    }
+    let plan = policy::plan(request, &pool.state.map, &terms(pool, &recipient, sweep));
+    match &plan {
+        Plan::Take(range) => pool.state.demand.note_take(pool.state.map.is_foreign(range)),
+        Plan::TakeOver => pool.state.demand.note_take(true),
+        _ => {}
+    }
     let mut transfer = Transfer::new(recipient, request.reach == Reach::Busy);
     let outcome = carry_out(pool, &mut transfer, request, &plan)?;
-
-    let State { lanes, memory, .. } = &mut *pool.state;
-    if is_surplus && !matches!(plan, Plan::Take(_)) {
-        lanes.note_needed(request.bytes);
+    let takes_turns = recipient.lane.is_some_and(|lane| !pool.state.lanes.is_concurrent(lane));
+    if let Plan::Extend { anchor: Range { end: at, .. }, bytes } | Plan::Grow { at, bytes } = plan
+        && takes_turns
+        && request.goal != Goal::Hole(Class::Small)
+        && !request.is_contiguous
+        && !matches!(outcome, Outcome::Failed)
+    {
+        pool.state.demand.note_growth(at + bytes);
     }
-    if let (Outcome::Found(range), Some(lane)) = (&outcome, recipient.lane) {
-        if is_surplus && transfer.has_stolen() && !matches!(plan, Plan::Map { moved_bytes: 0, .. })
-        {
-            let heap_bytes = lanes.heap_bytes(lane) + memory.unowned().bytes_within(range);
-            let is_contended = allocations() != allocations_before;
-            lanes.history(lane).note_steal(heap_bytes, memory.budget(), is_contended);
-        }
-        if transfer.has_stolen_elsewhere() {
-            shared.core(lane).counters().count_steal();
+    if let (Outcome::Found(_), Some(lane)) =
+        (&outcome, recipient.lane.filter(|_| recipient.class.is_some()))
+    {
+        let is_swept = sweep.has_stolen()
+            && !matches!(&plan, Plan::Extend { anchor, .. } if anchor.is_empty());
+        if transfer.has_stolen() || is_swept {
+            pool.shared.core(lane).counters().count_steal();
         }
     }
     Ok(outcome)
 }
 
-fn terms<'a, D: Driver>(
-    pool: &'a Locked<D>,
-    recipient: &Recipient,
-    request: &Request,
-) -> Terms<'a> {
-    let (config, State { memory, lanes, .. }) = (&pool.shared.config, &*pool.state);
+/// Notes what the pool needs now: the request, and all that it has but for the free memory that any lane could use.
+fn note_demand<D: Driver>(pool: &mut Locked<D>, recipient: &Recipient, request: &Request) {
+    let State { lanes, memory, map, demand, .. } = &mut *pool.state;
+    let in_turns = lanes.ordinary().iter().filter(|&&lane| {
+        Some(lane) == recipient.lane || is_victim(&pool.shared.config, lanes, recipient, lane)
+    });
+    let in_lanes = in_turns.map(|&lane| lanes.surplus_bytes(lane)).sum::<u64>();
+    let unowned_bytes = memory.unowned().runs().iter().map(|run| run.end - run.start).sum::<u64>();
+    let idle_bytes = in_lanes + unowned_bytes;
+    if !request.reach.is_exhaustive()
+        && request.bytes <= map.free_bytes() + memory.budget().room_bytes()
+    {
+        demand.note_needed(
+            memory.budget().reserved_bytes().saturating_sub(idle_bytes) + request.bytes,
+        );
+    }
+}
+
+fn has_other_lanes<D: Driver>(pool: &Locked<D>, recipient: &Recipient) -> bool {
+    let lanes = &pool.state.lanes;
+    let is_other = |&lane: &_| Some(lane) != recipient.lane && lanes.heap_bytes(lane) > 0;
+    lanes.ordinary().iter().any(is_other)
+}
+
+fn terms<'a, D: Driver>(pool: &'a Locked<D>, recipient: &Recipient, sweep: &Sweep) -> Terms<'a> {
+    let (config, State { memory, lanes, demand, .. }) = (&pool.shared.config, &*pool.state);
     let is_capturing = recipient.class.is_some() && recipient.queue.is_none();
     let is_barred = is_capturing && config.memory.traits.is_stream_ordered;
+    let takes_turns = recipient.lane.is_some_and(|lane| !lanes.is_concurrent(lane));
     Terms {
         sizes: config.sizes,
         budget: memory.budget(),
         pages: memory.pages(),
+        views: memory.views(),
         supply: if is_barred { Supply::Nothing } else { memory.supply() },
+        may_map: memory.may_map_views(),
         new_page_bytes: memory.page_bytes(),
         can_wait: recipient.can_wait(config),
-        most_needed_bytes: (!config.has_budget).then(|| lanes.most_needed_with(request.bytes)),
+        ceiling_bytes: demand.ceiling_bytes(config.sizes),
+        top: demand.top().filter(|_| takes_turns),
+        is_calm: demand.is_calm() && takes_turns && config.may_sweep,
+        is_sharing: demand.is_sharing(),
+        has_other_lanes: has_other_lanes(pool, recipient),
+        has_more_surplus: sweep.has_more(),
     }
 }
 
@@ -120,48 +191,77 @@ fn carry_out<D: Driver>(
     transfer: &mut Transfer,
     request: &Request,
     plan: &Plan,
-) -> Result<Outcome, Error> {
-    let (context, Recipient { stream, queue, .. }) = (pool.fence_context(), transfer.recipient());
-    let found = match *plan {
-        Plan::Take(ref range) => transfer.secure(pool, range, true)?.then(|| range.clone()),
-        Plan::Map { ref anchor, moved_bytes, fresh_bytes } => {
-            let State { map, memory, .. } = &mut *pool.state;
-            policy::choose_donors(request, map, memory.pages(), anchor, moved_bytes);
-            if !secure_donors(pool, transfer)? || !transfer.secure(pool, anchor, true)? {
-                return Ok(Outcome::Failed);
+) -> Result<Outcome, Failure> {
+    let (context, Recipient { stream, queue, lane, .. }) =
+        (pool.fence_context(), transfer.recipient());
+    let (sizes, lane) = (pool.shared.config.sizes, || lane.expect("only a lane asks for this"));
+    let page_bytes = policy::new_page_bytes(
+        &pool.state.map,
+        &terms(pool, &transfer.recipient(), &Sweep::default()),
+    );
+    let found = match (plan, request.goal) {
+        (Plan::Take(range), _) => {
+            transfer.secure(pool, range, true)?.then(|| Found::Range(range.clone()))
+        }
+        (Plan::TakeOver, _) => {
+            match take_over(pool, &transfer.recipient()).map(|()| place(pool, lane(), request))? {
+                Some(block) => Some(Found::Block(block)),
+                None => return Ok(Outcome::GoOn(Request { may_take_over: false, ..*request })),
             }
-            let State { map, memory, .. } = &mut *pool.state;
-            let mapped =
-                memory.map_pages(context, anchor.end, map.donors(), fresh_bytes, stream)?;
-            mapped.map(|mapped| anchor.start..mapped.end)
         }
-        Plan::Segment { bytes, least_bytes } => {
-            let added =
-                pool.state.memory.add_segment(context, bytes, least_bytes, queue.zip(stream))?;
-            added.map(|segment| policy::first_share(request, segment, pool.shared.config.sizes))
+        (&Plan::Extend { ref anchor, bytes }, _) => {
+            let range = anchor.start..anchor.end + bytes;
+            let share = if request.scratch.is_some() {
+                policy::first_share(request, range, sizes)
+            } else {
+                range
+            };
+            (transfer.secure(pool, anchor, true)?
+                && pool.state.memory.add_pages(pool.scope, anchor.end, bytes, page_bytes)?)
+            .then_some(Found::Range(share))
         }
-        Plan::Release { level_bytes } if trim::make_room(pool, level_bytes)? => {
+        (&Plan::Grow { at, bytes }, _)
+            if pool.state.memory.add_pages(pool.scope, at, bytes, page_bytes)? =>
+        {
             return Ok(Outcome::GoOn(*request));
         }
-        Plan::Shrink { page_bytes, then } => {
-            return trim::shrink_pages(pool, page_bytes).map(|()| Outcome::GoOn(then));
+        (&Plan::Map { most_bytes }, Goal::Pages { at }) => {
+            let range = at..at + request.bytes;
+            views::lengthen(pool, transfer, lane(), range.clone(), most_bytes)?
+                .then_some(Found::Range(range))
         }
-        Plan::Look(then) => return Ok(Outcome::GoOn(then)),
-        Plan::Release { .. } | Plan::StartOver => None,
-        Plan::Refuse => return Ok(Outcome::Refused),
+        (Plan::Map { .. }, _) => {
+            views::allocate(pool, transfer, (lane(), request), None)?.map(Found::Block)
+        }
+        (&Plan::Reuse(position), _) => {
+            views::allocate(pool, transfer, (lane(), request), Some(position))?.map(Found::Block)
+        }
+        (&Plan::Segment { bytes, least_bytes }, _) => {
+            let added =
+                pool.state.memory.add_segment(context, bytes, least_bytes, queue.zip(stream))?;
+            added.map(|segment| Found::Range(policy::first_share(request, segment, sizes)))
+        }
+        (&Plan::Release { level_bytes }, _) if trim::make_room(pool, level_bytes)? => {
+            return Ok(Outcome::GoOn(*request));
+        }
+        (&Plan::Shrink { page_bytes, then }, _) => {
+            trim::shrink_pages(
+                pool,
+                page_bytes,
+                transfer.recipient().lane.filter(|_| request.scratch.is_none()),
+            )?;
+            return Ok(Outcome::GoOn(then));
+        }
+        (&Plan::Look(then), _) => return Ok(Outcome::GoOn(then)),
+        (Plan::Grow { .. } | Plan::Release { .. } | Plan::StartOver, _) => None,
+        (Plan::Refuse, _) => return Ok(Outcome::Refused),
     };
     Ok(found.map_or(Outcome::Failed, Outcome::Found))
 }
 
-/// Secures the map's donors, a run of neighbours at a time.
-fn secure_donors<D: Driver>(pool: &mut Locked<D>, transfer: &mut Transfer) -> Result<bool, Error> {
-    let mut position = 0;
-    let touch = |one: &Page, next: &Page| one.range().end == next.range().start;
-    while let Some(run) = pool.state.map.donors()[position..].chunk_by(touch).next() {
-        position += run.len();
-        if !transfer.secure(pool, &Page::extent(run), false)? {
-            return Ok(false);
-        }
-    }
-    Ok(true)
+/// Has a lane's heap choose a place for the block.
+fn place<D: Driver>(pool: &Locked<D>, lane: LaneId, request: &Request) -> Option<OwnedBlock> {
+    let mut heaps = pool.shared.core(lane).heaps();
+    heaps.stock(request.bytes, Heap::RANGE_SPARES, true);
+    heaps.allocate(request.bytes, request.align, None).ok()
 }

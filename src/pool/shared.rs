@@ -6,13 +6,13 @@ use super::children::{Children, Origin};
 use super::lane_table::LaneTable;
 use super::{Config, Event, lanes, teardown};
 use crate::backing::{Budget, Changes, Checking, Guards, Memory};
-use crate::block::Blocks;
+use crate::block::{Blocks, Records};
 use crate::driver::{Driver, DriverError, ForkWatch, Place, Scope};
 use crate::error::{Error, NO_HOST_MEMORY};
 use crate::graph::{GraphGroup, Graphs, Launches};
-use crate::lane::{Held, LaneCore, LaneId, LaneRef, OpenLane, PoolOfLanes, Quarantine};
+use crate::lane::{Held, LaneCore, LaneId, LaneRef, OpenLane, PoolOfLanes};
 use crate::meter::{LaneCounters, PoolCounters};
-use crate::policy::{Cause, FreeMap};
+use crate::policy::{Cause, Demand, FreeMap, Layout};
 use crate::stream::{FenceContext, Streams};
 use crate::sync::{Counted, Kept, Mutex, MutexGuard, Table, Teardown, Word, lock};
 
@@ -30,6 +30,7 @@ pub(crate) struct Shared<D: Driver> {
     pub(crate) config: Config,
     pub(crate) streams: Streams<D>,
     pub(crate) blocks: Arc<Blocks>,
+    pub(crate) records: Records,
     pub(crate) counters: PoolCounters,
     cores: Table<Core<D>>,
     launches: Mutex<Launches<D>>,
@@ -47,11 +48,12 @@ pub(crate) struct Shared<D: Driver> {
 pub(crate) struct State<D: Driver> {
     pub(super) memory: Memory,
     pub(super) lanes: LaneTable,
-    pub(super) quarantine: Quarantine,
     pub(super) graphs: Graphs,
     pub(super) children: Children,
     pub(super) guards: Guards,
+    pub(super) demand: Demand,
     pub(super) map: FreeMap,
+    pub(super) layout: Layout,
     pub(super) origin: Origin<D>,
 }
 
@@ -63,11 +65,6 @@ impl<D: Driver> State<D> {
 
     pub(crate) fn lanes(&self) -> &LaneTable {
         &self.lanes
-    }
-
-    #[cfg(feature = "sim")]
-    pub(crate) fn quarantine(&self) -> &Quarantine {
-        &self.quarantine
     }
 
     pub(crate) fn graphs(&self) -> &Graphs {
@@ -84,10 +81,6 @@ impl<D: Driver> State<D> {
 
     pub(crate) fn new_group(&mut self) -> GraphGroup {
         self.graphs.new_group()
-    }
-
-    pub(crate) fn keep_group(&mut self, group: GraphGroup, is_kept: bool) {
-        self.graphs.keep_group(group, is_kept);
     }
 }
 
@@ -159,16 +152,19 @@ impl<D: Driver> Shared<D> {
                 origin.parents_peers(),
             )?,
             lanes: LaneTable::new(lanes)?,
-            quarantine: Quarantine::new(setup.blocks)?,
             graphs: Graphs::new(capacities.graphs)?,
             children: Children::default(),
             guards: Guards::default(),
-            map: FreeMap::new((2 * setup.blocks + setup.pages + 8) as usize, setup.pages as usize)?,
+            demand: Demand::default(),
+            map: FreeMap::new(4 * setup.blocks as usize + setup.pages as usize + 8)?,
+            layout: Layout::new(setup.pages as usize)?,
             origin,
         };
+        let blocks = Arc::new(Blocks::new(setup.blocks)?);
         Ok(Kept::new(Self {
             streams: Streams::new(capacities.lanes, config.capture_gate.clone()),
-            blocks: Arc::new(Blocks::new(setup.blocks)?),
+            records: Records::new(&blocks),
+            blocks,
             counters: PoolCounters::default(),
             cores: Table::new(lanes).ok_or(NO_HOST_MEMORY)?,
             launches: Mutex::new(Launches::new()),

@@ -2,15 +2,14 @@
 
 use std::time::{Duration, Instant};
 
-use super::capture::forget_graphs;
 use super::free_map::{self, Recipient};
-use super::reclaim::reclaim_all;
+use super::reclaim::{forget_graphs, reclaim_all};
 use super::trim::trim;
-use super::{Locked, Origin, Role, Shared, State};
+use super::{Locked, Origin, Shared, State};
 use crate::backing::Supply;
 use crate::driver::{Driver, Scope};
 use crate::error::Error;
-use crate::policy::{Aim, Reach};
+use crate::policy::{Aim, Goal, Request};
 use crate::sync::{Counted, Mutex, lock, pause};
 
 /// The driver reports a destroyed graph from a thread of its own, mostly within 0.1 ms.
@@ -72,18 +71,16 @@ fn release_memory<D: Driver>(pool: &mut Locked<D>, outcome: &mut Outcome) -> Lef
         });
     }
     is_idle &= outcome.attempt(|| await_graphs(pool));
-    outcome.attempt(|| reclaim_all(pool));
-    let State { guards, memory, graphs, children, lanes, quarantine, .. } = &mut *pool.state;
+    let is_reclaimed = outcome.attempt(|| reclaim_all(pool));
+    let State { guards, memory, graphs, children, lanes, .. } = &mut *pool.state;
     is_idle &= outcome.attempt(|| guards.finish((scope, memory.own_stream())));
     outcome.0 = outcome.0.and(guards.take_overrun());
     // A child that is still listed has left memory to its own graphs.
     let holders = graphs.count() + children.all().count();
     let is_held = children.bytes() > 0
-        || quarantine.all().any(|entry| graphs.holds(pool.shared.blocks.uses(entry.block)))
+        || graphs.holds_freed_blocks()
         || (graphs.count() > 0
-            && lanes
-                .with_role(|it| matches!(it, Role::Scratch(_)))
-                .any(|it| lanes.heap_bytes(it) > 0));
+            && (!is_reclaimed || lanes.scratch(None).iter().any(|it| lanes.heap_bytes(it.2) > 0)));
     if is_idle && !is_held {
         // SAFETY: no buffer is left, all work has been waited for, and no graph holds a block.
         let is_empty = unsafe { memory.release_all(scope, |step| _ = outcome.attempt(step)) };
@@ -144,7 +141,8 @@ fn release_free_memory<D: Driver>(pool: &mut Locked<D>) -> Result<u64, Error> {
     let mut free = Vec::new();
     pool.state.memory.budget_mut().set_frozen(false);
     if pool.state.memory.supply() == Supply::Nothing {
-        free_map::fill(pool, Recipient::OUTSIDER, Reach::Idle)?;
+        let every_byte = Request { depth: u64::MAX, ..Request::new(Goal::Run, 1) };
+        free_map::fill(pool, Recipient::OUTSIDER, &every_byte)?;
         free.extend((0..pool.state.map.span_count()).map(|position| pool.state.map.span(position)));
     } else {
         trim(pool, 0, Aim::AtMost)?;

@@ -4,21 +4,22 @@
 
 use std::ops::Range;
 
+use arrayvec::ArrayVec;
+
 use super::free_map::Recipient;
 use super::lane_table::LaneTable;
 use super::lanes::{edit, fence_behind};
-use super::reclaim::{fences_of, leave_quarantine};
-use super::{Core, Locked, Role, State};
+use super::{Core, Locked, Role, State, views};
 use crate::arena::{Joins, Shortage};
-use crate::backing::Memory;
-use crate::block::BlockId;
+use crate::backing::{Memory, Rest, Run};
+use crate::block::{BlockId, Flags};
 use crate::driver::Driver;
 use crate::error::Error;
 use crate::lane::{Class, LaneId};
 use crate::policy::{Piece, Source};
-use crate::stream::{Fence, FenceContext, Progress};
+use crate::stream::{Fence, FenceContext, Progress, Tick};
 
-fn overlap(one: &Range<u64>, other: &Range<u64>) -> Range<u64> {
+pub(super) fn overlap(one: &Range<u64>, other: &Range<u64>) -> Range<u64> {
     one.start.max(other.start)..one.end.min(other.end)
 }
 
@@ -26,14 +27,15 @@ fn overlap(one: &Range<u64>, other: &Range<u64>) -> Range<u64> {
 pub(super) struct Transfer<'a> {
     recipient: Recipient<'a>,
     may_wait: bool,
-    /// Whether memory has come from a heap of an open lane, and whether from another lane's.
+    /// Fences that the recipient's stream has been put behind, which cover all earlier ones of their streams.
+    waited: ArrayVec<Fence, 8>,
+    /// Whether memory has come from another open lane.
     has_stolen: bool,
-    has_stolen_elsewhere: bool,
 }
 
 impl<'a> Transfer<'a> {
     pub(super) fn new(recipient: Recipient<'a>, may_wait: bool) -> Self {
-        Self { recipient, may_wait, has_stolen: false, has_stolen_elsewhere: false }
+        Self { recipient, may_wait, waited: ArrayVec::new(), has_stolen: false }
     }
 
     pub(super) fn recipient(&self) -> Recipient<'a> {
@@ -44,24 +46,29 @@ impl<'a> Transfer<'a> {
         self.has_stolen
     }
 
-    pub(super) fn has_stolen_elsewhere(&self) -> bool {
-        self.has_stolen_elsewhere
-    }
-
     /// Puts the recipient's stream behind a fence, if need be and if it may wait. Says whether it is now behind.
-    pub(super) fn pass<D: Driver>(
-        &self,
+    fn pass<D: Driver>(
+        &mut self,
         (scope, streams): FenceContext<D>,
         fence: Fence,
     ) -> Result<bool, Error> {
+        let covers = |waited: &Fence| waited.stream == fence.stream && waited.tick >= fence.tick;
+        if Some(fence.stream) == self.recipient.stream || self.waited.iter().any(covers) {
+            return Ok(true);
+        }
         let waiter = self.recipient.queue.filter(|_| self.may_wait);
-        let wait = |event: &_| waiter.map_or(Ok(()), |stream| Ok(scope.wait_event(stream, event)?));
-        Ok(Some(fence.stream) == self.recipient.stream
-            || match streams.follow(scope, fence, wait)? {
-                Progress::Finished => true,
-                Progress::Queued => waiter.is_some(),
-                Progress::Unfenceable => false,
-            })
+        let wait = |event: &_, tick: Tick| {
+            let Some(stream) = waiter else { return Ok(()) };
+            scope.wait_event(stream, event)?;
+            self.waited.retain(|waited| waited.stream != fence.stream);
+            _ = self.waited.try_push(Fence { tick: tick.max(fence.tick), ..fence });
+            Ok(())
+        };
+        Ok(match streams.follow_to(scope, fence, wait)? {
+            Progress::Finished => true,
+            Progress::Queued => waiter.is_some(),
+            Progress::Unfenceable => false,
+        })
     }
 
     /// Makes the free memory in `range` unowned, and safe for the recipient's stream. With
@@ -84,11 +91,15 @@ impl<'a> Transfer<'a> {
                 (Source::Own(block), Some(heap)) if !keeps_own => {
                     self.steal_free(pool, heap, block, part)?
                 }
-                (Source::Unowned | Source::Own(_), _) => true,
+                (Source::Unowned { .. } | Source::Own(_), _) => true,
                 (Source::Heap { lane, class, block, .. }, _) => {
                     self.steal_free(pool, (lane, class), block, part)?
                 }
-                (Source::Quarantine(block), _) => self.steal_quarantined(pool, block)?,
+                // It is taken whole, so this piece may have come with an earlier one.
+                (Source::Quarantine { lane, block, tick }, _) => {
+                    pool.state.memory.unowned().covers(&part, |_| true)
+                        || self.steal_quarantined(pool, lane, block, tick)?
+                }
             };
             if !is_taken {
                 return Ok(false);
@@ -126,35 +137,57 @@ impl<'a> Transfer<'a> {
     fn steal_quarantined<D: Driver>(
         &mut self,
         pool: &mut Locked<D>,
+        lane: LaneId,
         block: BlockId,
+        tick: Tick,
     ) -> Result<bool, Error> {
-        let (shared, context) = (pool.shared, pool.fence_context());
-        let State { lanes, memory, quarantine, .. } = &mut *pool.state;
-        let Some((position, stream)) =
-            quarantine.find(&shared.blocks, block).zip(self.recipient.stream)
+        let (shared, context, core) = (pool.shared, pool.fence_context(), pool.shared.core(lane));
+        let (State { lanes, memory, .. }, uses) = (&mut *pool.state, shared.blocks.uses(block));
+        let heaps = core.heaps();
+        let Some(own) =
+            self.recipient.stream.filter(|_| uses.queued().is_some_and(|it| it.1 == tick))
         else {
             return Ok(false);
         };
-        let entry = quarantine.at(position);
-        for fence in fences_of(shared, entry) {
-            if !self.pass(context, fence)? {
+        let (users, parts) =
+            (uses.streams() | lanes.stream(lane), core.records().parts(block).count());
+        drop(heaps);
+        if !memory.unowned().has_room_for(parts) {
+            return Err(shared.blocks.exhausted());
+        }
+        for stream in shared.streams.members(users) {
+            if !self.pass(context, Fence { stream, tick })? {
                 return Ok(false);
             }
         }
-        let (core, block) =
-            (shared.core(entry.lane), leave_quarantine(shared, quarantine, position));
-        let range = edit(core, lanes, |heaps| heaps.remove(core.records(), block));
-        memory.add_unowned(range, shared.streams.fence(stream));
-        self.note_steal(lanes, entry.lane);
+        let fence = shared.streams.fence(own);
+        // The lane may have freed it meanwhile. If it has the same tick, it has the same users.
+        let taken = edit(core, lanes, |heaps| {
+            let block = heaps.quarantine_mut().remove(core.records(), block, tick)?;
+            let is_view = uses.has(Flags::VIEW);
+            core.count_released(&block);
+            uses.clear();
+            core.records().get(block.id()).set_tracked(false);
+            while let Some(range) = heaps.remove_part(core.records(), block.id()) {
+                memory.add_unowned(range, fence);
+            }
+            if is_view {
+                return Some(Some(block));
+            }
+            memory.add_unowned(heaps.remove(core.records(), block), fence);
+            Some(None)
+        });
+        let Some(view) = taken else { return Ok(false) };
+        if let Some(block) = view {
+            views::end(shared, lanes, memory, lane, block, Rest::Idle(fence));
+        }
+        self.note_steal(lanes, lane);
         Ok(true)
     }
 
-    fn note_steal(&mut self, lanes: &mut LaneTable, victim: LaneId) {
-        if self.recipient.class.is_some() && lanes.role(victim) == Some(Role::Open) {
-            lanes.history(victim).note_loss();
-            self.has_stolen = true;
-            self.has_stolen_elsewhere |= Some(victim) != self.recipient.lane;
-        }
+    fn note_steal(&mut self, lanes: &LaneTable, victim: LaneId) {
+        self.has_stolen |=
+            lanes.role(victim) == Some(Role::Open) && Some(victim) != self.recipient.lane;
     }
 }
 
@@ -169,7 +202,10 @@ pub(super) fn grant<D: Driver>(
 ) -> Result<Option<BlockId>, Error> {
     let mut block = None;
     while let Some(run) = memory.unowned().within(range).first() {
-        let part = overlap(range, &(run.start..run.end));
+        // Runs that touch go in one piece, which takes fewer records.
+        let touch = |one: &Run, next: &Run| one.end == next.start && memory.pages().joins(one.end);
+        let runs = memory.unowned().within(range).chunk_by(touch).next().unwrap_or_default();
+        let part = overlap(range, &(run.start..runs[runs.len() - 1].end));
         if part.start > run.start && part.end < run.end {
             memory.check_runs()?;
         }

@@ -2,14 +2,15 @@
 
 use std::ops::Range;
 
-use super::Locked;
 use super::free_map::{self, Recipient};
 use super::reclaim::reclaim_all;
-use super::transfer::Transfer;
+use super::transfer::{Transfer, grant};
+use super::{Locked, State};
 use crate::backing::Page;
 use crate::driver::Driver;
 use crate::error::Error;
-use crate::policy::{self, Aim, Reach};
+use crate::lane::{Class, LaneId};
+use crate::policy::{self, Aim, Goal, Request};
 
 /// Releases free pages whose work has finished, the highest first, down to `level` bytes.
 pub(crate) fn trim<D: Driver>(pool: &mut Locked<D>, level: u64, aim: Aim) -> Result<(), Error> {
@@ -17,8 +18,16 @@ pub(crate) fn trim<D: Driver>(pool: &mut Locked<D>, level: u64, aim: Aim) -> Res
     if pool.state.memory.budget().is_frozen() {
         return Ok(());
     }
-    free_map::fill(pool, Recipient::OUTSIDER, Reach::Idle)?;
-    release_down_to(pool, level, aim)
+    map_idle(pool)?;
+    release_down_to(pool, level, aim)?;
+    let State { memory, demand, .. } = &mut *pool.state;
+    demand.note_trim(memory.budget().reserved_bytes());
+    memory.release_due((pool.scope, &pool.shared.streams), usize::MAX)
+}
+
+/// Makes a map of all the free memory on which no stream has work, and that could be part of a page.
+pub(super) fn map_idle<D: Driver>(pool: &mut Locked<D>) -> Result<(), Error> {
+    free_map::fill(pool, Recipient::OUTSIDER, &Request::new(Goal::Budget, u64::MAX))
 }
 
 /// As `trim`, from the map that a search has made. Says whether anything went.
@@ -38,34 +47,52 @@ fn release_down_to<D: Driver>(pool: &mut Locked<D>, level: u64, aim: Aim) -> Res
         let (memory, span) = (&pool.state.memory, pool.state.map.span(position));
         let (pages, reserved_bytes) =
             (memory.pages().inside(&span), memory.budget().reserved_bytes());
-        release(pool, Page::extent(policy::to_release(pages, reserved_bytes, level, aim)), 0)?;
+        release(pool, Page::extent(policy::to_release(pages, reserved_bytes, level, aim)))?;
     }
     Ok(())
 }
 
-/// Makes new pages this size, and releases the free ones that are larger.
-pub(super) fn shrink_pages<D: Driver>(pool: &mut Locked<D>, page_bytes: u64) -> Result<(), Error> {
+/// Makes new pages this size, and replaces the free ones that are larger, at the same addresses.
+/// They go to the large heap of `heir`, where most of them were.
+pub(super) fn shrink_pages<D: Driver>(
+    pool: &mut Locked<D>,
+    page_bytes: u64,
+    heir: Option<LaneId>,
+) -> Result<(), Error> {
     pool.state.memory.set_page_bytes(page_bytes);
-    free_map::fill(pool, Recipient::OUTSIDER, Reach::Idle)?;
+    map_idle(pool)?;
     for position in 0..pool.state.map.span_count() {
-        let pages = pool.state.memory.pages().inside(&pool.state.map.span(position));
-        let mut large = (0..pages.len()).filter(|&it| pages[it].bytes() > page_bytes);
-        if let Some(first) = large.next() {
-            release(
-                pool,
-                Page::extent(&pages[first..=large.next_back().unwrap_or(first)]),
-                page_bytes,
-            )?;
+        let mut rest = pool.state.map.span(position);
+        loop {
+            let is_large = |page: &Page| page.bytes() > page_bytes;
+            let mut runs =
+                pool.state.memory.pages().inside(&rest).chunk_by(|a, b| is_large(a) == is_large(b));
+            let Some(range) = runs.rfind(|run| is_large(&run[0])).map(Page::extent) else { break };
+            rest.end = range.start;
+            if release(pool, range.clone())?
+                && pool.state.memory.add_pages(
+                    pool.scope,
+                    range.start,
+                    range.end - range.start,
+                    page_bytes,
+                )?
+                && let Some(lane) = heir
+            {
+                let State { lanes, memory, .. } = &mut *pool.state;
+                grant(pool.shared.core(lane), lanes, memory, &range, Class::Large)?;
+            }
         }
     }
     Ok(())
 }
 
-/// Releases the pages of more than `kept` bytes in a range of the map, if it is still free.
-fn release<D: Driver>(pool: &mut Locked<D>, range: Range<u64>, kept: u64) -> Result<(), Error> {
+/// Releases the pages in a range of the map, and says whether it was still free.
+fn release<D: Driver>(pool: &mut Locked<D>, range: Range<u64>) -> Result<bool, Error> {
     let context = pool.fence_context();
-    if !range.is_empty() && Transfer::new(Recipient::OUTSIDER, false).secure(pool, &range, false)? {
-        pool.state.memory.release(context, range, kept)?;
+    let is_free = !range.is_empty()
+        && Transfer::new(Recipient::OUTSIDER, false).secure(pool, &range, false)?;
+    if is_free {
+        pool.state.memory.release(context, range)?;
     }
-    Ok(())
+    Ok(is_free)
 }

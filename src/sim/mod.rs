@@ -51,7 +51,7 @@ pub use capture::CaptureMode;
 use clock::Clock;
 use machine::Machine;
 use memory::Device;
-pub use report::{Fault, Live, Rule, Violation};
+pub use report::{Fault, Live, Physical, Rule, Violation};
 pub use stream::{Gate, SimGraph, SimStream};
 
 use crate::driver::RawStream;
@@ -231,6 +231,20 @@ impl Sim {
             let spans = state.judge(address, data.len() as u64, true, None, &Clock::default());
             state.memory.store(&spans, &Content::of(data));
         });
+    }
+
+    /// The physical memory behind a range of addresses, in their order. It is empty if any is not
+    /// mapped. Two ranges whose results overlap are the same memory, whatever their addresses.
+    pub fn physical(&self, address: u64, bytes: u64) -> Vec<Physical> {
+        self.machine.with(|state| {
+            let spans = state.memory.spans(address, bytes).unwrap_or_default().into_iter();
+            let physical = |span: memory::Span| Physical {
+                allocation: span.block,
+                is_whole: span.range == (0..state.memory.blocks[&span.block].bytes),
+                range: span.range,
+            };
+            spans.map(physical).collect()
+        })
     }
 
     /// The first 64 violations.

@@ -137,3 +137,22 @@ pub(super) fn invalid(mistake: &'static str) -> Failure {
 pub(super) fn require(holds: bool, mistake: &'static str) -> Outcome {
     if holds { Ok(()) } else { Err(invalid(mistake)) }
 }
+
+/// Some bytes of one page or segment, from [`Sim::physical`](super::Sim::physical).
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Physical {
+    /// The number of the page or segment, which no other ever has.
+    pub allocation: u64,
+    /// The offsets of the bytes in it.
+    pub range: std::ops::Range<u64>,
+    /// Whether they are all of it.
+    pub is_whole: bool,
+}
+
+impl Physical {
+    /// Whether the two have a byte in common.
+    pub fn overlaps(&self, other: &Self) -> bool {
+        self.allocation == other.allocation
+            && self.range.start.max(other.range.start) < self.range.end.min(other.range.end)
+    }
+}

@@ -14,6 +14,14 @@ impl Tick {
     pub(crate) const START: Self = Self(0);
     /// After all work. The last event of a stream that the pool has let go answers for this tick.
     pub(super) const END: Self = Self(u64::MAX);
+
+    pub(crate) fn from_number(number: u64) -> Self {
+        Self(number)
+    }
+
+    pub(crate) fn number(self) -> u64 {
+        self.0
+    }
 }
 
 /// Keeps the event records of a family of pools apart from the two ends of a capture.
@@ -43,8 +51,12 @@ impl Clock {
     }
 
     /// Holds the gate for one record, and gives the number of captures that lanes are running.
-    pub(super) fn pass_gate(&self) -> impl Deref<Target = u32> {
-        self.gate.0.read().unwrap_or_else(PoisonError::into_inner)
+    /// Unless it `may_block`, it gives `None` while a capture is beginning or ending.
+    pub(super) fn pass_gate(&self, may_block: bool) -> Option<impl Deref<Target = u32>> {
+        match may_block {
+            true => Some(self.gate.0.read().unwrap_or_else(PoisonError::into_inner)),
+            false => self.gate.0.try_read().ok(),
+        }
     }
 
     /// Waits out the records that are under way, and changes the number of captures.

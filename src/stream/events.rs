@@ -34,10 +34,12 @@ impl Events {
         }
     }
 
-    /// The oldest event in flight that answers for `tick`.
-    pub(super) fn covering(&self, tick: Tick) -> Option<&Event> {
+    /// The oldest event in flight that answers for `tick`, and its own tick.
+    pub(super) fn covering(&self, tick: Tick) -> Option<(&Event, Tick)> {
         let later = self.0.iter().filter(|(_, recorded)| *recorded >= Some(tick));
-        later.min_by_key(|(_, recorded)| *recorded).map(|(event, _)| event)
+        later
+            .min_by_key(|(_, recorded)| *recorded)
+            .and_then(|(event, recorded)| Some((event, (*recorded)?)))
     }
 
     /// An event to record, and the place for its tick: a free one, or else the newest.

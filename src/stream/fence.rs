@@ -6,7 +6,7 @@ use super::Tick;
 use crate::sync::{AtomicU32, Bits, Ordering};
 
 /// A stream that the pool knows: its place in the pool's table.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct StreamId(pub(super) u32);
 
 impl StreamId {
@@ -28,6 +28,21 @@ impl StreamSet {
 
     pub(crate) fn is_empty(self) -> bool {
         self.0 == 0
+    }
+
+    /// The set whose only bit is this one.
+    pub(crate) fn of_bit(bit: usize) -> Self {
+        Self(1 << bit)
+    }
+
+    pub(crate) fn has_bit(self, bit: usize) -> bool {
+        self.0 >> bit & 1 != 0
+    }
+
+    /// The numbers of its bits.
+    pub(crate) fn bits(self) -> impl Iterator<Item = usize> {
+        let rest = std::iter::successors(Some(self.0), |bits| Some(bits & bits.wrapping_sub(1)));
+        rest.take_while(|&bits| bits != 0).map(|bits| bits.trailing_zeros() as usize)
     }
 
     pub(crate) fn without(self, others: impl Into<Self>) -> Self {
@@ -89,6 +104,32 @@ pub(crate) struct Fence {
 impl Fence {
     /// The fence behind no work at all.
     pub(crate) const PASSED: Self = Self { stream: StreamId::LEGACY, tick: Tick::START };
+}
+
+/// What one poll must ask about: some streams, and the latest tick that matters.
+#[derive(Clone, Copy)]
+pub(crate) struct Awaited {
+    pub(crate) streams: StreamSet,
+    pub(crate) tick: Tick,
+}
+
+impl Awaited {
+    pub(crate) const NOTHING: Self = Self { streams: StreamSet::EMPTY, tick: Tick::START };
+
+    pub(crate) fn and(self, other: impl Into<Self>) -> Self {
+        match other.into() {
+            Self { streams, .. } if streams.is_empty() => self,
+            Self { streams, tick } => {
+                Self { streams: self.streams | streams, tick: self.tick.max(tick) }
+            }
+        }
+    }
+}
+
+impl From<Fence> for Awaited {
+    fn from(fence: Fence) -> Self {
+        Self { streams: fence.stream.into(), tick: fence.tick }
+    }
 }
 
 /// A place for a [`Fence`], whose writer and readers something else must order.

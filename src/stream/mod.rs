@@ -12,6 +12,8 @@ mod timeline;
 mod waiter;
 
 pub(crate) use self::clock::{CaptureGate, Tick};
-pub(crate) use self::fence::{AtomicFence, Fence, Progress, SharedSet, StreamId, StreamSet};
+pub(crate) use self::fence::{
+    AtomicFence, Awaited, Fence, Progress, SharedSet, StreamId, StreamSet,
+};
 pub(crate) use self::table::{FenceContext, Streams};
 pub(crate) use self::waiter::{User, Waiter};

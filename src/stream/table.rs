@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use super::clock::Clock;
 use super::timeline::Timeline;
-use super::{CaptureGate, Fence, Progress, StreamId, StreamSet, Tick, User, Waiter};
+use super::{Awaited, CaptureGate, Fence, Progress, StreamId, StreamSet, Tick, User, Waiter};
 use crate::driver::{Driver, Event, RawStream, Scope, StreamRef};
 use crate::error::Error;
 use crate::sync::{AtomicU32, Ordering, pause};
@@ -83,9 +83,35 @@ impl<D: Driver> Streams<D> {
     }
 
     /// Learns how far each of these streams has got with its work from before `tick`.
-    pub(crate) fn poll(&self, scope: &Scope<D>, set: StreamSet, tick: Tick) -> Result<(), Error> {
-        self.members(set)
+    pub(crate) fn poll(
+        &self,
+        scope: &Scope<D>,
+        Awaited { streams, tick }: Awaited,
+    ) -> Result<(), Error> {
+        self.members(streams)
             .try_for_each(|stream| self.progress(scope, Fence { stream, tick }).map(drop))
+    }
+
+    /// As `poll`, and skips a stream that another thread is asking about.
+    pub(crate) fn try_poll(
+        &self,
+        scope: &Scope<D>,
+        Awaited { streams, tick }: Awaited,
+    ) -> Result<(), Error> {
+        self.members(streams)
+            .try_for_each(|it| self.timeline(it).try_poll(scope, &self.clock, tick))
+    }
+
+    /// Whether an event has been recorded that another stream can wait for. This calls no driver.
+    pub(crate) fn has_event_for(&self, fence: Fence) -> bool {
+        self.timeline(fence.stream).has_event_for(fence.tick)
+    }
+
+    /// Those of these streams that are not known to have finished their work from before `tick`.
+    #[inline]
+    pub(crate) fn unfinished(&self, set: StreamSet, tick: Tick) -> StreamSet {
+        let open = self.members(set).filter(|&stream| !self.has_passed(Fence { stream, tick }));
+        open.fold(StreamSet::EMPTY, |set, stream| set | stream)
     }
 
     /// As `progress`, and hands `wait` the event behind unfinished work, while it cannot be recorded again.
@@ -94,6 +120,16 @@ impl<D: Driver> Streams<D> {
         scope: &Scope<D>,
         fence: Fence,
         wait: impl FnOnce(&Event) -> Result<(), Error>,
+    ) -> Result<Progress, Error> {
+        self.follow_to(scope, fence, |event, _| wait(event))
+    }
+
+    /// As `follow`, and also tells `wait` the tick that the event answers for.
+    pub(crate) fn follow_to(
+        &self,
+        scope: &Scope<D>,
+        fence: Fence,
+        wait: impl FnOnce(&Event, Tick) -> Result<(), Error>,
     ) -> Result<Progress, Error> {
         self.timeline(fence.stream).follow(scope, &self.clock, fence.tick, wait)
     }

@@ -90,6 +90,7 @@ struct Entered<'a, D: Driver> {
     state: MutexGuard<'a, State<D::Stream>>,
     /// Keeps a weakly held stream alive meanwhile.
     upgraded: Option<Arc<D::Stream>>,
+    may_block: bool,
 }
 
 impl<D: Driver> Entered<'_, D> {
@@ -118,7 +119,9 @@ impl<D: Driver> Entered<'_, D> {
             None => return Ok(Progress::Unfenceable),
         };
         state.events.create(scope)?;
-        let lane_captures = clock.pass_gate();
+        let Some(lane_captures) = clock.pass_gate(self.may_block) else {
+            return Ok(Progress::Unfenceable);
+        };
         // A blocking stream may enter a capture at any moment, which a record on the legacy stream would spoil.
         if (stream == StreamRef::LEGACY && *lane_captures > 0) || scope.is_capturing(stream)? {
             return Ok(Progress::Unfenceable);
@@ -153,7 +156,7 @@ impl<D: Driver> Entered<'_, D> {
         &mut self,
         scope: &Scope<D>,
         tick: Tick,
-        wait: impl FnOnce(&Event) -> Result<(), Error>,
+        wait: impl FnOnce(&Event, Tick) -> Result<(), Error>,
     ) -> Result<Progress, Error> {
         let (timeline, clock, state) = (self.timeline, self.clock, &mut *self.state);
         timeline.poll(scope, state)?;
@@ -174,7 +177,9 @@ impl<D: Driver> Entered<'_, D> {
             }
         }
         let event = self.state.events.covering(tick);
-        event.map_or(Ok(Progress::Unfenceable), |event| wait(event).map(|()| Progress::Queued))
+        event.map_or(Ok(Progress::Unfenceable), |(event, tick)| {
+            wait(event, tick).map(|()| Progress::Queued)
+        })
     }
 }
 
@@ -269,10 +274,20 @@ impl<D: Driver> Timeline<D> {
         state.lanes = state.lanes.wrapping_add_signed(change);
     }
 
-    /// Locks the timeline, and notices if a weakly held stream has been destroyed.
     #[inline(always)]
     fn enter<'a>(&'a self, clock: &'a Clock) -> Entered<'a, D> {
-        let (mut state, mut upgraded) = (lock(&self.state), None);
+        self.entered(clock, lock(&self.state), true)
+    }
+
+    /// Notices if a weakly held stream has been destroyed.
+    #[inline(always)]
+    fn entered<'a>(
+        &'a self,
+        clock: &'a Clock,
+        mut state: MutexGuard<'a, State<D::Stream>>,
+        may_block: bool,
+    ) -> Entered<'a, D> {
+        let mut upgraded = None;
         if let Hold::Weak(weak) = &state.hold {
             upgraded = weak.upgrade();
             if upgraded.is_none() {
@@ -282,7 +297,7 @@ impl<D: Driver> Timeline<D> {
                 self.clear_handle();
             }
         }
-        Entered { timeline: self, clock, state, upgraded }
+        Entered { timeline: self, clock, state, upgraded, may_block }
     }
 
     /// Whether `handle`, on the calling thread, names this timeline's stream.
@@ -335,12 +350,33 @@ impl<D: Driver> Timeline<D> {
         scope: &Scope<D>,
         clock: &Clock,
         tick: Tick,
-        wait: impl FnOnce(&Event) -> Result<(), Error>,
+        wait: impl FnOnce(&Event, Tick) -> Result<(), Error>,
     ) -> Result<Progress, Error> {
         if self.has_reached(tick) {
             return Ok(Progress::Finished);
         }
         self.enter(clock).follow(scope, tick, wait)
+    }
+
+    /// Learns how far the work before `tick` has got, unless that means waiting for another thread.
+    pub(super) fn try_poll(
+        &self,
+        scope: &Scope<D>,
+        clock: &Clock,
+        tick: Tick,
+    ) -> Result<(), Error> {
+        if !self.has_reached(tick)
+            && let Ok(state) = self.state.try_lock()
+        {
+            self.entered(clock, state, false).follow(scope, tick, |_, _| Ok(()))?;
+        }
+        Ok(())
+    }
+
+    /// Whether an event that has been recorded already stands behind the work before `tick`.
+    pub(super) fn has_event_for(&self, tick: Tick) -> bool {
+        let state = lock(&self.state);
+        state.events.covering(state.captured_at.map_or(tick, |it| tick.min(it))).is_some()
     }
 
     /// As `follow`, for all work queued so far. A wait costs less than the query that might spare it.
@@ -353,7 +389,7 @@ impl<D: Driver> Timeline<D> {
     ) -> Result<Progress, Error> {
         let mut entered = self.enter(clock);
         if self.handle().is_none() || entered.state.captured_at.is_some() {
-            return entered.follow(scope, clock.now(), wait);
+            return entered.follow(scope, clock.now(), |event, _| wait(event));
         }
         entered.record(scope, |it| wait(it).map(|()| Progress::Queued))
     }
@@ -390,7 +426,7 @@ impl<D: Driver> Timeline<D> {
             fence(Ordering::Acquire);
         }
         let now = clock.now();
-        match entered.follow(scope, now, |_| Ok(()))? {
+        match entered.follow(scope, now, |_, _| Ok(()))? {
             Progress::Finished => self.reach(Tick::END),
             Progress::Queued => entered.state.events.make_last(now),
             Progress::Unfenceable => return Ok(false),
@@ -418,7 +454,7 @@ impl<D: Driver> Timeline<D> {
         let (now, mut entered) = (clock.now(), self.enter(clock));
         // On another thread than its own, a per-thread lane captures some other queue.
         let is_fenced = !entered.state.is_out_of_reach()
-            && entered.follow(scope, now, |_| Ok(()))? != Progress::Unfenceable;
+            && entered.follow(scope, now, |_, _| Ok(()))? != Progress::Unfenceable;
         clock.clear_gate(1);
         let begun = begin().inspect_err(|_| clock.clear_gate(-1))?;
         entered.state.captured_at = is_fenced.then_some(now);

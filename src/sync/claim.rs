@@ -8,7 +8,7 @@ use loom::cell::UnsafeCell;
 #[cfg(not(loom))]
 use std::cell::UnsafeCell;
 
-use super::{AtomicUsize, Ordering, yield_now};
+use super::{AtomicUsize, Ordering, Word, yield_now};
 
 const NO_OWNER: usize = 0;
 const TAKEN: usize = 1;
@@ -24,6 +24,8 @@ const STACK_BYTES: usize = 128 << 10;
 pub(crate) struct Claim<T> {
     word: AtomicUsize,
     value: UnsafeCell<T>,
+    /// One while a thread waits in `take_next`. It is only a hint.
+    is_awaited: Word,
 }
 
 // SAFETY: as with a mutex, only the thread that has set the word to `TAKEN` reaches the value.
@@ -52,7 +54,11 @@ impl Caller {
 
 impl<T> Claim<T> {
     pub(crate) fn new(value: T) -> Self {
-        Self { word: AtomicUsize::new(NO_OWNER), value: UnsafeCell::new(value) }
+        Self {
+            word: AtomicUsize::new(NO_OWNER),
+            value: UnsafeCell::new(value),
+            is_awaited: Word::default(),
+        }
     }
 
     /// Takes the claim if it is free.
@@ -96,6 +102,21 @@ impl<T> Claim<T> {
                 Some(claimed) => return claimed,
                 None => yield_now(),
             }
+        }
+    }
+
+    /// As `take`, ahead of a thread that calls `give_way`. One thread at a time may call it.
+    pub(crate) fn take_next(&self) -> Claimed<'_, T> {
+        self.is_awaited.set(1);
+        let claimed = self.take();
+        self.is_awaited.set(0);
+        claimed
+    }
+
+    /// Lets a thread in `take_next` go first. The caller does not hold the claim, and wants it again.
+    pub(crate) fn give_way(&self) {
+        while !cfg!(loom) && self.is_awaited.get() != 0 {
+            yield_now();
         }
     }
 

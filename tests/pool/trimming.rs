@@ -77,7 +77,7 @@ fn growth_moves_and_trims_are_reported() {
     drop((bench.lane.alloc::<u8>(mib(8)).unwrap(), second));
     bench.pool.trim().unwrap();
     let grew = Event::Grew { bytes: 4 * MIB };
-    let moved = Event::Moved { pages: 2, bytes: 4 * MIB };
+    let moved = Event::Moved { pages: 4, bytes: 8 * MIB };
     let all = [grew, grew, grew, moved, Event::Trimmed { bytes: 12 * MIB }];
     assert_eq!(events.try_iter().collect::<Vec<_>>(), all);
     bench.finish();

@@ -5,11 +5,11 @@ use cupool::sim::{Rule, Sim};
 
 use crate::rig::{MIB, Rig};
 use crate::simulated::{self, SEEDS, Simulated};
-use crate::{gpu, graphs, lanes, memory, owned, replays, streams};
+use crate::{gpu, graphs, lanes, memory, owned, replays, streams, views};
 
 #[test]
 fn dropping_the_pools_waits_fails_each_scenario_that_needs_one() {
-    let scenarios: [fn(&Simulated); 23] = [
+    let scenarios: [fn(&Simulated); 24] = [
         streams::side_stream_read_by_a_kernel,
         streams::side_stream_read_by_raw_address,
         streams::a_first_use_elsewhere_follows_the_blocks_last_owner,
@@ -21,6 +21,7 @@ fn dropping_the_pools_waits_fails_each_scenario_that_needs_one() {
         streams::recycled_handle_of_a_borrowed_stream,
         lanes::stranded_memory_of_a_busy_lane,
         memory::pages_move_under_another_streams_queued_work,
+        views::a_view_that_another_stream_reads_keeps_its_pages,
         graphs::a_graphs_output_outlives_its_capture,
         graphs::forked_streams_allocate_and_share_buffers,
         replays::a_replay_follows_the_last_owner_of_a_block_from_another_lane,
@@ -72,5 +73,35 @@ fn gpu_an_undeclared_read_is_caught() {
     gpu::run(|rig| {
         hide_a_read_from_the_pool(rig);
         assert_eq!(rig.take_flags(), (0x01_01_02, false), "expected 1, and read 2");
+    });
+}
+
+/// A caller keeps a view's address after its drop, while another buffer has the same page.
+fn use_two_mappings_of_one_page<R: Rig>(rig: &R) {
+    let (mut lane, stream) = rig.lane(&rig.pool(6 * MIB));
+    let [first, _live, last] = [(); 3].map(|()| rig.filled(&mut lane, 2 * MIB, 1));
+    drop((first, last));
+    let view = rig.filled(&mut lane, 4 * MIB, 2).address(&stream).unwrap();
+    let page = rig.filled(&mut lane, 2 * MIB, 3);
+    rig.check_raw(&stream, view, 4 * MIB, 2);
+    rig.finish(&stream);
+    assert!(!(view..view + 4 * MIB as u64).contains(&page.address(&stream).unwrap()));
+}
+
+#[test]
+fn two_mappings_of_one_page_are_caught() {
+    simulated::run(|rig| {
+        use_two_mappings_of_one_page(rig);
+        let rules: Vec<_> = rig.sim.take_violations().iter().map(|found| found.rule).collect();
+        assert_eq!(rules, [Rule::WrongBytes]);
+    });
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn gpu_two_mappings_of_one_page_are_caught() {
+    gpu::run(|rig| {
+        use_two_mappings_of_one_page(rig);
+        assert_eq!(rig.take_flags(), (0x01_02_03, false), "expected 2, and read 3");
     });
 }

@@ -42,3 +42,4 @@ mod replays;
 mod slabs;
 mod soak;
 mod streams;
+mod views;

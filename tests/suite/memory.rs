@@ -1,4 +1,4 @@
-//! Budgets, page moves and giving memory back.
+//! Budgets, running out of holes, and giving memory back.
 
 use cupool::{Backing, Lane, Limit, Pool};
 
@@ -118,7 +118,7 @@ fn trim_leaves_memory_with_queued_work<R: Rig>(rig: &R) {
 const PIECE: usize = 4 * MIB;
 
 /// Fills a pool of eight pieces and frees every other one, each with a write and a read queued
-/// behind the gate. Only moving their pages can then make room for four pieces in a row.
+/// behind the gate. Only a view of their pages can then make room for four pieces in a row.
 fn leave_holes<R: Rig>(rig: &R, lane: &mut Lane<R::Driver>) -> (Vec<Bytes<R>>, R::Gate) {
     let mut pieces: Vec<_> = (0..8).map(|_| rig.filled(lane, PIECE, 1)).collect();
     let (gate, mut is_kept) = (rig.hold(lane.stream()), false);

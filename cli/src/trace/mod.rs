@@ -14,6 +14,7 @@ mod ledger;
 mod pickle;
 mod rmm;
 mod torch;
+mod vary;
 
 use std::fmt;
 use std::fs::File;

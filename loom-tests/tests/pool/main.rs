@@ -4,3 +4,4 @@ mod fences;
 mod lanes;
 mod lifetimes;
 mod slabs;
+mod views;

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use cupool::{ALIGN, Backing, BlockState, Checking, Dump, Error};
 
-use super::{Member, World, note};
+use super::{World, note};
 
 fn bytes_in(range: &Range<u64>) -> u64 {
     range.end - range.start
@@ -73,7 +73,7 @@ impl World {
         }
         // Only memory on its way back to the driver, or in a child's hands, is in no block.
         let lends_memory = child.is_some_and(|child| child.backing() == Backing::Region);
-        if !lends_memory && !self.members[member].had_dedicated && !self.is_pass_through() {
+        if !lends_memory && !self.members[member].had_exportable && !self.is_pass_through() {
             assert_eq!(blocks(&dump, |_| true), joined(dump.pages.iter().cloned()));
         }
         if pool.backing() == Backing::Region { 0 } else { stats.reserved_bytes }
@@ -84,7 +84,7 @@ impl World {
     }
 
     /// The largest request that the contract says must succeed now: the wholly free pages and the
-    /// unspent budget if pages can move, and otherwise the longest free run.
+    /// unspent budget if it can have views, and otherwise the longest free run.
     pub(super) fn promised_bytes(&self, member: usize) -> u64 {
         let (settings, pool) = (&self.settings, &self.members[member].pool);
         let has_reservation = self.lanes.iter().any(|open| open.reserved_bytes > 0);
@@ -96,10 +96,7 @@ impl World {
             return 0;
         }
         let dump = pool.dump().unwrap();
-        // A stream gets a dropped growable buffer's pages by a move, which a frozen pool never makes.
-        let Member { had_dedicated, had_exportable, .. } = self.members[member];
-        let is_stuck = had_exportable || (had_dedicated && pool.is_fixed());
-        let can_wait = !settings.is_host_visible() && !is_stuck;
+        let can_wait = !settings.is_host_visible() && !self.members[member].had_exportable;
         let is_free =
             |state| state == BlockState::Free || (can_wait && state == BlockState::Pending);
         let free = blocks(&dump, is_free);
@@ -113,7 +110,11 @@ impl World {
         if pool.is_fixed() {
             return longest_in(&(0..u64::MAX));
         }
-        let free_pages = dump.pages.iter().filter(|page| longest_in(page) == bytes_in(page));
+        // A dump lists the two parts of a page apart, if a view shows only the first.
+        let is_whole =
+            |page: &&Range<u64>| self.sim.physical(page.start, bytes_in(page))[0].is_whole;
+        let free_pages =
+            dump.pages.iter().filter(|page| longest_in(page) == bytes_in(page)).filter(is_whole);
         let stats = dump.stats;
         let unspent_bytes = stats.budget_bytes - stats.child_bytes - stats.reserved_bytes;
         let growth_bytes = unspent_bytes.min(settings.device_bytes - self.sim.used_bytes());

@@ -98,14 +98,19 @@ impl World {
             _ => ALIGN,
         };
         note!(self, "allocate {bytes} at {align} in pool {member} on stream {stream}");
-        let (lane, calls) = (&mut self.lanes[index].lane, self.sim.total_calls());
+        let other_calls = |sim: &Sim| {
+            let for_fences =
+                ["is_eager", "enter", "capture", "create_event", "record_event", "query_event"];
+            sim.total_calls() - for_fences.map(|call| sim.calls(call)).iter().sum::<u64>()
+        };
+        let (lane, calls) = (&mut self.lanes[index].lane, other_calls(&self.sim));
         let result = match manner {
             13 | 14 => lane.alloc_aligned(bytes as usize, align),
             15 => lane.try_alloc(bytes as usize),
             _ => lane.alloc(bytes as usize),
         };
         if manner == 15 {
-            assert!(self.sim.total_calls() <= calls + 1, "more than the check for a capture");
+            assert_eq!(other_calls(&self.sim), calls, "`try_alloc` did more than ask about fences");
         }
         let is_foreseen = |error| match error {
             Error::WouldBlock => manner == 15,
@@ -130,7 +135,6 @@ impl World {
                 true => self.settings.backing == Backing::Virtual,
                 false => !self.settings.is_host_visible(),
             };
-        self.members[member].had_dedicated |= is_possible;
         self.members[member].had_exportable |= is_possible && !is_growable;
         let (lane, len) = (&mut self.lanes[index].lane, bytes as usize);
         let result = match is_growable {
@@ -166,11 +170,12 @@ impl World {
         let item = &mut self.items[index];
         assert_eq!(*item.address.get_or_insert(address), address, "a live buffer has moved");
         assert_eq!(address % item.align, 0);
-        let end = address + item.bytes();
-        for (other, item) in self.items.iter().enumerate().filter(|&(other, _)| other != index) {
-            let overlaps = |range: Range<u64>| range.start.max(address) < range.end.min(end);
-            assert!(!item.range().is_some_and(overlaps), "buffers {index} and {other} overlap");
-        }
+        // Two mappings of one page are the same memory, so it is the pages that are compared.
+        let physical =
+            |item: &Item| item.address.map_or(Vec::new(), |it| self.sim.physical(it, item.bytes()));
+        let mut all: Vec<_> = self.items.iter().flat_map(physical).collect();
+        all.sort_by_key(|it| (it.allocation, it.range.start));
+        assert!(!all.windows(2).any(|it| it[0].overlaps(&it[1])), "live buffers share memory");
     }
 
     pub(super) fn grow(&mut self, input: &mut Input) {

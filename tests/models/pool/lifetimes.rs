@@ -39,7 +39,7 @@ impl World {
         };
         let Some(pool) = self.expect(builder.build(), is_foreseen) else { return false };
         let group = self.settings.grouped.then(|| pool.graph_group().unwrap());
-        self.members.push(Member { pool, group, had_dedicated: false, had_exportable: false });
+        self.members.push(Member { pool, group, had_exportable: false });
         true
     }
 

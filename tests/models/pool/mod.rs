@@ -84,7 +84,6 @@ struct Member {
     pool: Pool<Sim>,
     group: Option<GraphGroup>,
     /// Whether it has had buffers with driver memory of their own.
-    had_dedicated: bool,
     had_exportable: bool,
 }
 

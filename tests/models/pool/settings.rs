@@ -51,6 +51,8 @@ impl Settings {
             4 if checking != Checking::PassThrough => (true, 0, budget_bytes),
             5 => (false, budget_bytes / 2, 2 * budget_bytes),
             6 => (false, 0, budget_bytes / 4 * 3),
+            // Such a pool is given no budget.
+            7 if backing == Virtual => (false, 0, budget_bytes),
             _ => (false, 0, 2 * budget_bytes),
         };
         let (setting, capacity) = (input.below(16), 1 + input.below(24) as u32);
@@ -109,7 +111,6 @@ impl Settings {
         };
         let mut builder = Pool::builder(sim.clone())
             .backing(self.backing)
-            .budget(self.budget_bytes)
             .reserve(self.reserve_bytes)
             .page_size(self.page_bytes)
             .checking(self.checking)
@@ -118,6 +119,9 @@ impl Settings {
             .pages(capacity("pages", 8192))
             .lanes(capacity("lanes", 256))
             .graphs(capacity("graphs", 64));
+        if self.fixed || self.device_bytes != self.budget_bytes {
+            builder = builder.budget(self.budget_bytes);
+        }
         if self.recorded {
             builder = builder.recorder(Arc::new(Recorder::new(16)));
         }

@@ -1,0 +1,55 @@
+//! Making traffic that never repeats out of one recording.
+
+use super::{Action, Event, Origin, Trace};
+
+impl Trace {
+    /// A longer trace, for tests and benchmarks. The blocks that this one never frees, such as
+    /// weights, are allocated once. The rest is played once for each of `scales`, with every size
+    /// multiplied by it.
+    pub fn varied(&self, scales: impl IntoIterator<Item = f64>) -> Self {
+        let mut last_allocations = vec![None; self.max_live_blocks];
+        for (position, event) in self.events.iter().enumerate() {
+            last_allocations[event.block as usize] =
+                (event.action == Action::Allocate).then_some(position);
+        }
+        let is_kept = |&(position, event): &(usize, &Event)| {
+            last_allocations[event.block as usize] == Some(position)
+        };
+        let (kept, round): (Vec<_>, Vec<_>) = self.events.iter().enumerate().partition(is_kept);
+        let with_new_id = |(block, (_, event)): (usize, &(usize, &Event))| Event {
+            block: block as u32,
+            ..**event
+        };
+        let mut events: Vec<_> = (self.max_live_blocks..).zip(&kept).map(with_new_id).collect();
+        for scale in scales {
+            let scaled = |event: &Event| Event {
+                bytes: ((event.bytes as f64 * scale) as u64).max(1),
+                ..*event
+            };
+            events.extend(round.iter().map(|(_, event)| scaled(event)));
+        }
+        let (mut live_bytes, mut peak_live_bytes, mut peak_event, mut allocations) = (0, 0, 0, 0);
+        for (position, event) in events.iter().enumerate() {
+            match event.action {
+                Action::Allocate => {
+                    (live_bytes, allocations) = (live_bytes + event.bytes, allocations + 1)
+                }
+                Action::Free => live_bytes -= event.bytes,
+            }
+            if live_bytes > peak_live_bytes {
+                (peak_live_bytes, peak_event) = (live_bytes, position);
+            }
+        }
+        Self {
+            origins: vec![Origin { address: 0, label: 0 }; allocations],
+            streams: self.streams.clone(),
+            labels: vec![String::new()],
+            rows: events.len() as u64,
+            max_live_blocks: self.max_live_blocks + kept.len(),
+            events,
+            peak_live_bytes,
+            peak_event,
+            ..Self::default()
+        }
+    }
+}
