@@ -155,6 +155,19 @@ fn light_lanes_keep_their_memory_and_stop_missing() {
 }
 
 #[test]
+fn a_light_lane_keeps_its_memory_beside_a_heavy_one_that_uses_views() {
+    let pool = Pool::builder(Sim::new(4096 * PAGE)).build().unwrap();
+    let [mut heavy, mut light] = lanes(&pool);
+    let _live = leave_runs(&mut heavy, &[100; 4]);
+    for _ in 0..100 {
+        take(&mut heavy, 300 * PAGE);
+        take(&mut light, 2 * PAGE);
+        pool.driver().synchronize();
+    }
+    assert!(pool.stats().page_moves > 0 && light.stats().misses < 5, "{:?}", light.stats());
+}
+
+#[test]
 fn a_lane_that_takes_over_a_load_gets_all_of_it_in_one_miss() {
     let pool = builder(1024).build().unwrap();
     let [mut giver, mut taker] = lanes(&pool);

@@ -246,9 +246,18 @@ class Bench {
     held_after("fresh-footprint", trace, [&](auto& player) { row("fresh", trace.name, player.pass()); });
   }
 
+  // The budget is the least that one pass needs, so running out later is a result, and has no row.
+  template <class Measure>
+  void if_it_fits(const std::string& measure, const Trace& trace, Measure value) try {
+    row(measure, trace.name, value());
+  } catch (const std::exception& error) {
+    std::fprintf(stderr, "ran out: %s %s %s: %.80s\n", name_.c_str(), measure.c_str(), trace.name.c_str(), error.what());
+  }
+
   void fresh_budget(const Trace& trace) {
     Contestant contestant(trace.peak_live_bytes, trace.torch_budget_bytes);
-    row("fresh-budget", trace.name, Player(contestant, trace, first_streams(trace.streams)).pass());
+    Player player(contestant, trace, first_streams(trace.streams));
+    if_it_fits("fresh-budget", trace, [&] { return player.pass(); });
   }
 
   void legacy(const Trace& trace) {
@@ -267,7 +276,7 @@ class Bench {
     Player player(contestant, trace, streams);
     player.pass();
     row("budget-torch", trace.name, nanoseconds_since(start) / 1e6);
-    row("budget-torch-warm", trace.name, player.median_pass(kBudgetPasses) * trace.events / 1e6);
+    if_it_fits("budget-torch-warm", trace, [&] { return player.median_pass(kBudgetPasses); });
   }
 
   void threads(const Trace& trace, size_t count) {

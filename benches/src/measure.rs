@@ -158,8 +158,7 @@ impl<'a, C: Contestant> Match<'a, C> {
         let mut player = self.player(&contestant, self.streams())?;
         player.pass()?;
         self.row(measure, nanoseconds_since(start) / 1e6);
-        let warm = median(BUDGET_PASSES, || player.pass())?;
-        self.row(&format!("{measure}-warm"), warm * self.workload.events.len() as f64 / 1e6);
+        self.row(&format!("{measure}-warm"), median(BUDGET_PASSES, || player.pass())?);
         Ok(())
     }
 

@@ -27,9 +27,9 @@ const TRACE_TABLES: [(&str, &str, f64); 19] = [
     ("fresh", "fresh, ns/op", 1.0),
     ("fresh-budget", "fresh in budget, ns/op", 1.0),
     ("budget-torch", "PyTorch's budget, ms", 1.0),
-    ("budget-torch-warm", "the same, warm", 1.0),
+    ("budget-torch-warm", "the same, warm, ns/op", 1.0),
     ("budget-tight", "1.03x budget, ms", 1.0),
-    ("budget-tight-warm", "the same, warm", 1.0),
+    ("budget-tight-warm", "the same, warm, ns/op", 1.0),
 ];
 
 /// The tables whose columns are not traces, and have no mean.
@@ -179,9 +179,10 @@ impl<'a> Results<'a> {
             );
         }
         let warm = |contestant, trace| self.get("budget-torch-warm", contestant, trace);
-        let ratios = traces
-            .iter()
-            .filter_map(|trace| ratio(warm("torch-expandable", trace), warm("cupool", trace)));
+        // Where PyTorch runs out after its first pass, its time with no budget stands in.
+        let theirs =
+            |trace| warm("torch-expandable", trace).or(self.get("warm", "torch-expandable", trace));
+        let ratios = traces.iter().filter_map(|trace| ratio(theirs(trace), warm("cupool", trace)));
         judge(
             "warm in PyTorch's budget, torch-expandable / cupool, least",
             ratios.reduce(f64::min),

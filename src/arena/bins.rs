@@ -148,6 +148,7 @@ impl Bins {
     }
 
     /// The highest bin that holds a block, or zero.
+    #[inline]
     pub(super) fn last(&self) -> usize {
         let linked = self
             .summary

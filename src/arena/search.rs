@@ -20,6 +20,14 @@ impl Heap {
         some(self.tail)
     }
 
+    /// The size of the tail or of the first block of the top bin, whichever is larger.
+    #[inline]
+    pub(crate) fn roughly_largest_bytes(&self, nodes: &impl Nodes) -> u64 {
+        let top = self.bins.find_in(nodes, self.bins.last(), |_| true).map(Found::index);
+        let bytes = |index: Option<u32>| index.map_or(0, |index| nodes.node(index).bytes());
+        bytes(top).max(bytes(self.tail()))
+    }
+
     /// The free blocks but for the tail, from the top bin down to that of `least_bytes`. It goes on
     /// `from` a block, or from the next bin if that block has left its own.
     pub(crate) fn largest_first<'a>(

@@ -5,7 +5,8 @@ use std::ops::Range;
 use super::mapper::{self, Mapper};
 use super::resources::{Kind, Resource};
 use super::unowned::Unowned;
-use super::{Alias, Budget, Page, PageTable, Supply, Traits, Views, segments};
+use super::{Alias, Budget, Page, PageTable, Run, Supply, Traits, Views, segments};
+use crate::arena::Joins;
 use crate::block::{ALIGN, BlockId};
 use crate::driver::{Driver, OwnStream, Scope, StreamRef};
 use crate::error::{Error, reserved_vec};
@@ -159,14 +160,31 @@ impl Memory {
         }
     }
 
-    /// Takes in memory that its owner has given up, with the fence behind its last use.
-    pub(crate) fn add_unowned(&mut self, range: Range<u64>, fence: Fence) {
-        self.unowned.insert(range, fence, |address| self.pages.joins(address));
+    /// Takes in memory that its owner has given up, with the fence behind its last use, and that
+    /// owner's number if it is a lane.
+    pub(crate) fn add_unowned(&mut self, range: Range<u64>, fence: Fence, origin: Option<u32>) {
+        self.unowned.insert(range, fence, origin, |address| self.pages.joins(address));
     }
 
     /// Notes that whatever was unowned in `range` has an owner now.
     pub(crate) fn remove_unowned(&mut self, range: &Range<u64>) {
         self.unowned.remove(range);
+    }
+
+    /// Passes each unowned run that `is_wanted` to `take`, in address order, until that fails.
+    pub(crate) fn hand_out<E>(
+        &mut self,
+        is_wanted: impl Fn(&Run) -> bool,
+        mut take: impl FnMut(Range<u64>, Joins) -> Result<(), E>,
+    ) -> Result<(), E> {
+        let mut result = Ok(());
+        self.unowned.remove_if(|run| {
+            result.is_ok() && is_wanted(run) && {
+                result = take(run.start..run.end, self.pages.joins_of(&(run.start..run.end)));
+                result.is_ok()
+            }
+        });
+        result
     }
 
     /// Asks about the fences of unowned memory, but for those of `except`, and clears those that have passed.
@@ -207,7 +225,7 @@ impl Memory {
         else {
             self.pages.insert(self.mapper.run());
             self.budget.grow(bytes);
-            self.add_unowned(start..start + bytes, Fence::PASSED);
+            self.add_unowned(start..start + bytes, Fence::PASSED, None);
             return Ok(true);
         };
         let created_bytes = self.mapper.run().iter().map(Page::bytes).sum::<u64>();
@@ -311,7 +329,7 @@ impl Memory {
     pub(crate) fn adopt(&mut self, range: Range<u64>, fence: Fence) {
         self.pages.insert(&[Page::at(range.clone())]);
         self.budget.grow(range.end - range.start);
-        self.add_unowned(range, fence);
+        self.add_unowned(range, fence, None);
     }
 
     /// Gives a block a segment of its own, and returns its address.

@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use crate::arena::Joins;
 use crate::driver::RawPage;
 use crate::error::{Error, reserved_vec};
 
@@ -90,6 +91,11 @@ impl PageTable {
     pub(crate) fn joins(&self, address: u64) -> bool {
         !self.addresses.is_empty()
             || self.pages.get(self.position(address)).is_none_or(|page| page.start != address)
+    }
+
+    /// Whether a block may span either end of `range`.
+    pub(crate) fn joins_of(&self, range: &Range<u64>) -> Joins {
+        Joins { before: self.joins(range.start), after: self.joins(range.end) }
     }
 
     /// Adds pages that follow one another.

@@ -6,7 +6,7 @@
 use std::ops::Range;
 
 use crate::error::{Error, reserved_vec};
-use crate::stream::{Fence, StreamId};
+use crate::stream::Fence;
 
 /// Unowned bytes, with the fence behind their last use.
 #[derive(Clone, Copy, Debug)]
@@ -14,8 +14,8 @@ pub(crate) struct Run {
     pub(crate) start: u64,
     pub(crate) end: u64,
     pub(crate) fence: Fence,
-    /// The stream that it came from, which is remembered after the fence has passed.
-    pub(crate) origin: Option<StreamId>,
+    /// The number of the lane that it came from.
+    pub(crate) origin: Option<u32>,
 }
 
 /// Runs in address order. Touching runs are one, unless their fences, origins or segments differ.
@@ -71,10 +71,16 @@ impl Unowned {
     }
 
     /// `joins` says whether a block may span an address.
-    pub(super) fn insert(&mut self, range: Range<u64>, fence: Fence, joins: impl Fn(u64) -> bool) {
+    pub(super) fn insert(
+        &mut self,
+        range: Range<u64>,
+        fence: Fence,
+        origin: Option<u32>,
+        joins: impl Fn(u64) -> bool,
+    ) {
         debug_assert!(!range.is_empty() && self.within(&range).is_empty());
         let position = self.positions(&range).start;
-        let origin = (fence != Fence::PASSED).then_some(fence.stream);
+
         self.runs.insert(position, Run { start: range.start, end: range.end, fence, origin });
         for upper in [position + 1, position] {
             if upper > 0 && upper < self.runs.len() {
@@ -101,6 +107,10 @@ impl Unowned {
         }
     }
 
+    pub(super) fn remove_if(&mut self, mut is_gone: impl FnMut(&Run) -> bool) {
+        self.runs.retain(|run| !is_gone(run));
+    }
+
     /// Clears the fences that have passed, and joins the runs that they kept apart. A crowded list
     /// forgets their origins too.
     pub(super) fn clear_fences(
@@ -118,8 +128,8 @@ impl Unowned {
 
 /// Extends `run` over `next` if they can be one. Of two fences on one stream, the later covers both.
 fn absorb(run: &mut Run, next: &Run, joins: &impl Fn(u64) -> bool) -> bool {
-    let alike =
-        run.origin == next.origin && (run.fence == Fence::PASSED) == (next.fence == Fence::PASSED);
+    let alike = (run.origin, run.fence.stream) == (next.origin, next.fence.stream)
+        && (run.fence == Fence::PASSED) == (next.fence == Fence::PASSED);
     let can_join = run.end == next.start && alike && joins(run.end);
     if can_join {
         run.end = next.end;

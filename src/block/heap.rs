@@ -172,8 +172,9 @@ impl BlockHeap {
     }
 
     /// The size of some free block that is within 3% of the largest.
+    #[inline]
     pub(crate) fn roughly_largest_bytes(&self) -> u64 {
-        self.heap.largest_of_first(self.records.indexed(), 1)
+        self.heap.roughly_largest_bytes(self.records.indexed())
     }
 
     /// The size of the largest free block. Among more than 32 of nearly that size, it may be 3% low.

@@ -312,6 +312,12 @@ impl<D: Driver, P: PoolOfLanes<D>> LaneCore<D, P> {
         self.heaps.take()
     }
 
+    /// Ends one slice of a long job, and begins the next.
+    pub(crate) fn claim_again<'a>(&'a self, heaps: Claimed<'a, Heaps>) -> Claimed<'a, Heaps> {
+        drop(heaps);
+        self.heaps()
+    }
+
     pub(crate) fn try_heaps(&self) -> Option<Claimed<'_, Heaps>> {
         self.heaps.try_take()
     }

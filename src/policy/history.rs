@@ -2,7 +2,7 @@
 
 use super::{Reach, Request, Sizes};
 use crate::block::ALIGN;
-use crate::lane::{Batch, Class};
+use crate::lane::Batch;
 
 /// What a pool has needed, and how its streams behave.
 #[derive(Default)]
@@ -56,68 +56,77 @@ impl Demand {
         self.unrest == 0
     }
 
-    /// How far a pool with no budget grows for want of a hole. Past this it uses views.
-    pub(crate) fn ceiling_bytes(&self, sizes: Sizes) -> u64 {
-        self.most_needed_bytes + self.most_needed_bytes / 10 + sizes.slack_bytes()
+    /// How far a pool with no budget grows for want of a hole. Past this it uses views. Each use of
+    /// one is a miss, so a lane that `has_many_views` may grow further.
+    pub(crate) fn ceiling_bytes(&self, has_many_views: bool, sizes: Sizes) -> u64 {
+        let tenths = if has_many_views { 13 } else { 11 };
+        self.most_needed_bytes / 10 * tenths + sizes.slack_bytes()
     }
 }
 
-/// The surplus that one sweep leaves the other lanes.
+/// The kinds of heap that a sweep treats differently.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Weight {
+    /// The large heap of a lane that carries the pool's load.
+    Heavy,
+    /// The large heap of a lane whose requests are a small part of the pool.
+    Light,
+    Small,
+}
+
+impl Weight {
+    /// The smallest hole that a sweep takes. Any that stayed behind in a heavy heap would change
+    /// where blocks go from pass to pass, and no view would serve twice.
+    pub(crate) fn least_bytes(self, sizes: Sizes) -> u64 {
+        if self == Self::Heavy { 1 } else { sizes.step_bytes }
+    }
+}
+
+/// The surplus that one sweep leaves the other lanes, in all, for each weight.
 pub(crate) struct Allowance {
-    /// What is left of it, for each class of heap.
-    bytes: [u64; 2],
+    bytes: [u64; 3],
     /// The part of it that a wider sweep would not leave.
-    early_bytes: u64,
-    is_tight: bool,
-    sizes: Sizes,
+    early_bytes: [u64; 3],
 }
 
 impl Allowance {
-    /// A sweep is what starts a fence ageing, so it must come well before the unowned memory that
-    /// is ready runs out. But a light lane's memory is not worth the misses, until the pool would
-    /// have to grow.
-    ///
-    /// In a pool that `is_tight` enough to have views, large heaps keep nothing. A hole that stayed
-    /// behind would change where blocks go from pass to pass, and no view would serve twice.
-    pub(crate) fn new(
-        reach: Reach,
-        demand: &Demand,
-        ready_bytes: u64,
-        is_tight: bool,
-        sizes: Sizes,
-    ) -> Self {
-        let is_early = reach == Reach::Surplus && !is_tight;
-        let early_bytes =
-            if is_early { demand.most_needed_bytes / 16 + ready_bytes / 2 } else { 0 };
-        let large_bytes = if is_tight { 0 } else { sizes.slack_bytes() + early_bytes };
-        Self { bytes: [large_bytes, sizes.slack_bytes()], early_bytes, is_tight, sizes }
-    }
-
-    /// The smallest hole that the sweep takes.
-    pub(crate) fn least_bytes(&self, class: Class) -> u64 {
-        if self.is_tight && class == Class::Large { 1 } else { self.sizes.step_bytes }
+    /// A sweep is what starts a fence ageing, so it must come well before the `ready_bytes` of
+    /// unowned memory run out. But a light lane's memory is not worth the misses, until the pool
+    /// would have to grow.
+    pub(crate) fn new(reach: Reach, demand: &Demand, ready_bytes: u64, sizes: Sizes) -> Self {
+        let early_bytes = match reach {
+            Reach::Surplus => [ready_bytes / 2, demand.most_needed_bytes / 16, 0],
+            _ => [0; 3],
+        };
+        let [heavy, light, _] = early_bytes;
+        Self { bytes: [heavy, light + sizes.slack_bytes(), sizes.slack_bytes()], early_bytes }
     }
 
     /// Says whether a heap may keep its surplus of `bytes`.
-    pub(crate) fn spend(&mut self, class: Class, bytes: u64) -> bool {
-        let left_bytes = &mut self.bytes[class as usize];
+    pub(crate) fn spend(&mut self, weight: Weight, bytes: u64) -> bool {
+        let left_bytes = &mut self.bytes[weight as usize];
         left_bytes.checked_sub(bytes).inspect(|&left| *left_bytes = left).is_some()
     }
 
     /// Whether a wider sweep would take any of what this one has left.
     pub(crate) fn would_widen(&self) -> bool {
-        self.bytes[Class::Large as usize] < self.early_bytes
+        self.bytes.iter().zip(self.early_bytes).any(|(&left_bytes, early)| left_bytes < early)
     }
 }
 
-/// Whether a lane's thread allocates while another's does. Such a lane keeps its own memory, since
-/// threads that passed it back and forth would queue for the pool's lock.
+/// How a lane allocates.
+///
+/// It is *concurrent* if its thread allocates while another's does. Such a lane keeps its own memory,
+/// since threads that passed it back and forth would queue for the pool's lock.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Activity {
     /// The lane's count of allocations at the last look.
     allocations: u64,
     /// It counts as concurrent until this has run down.
     credit: u32,
+    /// The count of allocations by which its uses of views so far will have been rare.
+    views_due: u64,
+    largest_miss_bytes: u64,
 }
 
 /// A lane's credit once it has been seen to be concurrent. Each sweep costs it one, or more if the
@@ -125,7 +134,31 @@ pub(crate) struct Activity {
 const FULL_CREDIT: u32 = 64;
 const IDLE_COST: u32 = 8;
 
+/// Views are rare if a lane has one in so many allocations, which keeps them out of its 99.9th
+/// percentile, apart from a burst of so many.
+const ALLOCATIONS_PER_VIEW: u64 = 800;
+const VIEWS_IN_A_BURST: u64 = 192;
+
 impl Activity {
+    pub(crate) fn note_miss(&mut self, bytes: u64) {
+        self.largest_miss_bytes = self.largest_miss_bytes.max(bytes);
+    }
+
+    /// That of the lane's large heap.
+    pub(crate) fn weight(&self, demand: &Demand, sizes: Sizes) -> Weight {
+        let most_bytes = (demand.most_needed_bytes / 64).max(sizes.slack_bytes() / 2);
+        if self.largest_miss_bytes > most_bytes { Weight::Heavy } else { Weight::Light }
+    }
+
+    pub(crate) fn note_view(&mut self, allocations: u64) {
+        let most = allocations + 2 * VIEWS_IN_A_BURST * ALLOCATIONS_PER_VIEW;
+        self.views_due = most.min(self.views_due.max(allocations) + ALLOCATIONS_PER_VIEW);
+    }
+
+    pub(crate) fn has_many_views(&self, allocations: u64) -> bool {
+        self.views_due > allocations + VIEWS_IN_A_BURST * ALLOCATIONS_PER_VIEW
+    }
+
     pub(crate) fn is_concurrent(&self) -> bool {
         self.credit > 0
     }

@@ -12,7 +12,7 @@ use crate::stream::Tick;
 /// Where free memory is now.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Source {
-    /// It is foreign if it did not come from the recipient's stream.
+    /// It is foreign if it came from another lane.
     Unowned { is_foreign: bool },
     /// In the heap that wants it.
     Own(BlockId),
@@ -88,6 +88,18 @@ impl FreeMap {
 
     pub(crate) fn count_unfinished(&mut self, bytes: u64) {
         self.unfinished_bytes += bytes;
+    }
+
+    /// How far the listing has got.
+    pub(crate) fn mark(&self) -> (usize, bool) {
+        (self.pieces.len(), self.is_partial)
+    }
+
+    /// Takes back all that has been listed since a mark, because work on its `bytes` has not finished.
+    pub(crate) fn withdraw(&mut self, (count, is_partial): (usize, bool), bytes: u64) {
+        self.pieces.truncate(count);
+        self.is_partial = is_partial;
+        self.count_unfinished(bytes);
     }
 
     pub(crate) fn note_partial(&mut self) {

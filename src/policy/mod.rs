@@ -14,7 +14,7 @@ mod request;
 mod tests;
 mod views;
 
-pub(crate) use self::history::{Activity, Allowance, Demand, Pace};
+pub(crate) use self::history::{Activity, Allowance, Demand, Pace, Weight};
 pub(crate) use self::map::{FreeMap, Piece, Source};
 pub(crate) use self::pages::{Aim, new_page_bytes, to_release};
 pub(crate) use self::plan::{Cause, Plan, cause, first_share, plan};

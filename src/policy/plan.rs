@@ -115,22 +115,15 @@ fn sweep(request: &Request, terms: &Terms) -> Option<Plan> {
     }
 }
 
-/// Whether the lane is likely to be taking over another's load, so that more requests will follow.
-/// Lanes that hand all of it on behave as one heap would. But while streams are busy, what a lane
-/// took and did not use would count as in flight.
+/// Whether the request is likely to be the first of a load that another lane has left.
 fn should_take_over(request: &Request, map: &FreeMap, terms: &Terms) -> bool {
-    let is_offered = request.may_take_over
-        && request.steals_first
-        && request.scratch.is_none()
-        && request.goal == Goal::Hole(Class::Large);
-    let foreign_bytes =
-        || map.spans().iter().filter(|span| span.is_foreign).map(Span::bytes).sum::<u64>();
-    // Until the pool is tight enough to have views, a small request is no sign of a load.
-    let is_load = |bytes| bytes <= 64 * request.bytes && best_fit(request, map, terms).is_some();
+    let is_offered =
+        request.may_take_over && request.steals_first && request.goal == Goal::Hole(Class::Large);
+    let is_of_use = || !terms.views.is_empty() || best_fit(request, map, terms).is_some();
     is_offered
-        && terms.is_calm
-        && Some(foreign_bytes())
-            .is_some_and(|bytes| bytes > 0 && (!terms.views.is_empty() || is_load(bytes)))
+        && terms.may_take_over
+        && map.spans().iter().any(|span| span.is_foreign)
+        && is_of_use()
 }
 
 /// Small blocks go to the far end of the highest span, out of the large ones' way, unless growth needs that end.

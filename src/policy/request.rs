@@ -177,8 +177,8 @@ pub(crate) struct Terms<'a> {
     pub(crate) ceiling_bytes: u64,
     /// Where the last growth for large blocks ended, unless the recipient is a concurrent lane.
     pub(crate) top: Option<u64>,
-    /// Whether the streams that memory has lately come from were all idle.
-    pub(crate) is_calm: bool,
+    /// Whether the recipient is a lane that should get all that others have left, and not only what it asks for.
+    pub(crate) may_take_over: bool,
     /// Whether memory has lately gone from one stream to another.
     pub(crate) is_sharing: bool,
     /// Whether there is another lane to sweep, and whether a wider sweep would take more.

@@ -5,7 +5,7 @@ use crate::MIB;
 use crate::backing::{Budget, Page, PageTable, Supply, Views};
 use crate::block::{BlockId, GraphId};
 use crate::graph::ScratchOwner;
-use crate::lane::{Batch, Class};
+use crate::lane::Batch;
 
 const PAGE: u64 = 2 * MIB;
 const BASE: u64 = 1 << 40;
@@ -21,7 +21,7 @@ struct Scene {
     can_wait: bool,
     views: Views,
     ceiling_bytes: u64,
-    is_calm: bool,
+    may_take_over: bool,
 }
 
 fn at(page: u64) -> u64 {
@@ -50,7 +50,7 @@ impl Scene {
             can_wait: true,
             views: Views::new(0).unwrap(),
             ceiling_bytes: u64::MAX,
-            is_calm: false,
+            may_take_over: false,
         }
     }
 
@@ -87,7 +87,7 @@ impl Scene {
             can_wait: self.can_wait,
             ceiling_bytes: self.ceiling_bytes,
             top: None,
-            is_calm: self.is_calm,
+            may_take_over: self.may_take_over,
             is_sharing: false,
             has_other_lanes: true,
             has_more_surplus: false,
@@ -276,9 +276,10 @@ fn past_the_ceiling_a_view_takes_the_place_of_growth() {
 }
 
 #[test]
-fn a_load_is_taken_over_only_while_the_streams_are_idle() {
-    let verdict =
-        |is_calm| Scene { is_calm, ..Scene::new("xx#xxx#", 9, Supply::Pages) }.verdict(hole(2));
+fn a_lane_that_may_take_over_gets_all_that_others_have_left() {
+    let verdict = |may_take_over| {
+        Scene { may_take_over, ..Scene::new("xx#xxx#", 9, Supply::Pages) }.verdict(hole(2))
+    };
     assert_eq!([true, false].map(verdict), ["TakeOver", "take 0"]);
 }
 
@@ -352,24 +353,35 @@ fn a_trim_ends_on_the_side_of_its_level_that_was_asked_for() {
 }
 
 #[test]
-fn a_sweep_leaves_more_when_it_is_early_and_nothing_large_in_a_tight_pool() {
+fn a_sweep_leaves_more_when_it_is_early_and_to_light_lanes() {
     let mut demand = Demand::default();
     demand.note_needed(10_000 * PAGE);
-    let keeps = |reach, is_tight, class, pages: u64| {
-        Allowance::new(reach, &demand, 0, is_tight, SIZES).spend(class, pages * PAGE)
+    let keeps = |reach, ready_pages: u64, weight, pages: u64| {
+        let mut allowance = Allowance::new(reach, &demand, ready_pages * PAGE, SIZES);
+        allowance.spend(weight, pages * PAGE).then(|| allowance.would_widen())
     };
-    assert!(
-        keeps(Reach::Surplus, false, Class::Large, 100)
-            && !keeps(Reach::Surplus, false, Class::Large, 5000)
-    );
-    assert!(
-        keeps(Reach::AllSurplus, false, Class::Large, 2)
-            && !keeps(Reach::AllSurplus, false, Class::Large, 100)
-    );
-    assert!(
-        keeps(Reach::Surplus, true, Class::Small, 2)
-            && !keeps(Reach::Surplus, true, Class::Large, 1)
-    );
+    let kept = |weight| {
+        let cases = [
+            (Reach::Surplus, 0, 2),
+            (Reach::Surplus, 0, 100),
+            (Reach::Surplus, 9000, 2000),
+            (Reach::AllSurplus, 9000, 100),
+        ];
+        cases.map(|(reach, ready_pages, pages)| keeps(reach, ready_pages, weight, pages))
+    };
+    assert_eq!(kept(Weight::Heavy), [None, None, Some(true), None]);
+    assert_eq!(kept(Weight::Light), [Some(false), Some(true), None, None]);
+    assert_eq!(kept(Weight::Small), [Some(false), None, None, None]);
+}
+
+#[test]
+fn a_lane_has_many_views_only_while_they_are_frequent() {
+    let has_many = |allocations_per_view: u64| {
+        let mut activity = Activity::default();
+        (0..10_000).for_each(|view| activity.note_view(view * allocations_per_view));
+        [0, 10_000_000].map(|later| activity.has_many_views(10_000 * allocations_per_view + later))
+    };
+    assert_eq!([10, 100_000].map(has_many), [[true, false], [false, false]]);
 }
 
 #[test]

@@ -120,7 +120,7 @@ impl<D: Driver> Drop for Share<D> {
             };
             state.children.remove(self.number, kept_bytes);
             // The child's teardown has waited for its work.
-            runs.iter().for_each(|run| state.memory.add_unowned(run.clone(), Fence::PASSED));
+            runs.iter().for_each(|run| state.memory.add_unowned(run.clone(), Fence::PASSED, None));
             if self.region.is_none() {
                 state.memory.budget_mut().take_back(self.bytes - kept_bytes);
             }

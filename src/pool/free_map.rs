@@ -1,19 +1,14 @@
 //! Making the map of the free memory that a recipient may have. This only looks.
-//!
-//! It lists the largest holes of a heap and the oldest blocks of a quarantine, as far as the request
-//! needs, and holds a lane's claim for one slice of them at a time.
-
-use arrayvec::ArrayVec;
 
 use super::lane_table::LaneTable;
 use super::lanes::fence_behind;
+use super::listing::Listing;
 use super::reclaim::collect_ordinary;
-use super::{Config, Core, Lane, Locked, Role, State};
-use crate::block::{ALIGN, BlockId, Flags, Hole, SLICE};
+use super::{Config, Lane, Locked, Role, State};
 use crate::driver::{Driver, Scope, StreamRef};
 use crate::error::Error;
-use crate::lane::{Class, Heaps, LaneId};
-use crate::policy::{FreeMap, Reach, Request, Source};
+use crate::lane::{Class, LaneId};
+use crate::policy::{Reach, Request, Source};
 use crate::stream::{Fence, FenceContext, Progress, StreamId};
 
 /// Who memory is being found for.
@@ -120,7 +115,8 @@ fn add_unowned<D: Driver>(
     }
     for run in memory.unowned().runs() {
         if is_usable((pool.scope, streams), recipient, reach, run.fence)? {
-            let is_foreign = run.origin.is_some_and(|origin| Some(origin) != recipient.stream);
+            let is_foreign =
+                run.origin.is_some_and(|origin| Some(LaneId(origin)) != recipient.lane);
             map.add(run.start..run.end, Source::Unowned { is_foreign });
             map.count_free(run.end - run.start);
         } else {
@@ -136,197 +132,58 @@ fn add_lane<D: Driver>(
     request: &Request,
     lane: LaneId,
 ) -> Result<(), Error> {
-    let (shared, reach, core) = (pool.shared, request.reach, pool.shared.core(lane));
-    let State { lanes, map, memory, .. } = &mut *pool.state;
+    let (context, shared, reach) = (pool.fence_context(), pool.shared, request.reach);
+    let (State { lanes, map, memory, .. }, sizes) = (&mut *pool.state, shared.config.sizes);
     let (is_same_lane, is_heap_of) = (recipient.lane == Some(lane), recipient.is_heap_of(lane));
     let may_take = recipient.may_take_from(&shared.config, lanes, lane);
     if lanes.heap_bytes(lane) == 0 || !(may_take || is_heap_of) {
         return Ok(());
     }
-    let heaps = core.heaps();
-    let (free_bytes, queued_bytes) =
-        (heaps.owned_bytes() - heaps.used_bytes(), heaps.quarantine().queued_bytes());
+    let (mark, own) = (map.mark(), recipient.class.filter(|_| is_same_lane));
+    let spare_bytes = if is_heap_of { u64::MAX } else { lanes.spare_bytes(lane) };
+    let least_bytes = request.least_bytes(sizes, memory.budget());
+    let mut listing =
+        Listing { core: shared.core(lane), map, request, own, least_bytes, spare_bytes };
+
+    let mut heaps = listing.core.heaps();
+    let free_bytes = spare_bytes.min(heaps.owned_bytes() - heaps.used_bytes());
+    let queued_bytes =
+        if may_take && reach.is_exhaustive() { heaps.quarantine().queued_bytes() } else { 0 };
     let (queues, small_bytes) =
         (heaps.quarantine().awaited().streams, heaps.heap(Class::Small).owned_bytes());
+    for class in Class::BOTH {
+        let is_spared = class == Class::Small && request.spares_small_heap(small_bytes, sizes);
+        // While the budget has room, small blocks keep out of the holes between large ones.
+        let is_apart =
+            class == Class::Large && !reach.is_exhaustive() && small_bytes <= sizes.slack_bytes();
+        if own == Some(class) || (may_take && !is_spared && !is_apart) {
+            heaps = listing.add_largest(heaps, class);
+            heaps = listing.add_edges(heaps, class);
+        } else if may_take && is_spared && small_bytes > 0 {
+            listing.map.note_partial();
+        }
+    }
     drop(heaps);
-    let spare_bytes = if is_heap_of { u64::MAX } else { lanes.spare_bytes(lane) };
-    let free_bytes = free_bytes.min(spare_bytes);
-    let queued_bytes = if may_take && reach.is_exhaustive() { queued_bytes } else { 0 };
+
     if !is_same_lane && free_bytes + queued_bytes > 0 {
         let fence = fence_behind(shared, lanes.stream(lane));
         if Some(fence.stream) != recipient.stream {
             shared.streams.progress(pool.scope, fence)?;
         }
-        if !is_usable((pool.scope, &shared.streams), recipient, reach, fence)? {
-            map.count_unfinished(free_bytes + queued_bytes);
+        if !is_usable(context, recipient, reach, fence)? {
+            map.withdraw(mark, free_bytes + queued_bytes);
             return Ok(());
-        }
-    }
-    map.count_free(free_bytes);
-    let own = recipient.class.filter(|_| is_same_lane);
-    let least_bytes = request.least_bytes(shared.config.sizes, memory.budget());
-    let mut listing = Listing { core, map, request, own, least_bytes, spare_bytes };
-    for class in Class::BOTH {
-        let is_spared =
-            class == Class::Small && request.spares_small_heap(small_bytes, shared.config.sizes);
-        // While the budget has room, small blocks keep out of the holes between large ones.
-        let is_apart = class == Class::Large
-            && !reach.is_exhaustive()
-            && small_bytes <= shared.config.sizes.slack_bytes();
-        if own == Some(class) || (may_take && !is_spared && !is_apart) {
-            listing.add_largest(class);
-            listing.add_edges(class);
-        } else if may_take && is_spared && small_bytes > 0 {
-            listing.map.note_partial();
         }
     }
     // Such blocks of a lane with a reservation go only to that lane: together they could eat into it.
     let is_reserved = !is_heap_of && lanes.reservation_bytes(lane) > 0;
+    let mut left_out_bytes = queued_bytes;
     if reach == Reach::Busy && queued_bytes > 0 && !is_reserved {
-        let add_queue = |bit| listing.add_queue(pool.scope, recipient, lanes.stream(lane), bit);
-        let left_out_bytes = queues.bits().map(add_queue).sum::<Result<u64, _>>()?;
-        map.count_free(queued_bytes.saturating_sub(left_out_bytes));
-        map.count_unfinished(left_out_bytes);
-    } else {
-        map.count_unfinished(queued_bytes);
+        let is_within_reach = |fence| is_usable(context, recipient, reach, fence);
+        let add_queue = |bit| listing.add_queue(bit, lanes.stream(lane), is_within_reach);
+        left_out_bytes = queues.bits().map(add_queue).sum::<Result<u64, _>>()?;
     }
+    map.count_free(free_bytes + queued_bytes.saturating_sub(left_out_bytes));
+    map.count_unfinished(left_out_bytes);
     Ok(())
-}
-
-/// Puts one lane's memory on the map.
-struct Listing<'a, D: Driver> {
-    core: &'a Core<D>,
-    map: &'a mut FreeMap,
-    request: &'a Request,
-    /// The heap that the memory is being found for, if it is one of this lane's.
-    own: Option<Class>,
-    /// A free block of this size is listed for its own sake, and a smaller one only as a neighbour.
-    least_bytes: u64,
-    /// What may still be taken from the lane.
-    spare_bytes: u64,
-}
-
-impl<D: Driver> Listing<'_, D> {
-    fn add_hole(&mut self, class: Class, (block, range): Hole) {
-        let bytes = (range.end - range.start).min(self.spare_bytes / ALIGN * ALIGN);
-        if self.own == Some(class) {
-            self.map.add(range, Source::Own(block));
-        } else if bytes > 0 {
-            self.map.add(
-                range.end - bytes..range.end,
-                Source::Heap { lane: self.core.id(), class, block },
-            );
-            self.spare_bytes -= bytes;
-        }
-    }
-
-    /// Lists a heap's free end, and its largest holes.
-    fn add_largest(&mut self, class: Class) {
-        let (mut from, mut blocks, mut bytes) = (None, 0, 0);
-        loop {
-            let heaps = self.core.heaps();
-            if let Some(tail) = heaps.heap(class).tail().filter(|_| blocks == 0) {
-                self.add_hole(class, tail);
-            }
-            let mut holes = heaps.heap(class).largest_first(self.least_bytes, from);
-            for (_, (block, range)) in holes.by_ref().take(SLICE) {
-                (blocks, bytes) = (blocks + 1, bytes + (range.end - range.start));
-                if range.end - range.start >= self.least_bytes {
-                    self.add_hole(class, (block, range));
-                }
-            }
-            from = holes.next().map(|(place, _)| place);
-            if from.is_none() {
-                return;
-            } else if self.request.has_listed_enough(blocks, bytes) {
-                return self.map.note_partial();
-            }
-        }
-    }
-
-    /// Lists the small holes at the edges of a heap's addresses. With what lies beyond, they may make a page.
-    fn add_edges(&mut self, class: Class) {
-        let mut from = None;
-        loop {
-            let heaps = self.core.heaps();
-            let mut gaps = heaps.heap(class).gaps(from);
-            for gap in gaps.by_ref().take(SLICE) {
-                for hole in heaps.heap(class).free_beside(gap) {
-                    if hole.1.end - hole.1.start < self.least_bytes {
-                        self.add_hole(class, hole);
-                    }
-                }
-            }
-            from = gaps.next().filter(|_| self.request.reach.is_exhaustive());
-            if from.is_none() {
-                return;
-            }
-        }
-    }
-
-    /// Lists the oldest blocks of a queue in the quarantine. Returns the size of those that are out of reach.
-    fn add_queue(
-        &mut self,
-        scope: &Scope<D>,
-        recipient: &Recipient,
-        home: StreamId,
-        bit: usize,
-    ) -> Result<u64, Error> {
-        let (shared, records) = (self.core.pool(), self.core.records());
-        let (mut from, mut blocks, mut bytes, mut left_out_bytes) = (None, 0, 0, 0);
-        loop {
-            let heaps = self.core.heaps();
-            let mut queue = heaps.quarantine().queue(records, bit, from);
-            let slice = queue.by_ref().take(SLICE).filter_map(|block| {
-                let uses = shared.blocks.uses(block);
-                Some((
-                    block,
-                    uses.queued()?.1,
-                    uses.streams() | home,
-                    uses.has(Flags::NEEDS_LOCK),
-                    records.get(block).bytes(),
-                ))
-            });
-            let slice: ArrayVec<_, SLICE> = slice.collect();
-            from = queue.next();
-            drop(heaps);
-            for (block, tick, users, needs_lock, block_bytes) in slice {
-                (blocks, bytes) = (blocks + 1, bytes + block_bytes);
-                let mut is_within_reach = !needs_lock;
-                for fence in shared.streams.members(users).map(|stream| Fence { stream, tick }) {
-                    is_within_reach = is_within_reach
-                        && is_usable((scope, &shared.streams), recipient, Reach::Busy, fence)?;
-                }
-                if !is_within_reach {
-                    left_out_bytes += block_bytes;
-                    continue;
-                }
-                let heaps = self.core.heaps();
-                if shared.blocks.uses(block).queued().is_some_and(|queued| queued.1 == tick) {
-                    self.add_quarantined(
-                        &heaps,
-                        block,
-                        Source::Quarantine { lane: self.core.id(), block, tick },
-                    );
-                }
-            }
-            if from.is_none() {
-                return Ok(left_out_bytes);
-            } else if self.request.has_listed_enough(blocks, bytes) {
-                self.map.note_partial();
-                return Ok(left_out_bytes);
-            }
-        }
-    }
-
-    /// Lists a block in quarantine, or its parts, with the holes beside it.
-    fn add_quarantined(&mut self, heaps: &Heaps, block: BlockId, source: Source) {
-        let records = self.core.records();
-        let is_view = records.table().uses(block).has(Flags::VIEW);
-        let class = if is_view { Class::Large } else { heaps.class_of(records.get(block).bytes()) };
-        for part in records.parts(block).chain((!is_view).then_some(block)) {
-            self.map.add(records.get(part).range(), source);
-            heaps.heap(class).free_beside(part).for_each(|hole| self.add_hole(class, hole));
-        }
-    }
 }

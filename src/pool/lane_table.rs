@@ -240,7 +240,11 @@ impl LaneTable {
         self.entry(lane).activity.is_concurrent()
     }
 
-    pub(super) fn activity(&mut self, lane: LaneId) -> &mut Activity {
+    pub(super) fn activity(&self, lane: LaneId) -> &Activity {
+        &self.entry(lane).activity
+    }
+
+    pub(super) fn activity_mut(&mut self, lane: LaneId) -> &mut Activity {
         &mut self.entry_mut(lane).activity
     }
 }

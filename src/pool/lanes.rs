@@ -128,7 +128,11 @@ pub(super) fn disown<D: Driver>(
             let removed = heap.remove_free(block, range.clone());
             debug_assert_eq!(removed, Ok(()));
             // The fence is made under the claim, so that it is later than the last use of the bytes.
-            memory.add_unowned(range, *fence.get_or_insert_with(|| fence_behind(shared, stream)));
+            memory.add_unowned(
+                range,
+                *fence.get_or_insert_with(|| fence_behind(shared, stream)),
+                Some(lane.0),
+            );
         }
     });
     fence

@@ -12,6 +12,7 @@ mod growable;
 mod host;
 mod lane_table;
 mod lanes;
+mod listing;
 mod miss;
 mod ordering;
 mod owned;

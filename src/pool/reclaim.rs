@@ -108,8 +108,7 @@ fn fence<D: Driver>(pool: &mut Locked<D>, lane: LaneId) -> Option<Awaited> {
     // The lane may go on freeing meanwhile, and only what is here now is of interest.
     for slice in 0..heaps.quarantine().unfenced_slices().max(1) {
         if slice > 0 {
-            drop(heaps);
-            heaps = core.heaps();
+            heaps = core.claim_again(heaps);
         }
         awaited = awaited.and(core.fence(&mut heaps, &shared.streams, &mut Batch::default()));
     }

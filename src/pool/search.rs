@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use super::free_map::{self, Recipient};
 use super::rivals::Rivals;
-use super::sweep::{Sweep, is_victim, take_over};
+use super::sweep::{Sweep, is_victim, may_take_over, take_over};
 use super::transfer::Transfer;
 use super::{Failure, Locked, State, trim, views};
 use crate::arena::Heap;
@@ -42,6 +42,7 @@ pub(super) fn search<D: Driver>(
     recipient: Recipient,
     first: Request,
 ) -> Result<Found, Failure> {
+    recipient.lane.inspect(|&lane| pool.state.lanes.activity_mut(lane).note_miss(first.bytes));
     let mut sweep = Sweep::default();
     let found = search_with(pool, recipient, first, &mut sweep);
     sweep.finish(pool, recipient.lane);
@@ -168,6 +169,8 @@ fn terms<'a, D: Driver>(pool: &'a Locked<D>, recipient: &Recipient, sweep: &Swee
     let is_capturing = recipient.class.is_some() && recipient.queue.is_none();
     let is_barred = is_capturing && config.memory.traits.is_stream_ordered;
     let takes_turns = recipient.lane.is_some_and(|lane| !lanes.is_concurrent(lane));
+    let has_many_views =
+        |lane| lanes.activity(lane).has_many_views(pool.shared.core(lane).handed_out());
     Terms {
         sizes: config.sizes,
         budget: memory.budget(),
@@ -177,9 +180,10 @@ fn terms<'a, D: Driver>(pool: &'a Locked<D>, recipient: &Recipient, sweep: &Swee
         may_map: memory.may_map_views(),
         new_page_bytes: memory.page_bytes(),
         can_wait: recipient.can_wait(config),
-        ceiling_bytes: demand.ceiling_bytes(config.sizes),
+        ceiling_bytes: demand
+            .ceiling_bytes(recipient.lane.is_some_and(has_many_views), config.sizes),
         top: demand.top().filter(|_| takes_turns),
-        is_calm: demand.is_calm() && takes_turns && config.may_sweep,
+        may_take_over: recipient.lane.is_some_and(|lane| may_take_over(config, pool.state, lane)),
         is_sharing: demand.is_sharing(),
         has_other_lanes: has_other_lanes(pool, recipient),
         has_more_surplus: sweep.has_more(),

@@ -6,15 +6,14 @@
 
 use super::free_map::Recipient;
 use super::lane_table::LaneTable;
-use super::lanes::disown;
+use super::lanes::{disown, edit};
 use super::reclaim::collect_ordinary;
-use super::transfer::grant;
 use super::{Config, Locked, Role, State};
 use crate::backing::{Memory, Run};
 use crate::driver::Driver;
 use crate::error::Error;
 use crate::lane::{Class, LaneId};
-use crate::policy::{Allowance, Reach, Request};
+use crate::policy::{Allowance, Reach, Request, Weight};
 use crate::stream::Fence;
 
 /// Whether a sweep for the recipient takes a lane's surplus.
@@ -28,6 +27,18 @@ pub(super) fn is_victim(
         && recipient.may_take_from(config, lanes, lane)
         && (lanes.role(lane) == Some(Role::Closed)
             || (config.may_sweep && !lanes.is_concurrent(lane)))
+}
+
+/// Whether a lane should get all that others have left, and not only what it asks for. Lanes that
+/// hand all of a load on behave as one heap would. But while streams are busy, what a lane took and
+/// did not use would count as in flight.
+pub(super) fn may_take_over<D: Driver>(config: &Config, state: &State<D>, lane: LaneId) -> bool {
+    let activity = state.lanes.activity(lane);
+    config.may_sweep
+        && state.demand.is_calm()
+        && state.lanes.role(lane) == Some(Role::Open)
+        && !activity.is_concurrent()
+        && activity.weight(&state.demand, config.sizes) == Weight::Heavy
 }
 
 /// The sweeps of one search.
@@ -61,42 +72,25 @@ impl Sweep {
         if !std::mem::replace(&mut self.has_begun, true) {
             for position in pool.state.lanes.positions() {
                 let lane = pool.state.lanes.ordinary()[position];
-                pool.state.lanes.activity(lane).begin(shared.core(lane).handed_out());
+                pool.state.lanes.activity_mut(lane).begin(shared.core(lane).handed_out());
             }
             collect_ordinary(pool, is_victim)?;
         }
+        // In a pool that is tight enough to have views, no unowned memory is to spare.
         let State { memory, demand, .. } = &*pool.state;
-        let runs = memory.unowned().runs().iter().filter(|run| run.fence == Fence::PASSED);
-        let (ready_bytes, is_tight) =
-            (runs.map(|run| run.end - run.start).sum(), !memory.views().is_empty());
-        let mut allowance = Allowance::new(request.reach, demand, ready_bytes, is_tight, sizes);
-        let mut must_poll = false;
+        let runs = if memory.views().is_empty() { memory.unowned().runs() } else { &[] };
+        let ready_bytes =
+            runs.iter().filter(|it| it.fence == Fence::PASSED).map(|it| it.end - it.start).sum();
+        let (mut allowance, mut must_poll) =
+            (Allowance::new(request.reach, demand, ready_bytes, sizes), false);
         for position in pool.state.lanes.positions() {
             let lane = pool.state.lanes.ordinary()[position];
-            let surplus_bytes = pool.state.lanes.surplus_bytes(lane);
-            if surplus_bytes == 0 || !is_victim(pool.state, lane) {
-                continue;
-            }
-            let is_open = pool.state.lanes.role(lane) == Some(Role::Open);
-            let heaps = shared.core(lane).heaps();
-            let largest = Class::BOTH.map(|class| heaps.heap(class).roughly_largest_bytes());
-            let small_bytes = heaps.heap(Class::Small).owned_bytes().min(surplus_bytes);
-            drop(heaps);
-            for (class, bytes) in
-                [(Class::Large, surplus_bytes - small_bytes), (Class::Small, small_bytes)]
+            if pool.state.lanes.surplus_bytes(lane) > 0
+                && is_victim(pool.state, lane)
+                && let Some(fence) = take_surplus(pool, lane, &mut allowance, request)
             {
-                let (least_bytes, largest_bytes) =
-                    (allowance.least_bytes(class), largest[class as usize]);
-                if largest_bytes >= least_bytes
-                    && !(is_open && allowance.spend(class, bytes.max(largest_bytes)))
-                    && let Some(fence) = take_surplus(pool, (lane, class), least_bytes, request)
-                {
-                    self.has_stolen |= is_open;
-                    if is_open && is_tight && class == Class::Large && pool.state.demand.is_calm() {
-                        shared.core(lane).heaps().disown().note_yielded();
-                    }
-                    must_poll |= Some(fence.stream) != recipient.stream;
-                }
+                self.has_stolen |= pool.state.lanes.role(lane) == Some(Role::Open);
+                must_poll |= Some(fence.stream) != recipient.stream;
             }
         }
         self.has_more = allowance.would_widen();
@@ -119,10 +113,10 @@ impl Sweep {
             let (lane, core) =
                 (lanes.ordinary()[position], pool.shared.core(lanes.ordinary()[position]));
             if lane != own
-                && (core.is_missing() || lanes.activity(lane).has_changed(core.handed_out()))
+                && (core.is_missing() || lanes.activity_mut(lane).has_changed(core.handed_out()))
             {
-                lanes.activity(lane).note_concurrent();
-                lanes.activity(own).note_concurrent();
+                lanes.activity_mut(lane).note_concurrent();
+                lanes.activity_mut(own).note_concurrent();
             }
         }
     }
@@ -136,17 +130,18 @@ pub(super) fn take_over<D: Driver>(
 ) -> Result<(), Error> {
     let (State { lanes, memory, .. }, lane) =
         (&mut *pool.state, recipient.lane.expect("it is a lane"));
-    let mut position = 0;
-    while let Some(&Run { start, end, fence, origin }) = memory.unowned().runs().get(position) {
-        let is_safe =
-            pool.shared.streams.has_passed(fence) || Some(fence.stream) == recipient.stream;
-        if is_safe && (origin.is_some() || !memory.views().is_empty()) {
-            grant(pool.shared.core(lane), lanes, memory, &(start..end), Class::Large)?;
-        } else {
-            position += 1;
-        }
-    }
-    Ok(())
+    let (shared, takes_any) = (pool.shared, !memory.views().is_empty());
+    let is_wanted = |run: &Run| {
+        (shared.streams.has_passed(run.fence) || Some(run.fence.stream) == recipient.stream)
+            && (takes_any || run.origin.is_some())
+    };
+    // It goes upward, so that the highest hole becomes the heap's free end.
+    let added = edit(shared.core(lane), lanes, |heaps| {
+        memory.hand_out(is_wanted, |range, joins| {
+            heaps.heap_mut(Class::Large).add(range, joins).map(drop)
+        })
+    });
+    added.map_err(|_| shared.blocks.exhausted())
 }
 
 /// Sweeps, and takes over all that is then ready, for a lane that has handed its load on before.
@@ -158,7 +153,7 @@ pub(super) fn take_load_back<D: Driver>(
     let mut sweep = Sweep::default();
     sweep.run(pool, recipient, &Request { reach: Reach::Surplus, ..*request })?;
     let lane = recipient.lane.expect("it is a lane");
-    if pool.state.demand.is_calm() && !pool.state.lanes.is_concurrent(lane) {
+    if may_take_over(&pool.shared.config, pool.state, lane) {
         pool.state.demand.note_take(true);
         take_over(pool, recipient)?;
         if sweep.has_stolen {
@@ -169,17 +164,47 @@ pub(super) fn take_load_back<D: Driver>(
     Ok(())
 }
 
+/// Makes the holes of a lane's heaps unowned, unless the allowance covers them. Returns the last fence.
 fn take_surplus<D: Driver>(
     pool: &mut Locked<D>,
-    heap @ (lane, _): (LaneId, Class),
-    least_bytes: u64,
+    lane: LaneId,
+    allowance: &mut Allowance,
     request: &Request,
 ) -> Option<Fence> {
-    let State { lanes, memory, .. } = &mut *pool.state;
-    let mut spare_bytes = lanes.spare_bytes(lane);
-    let may_go = |bytes, memory: &Memory| {
-        let is_of_use = bytes >= request.bytes || !memory.unowned().is_crowded();
-        is_of_use && spare_bytes.checked_sub(bytes).inspect(|&left| spare_bytes = left).is_some()
-    };
-    disown(pool.shared, (lanes, memory), heap, least_bytes, may_go)
+    let (shared, core, sizes) = (pool.shared, pool.shared.core(lane), pool.shared.config.sizes);
+    let takes_over = may_take_over(&shared.config, pool.state, lane);
+    let State { lanes, memory, demand, .. } = &mut *pool.state;
+    let (surplus_bytes, is_open) =
+        (lanes.surplus_bytes(lane), lanes.role(lane) == Some(Role::Open));
+    let heaps = core.heaps();
+    let largest = Class::BOTH.map(|class| heaps.heap(class).roughly_largest_bytes());
+    let small_bytes = heaps.heap(Class::Small).owned_bytes().min(surplus_bytes);
+    drop(heaps);
+    let large =
+        (Class::Large, lanes.activity(lane).weight(demand, sizes), surplus_bytes - small_bytes);
+    let mut last = None;
+    for (class, weight, bytes) in [large, (Class::Small, Weight::Small, small_bytes)] {
+        let (least_bytes, largest_bytes) = (weight.least_bytes(sizes), largest[class as usize]);
+        if largest_bytes < least_bytes
+            || (is_open && allowance.spend(weight, bytes.max(largest_bytes)))
+        {
+            continue;
+        }
+        let mut spare_bytes = lanes.spare_bytes(lane);
+        let may_go = |bytes, memory: &Memory| {
+            let is_of_use = bytes >= request.bytes || !memory.unowned().is_crowded();
+            is_of_use
+                && spare_bytes.checked_sub(bytes).inspect(|&left| spare_bytes = left).is_some()
+        };
+        let fence = disown(shared, (lanes, memory), (lane, class), least_bytes, may_go);
+        if fence.is_some()
+            && class == Class::Large
+            && takes_over
+            && lanes.reservation_bytes(lane) == 0
+        {
+            core.heaps().disown().note_yielded();
+        }
+        last = fence.or(last);
+    }
+    last
 }

@@ -10,7 +10,7 @@ use super::free_map::Recipient;
 use super::lane_table::LaneTable;
 use super::lanes::{edit, fence_behind};
 use super::{Core, Locked, Role, State, views};
-use crate::arena::{Joins, Shortage};
+use crate::arena::Shortage;
 use crate::backing::{Memory, Rest, Run};
 use crate::block::{BlockId, Flags};
 use crate::driver::Driver;
@@ -127,7 +127,9 @@ impl<'a> Transfer<'a> {
             Err(Shortage::Bytes) => return Ok(false),
             Err(Shortage::Nodes) => return Err(shared.blocks.exhausted()),
             // The fence is made only now, so that it is later than the last use of the bytes.
-            Ok(()) => memory.add_unowned(part, fence_behind(shared, lanes.stream(lane))),
+            Ok(()) => {
+                memory.add_unowned(part, fence_behind(shared, lanes.stream(lane)), Some(lane.0))
+            }
         }
         self.note_steal(lanes, lane);
         Ok(true)
@@ -169,12 +171,12 @@ impl<'a> Transfer<'a> {
             uses.clear();
             core.records().get(block.id()).set_tracked(false);
             while let Some(range) = heaps.remove_part(core.records(), block.id()) {
-                memory.add_unowned(range, fence);
+                memory.add_unowned(range, fence, Some(lane.0));
             }
             if is_view {
                 return Some(Some(block));
             }
-            memory.add_unowned(heaps.remove(core.records(), block), fence);
+            memory.add_unowned(heaps.remove(core.records(), block), fence, Some(lane.0));
             Some(None)
         });
         let Some(view) = taken else { return Ok(false) };
@@ -209,10 +211,7 @@ pub(super) fn grant<D: Driver>(
         if part.start > run.start && part.end < run.end {
             memory.check_runs()?;
         }
-        let joins = Joins {
-            before: memory.pages().joins(part.start),
-            after: memory.pages().joins(part.end),
-        };
+        let joins = memory.pages().joins_of(&part);
         let added = edit(core, lanes, |heaps| heaps.heap_mut(class).add(part.clone(), joins));
         block = Some(added.map_err(|_| core.pool().blocks.exhausted())?);
         memory.remove_unowned(&part);

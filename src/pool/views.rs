@@ -135,7 +135,10 @@ pub(super) fn allocate<D: Driver>(
     let rest = pool.state.memory.views().idle()[position].rest;
     let block = begin(pool, lane, position, Flags::VIEW)?;
     match take_parts(pool, transfer, lane, block.id(), start + request.bytes) {
-        Ok(true) => Ok(Some(block)),
+        Ok(true) => {
+            pool.state.lanes.activity_mut(lane).note_view(pool.shared.core(lane).handed_out());
+            Ok(Some(block))
+        }
         failed => {
             let (shared, State { lanes, memory, .. }) = (pool.shared, &mut *pool.state);
             shared.blocks.uses(block.id()).clear();

@@ -57,6 +57,7 @@ impl From<StreamId> for StreamSet {
 }
 
 impl From<Option<StreamId>> for StreamSet {
+    #[inline]
     fn from(stream: Option<StreamId>) -> Self {
         stream.map_or(Self::EMPTY, Self::from)
     }

@@ -13,6 +13,8 @@ scenarios!(
     a_view_that_has_work_queued_is_not_changed,
     a_view_that_another_stream_reads_keeps_its_pages,
     a_graph_holds_its_view,
+    a_lane_that_takes_its_load_back_leaves_what_is_busy,
+    a_steal_of_two_batches_waits_for_the_later,
     a_trim_gives_back_the_pages_under_an_idle_view,
     a_pipeline_stays_small,
     busy_streams_that_take_turns_share_their_memory,
@@ -115,6 +117,37 @@ fn a_graph_holds_its_view<R: Rig>(rig: &R) {
     eventually("all of it goes back", || {
         pool.trim_to(0).is_ok() && pool.stats().reserved_bytes == 0
     });
+}
+
+/// The streams have been idle so far, so each lane takes over all that the other has left.
+fn a_lane_that_takes_its_load_back_leaves_what_is_busy<R: Rig>(rig: &R) {
+    let pool = rig.pool(1024 * MIB);
+    let mut lanes = [(); 2].map(|()| rig.lane(&pool).0);
+    let mut gates = Vec::new();
+    for (turn, is_held) in [false, false, false, true, false].into_iter().enumerate() {
+        let (lane, value) = (&mut lanes[turn % 2], turn as u8);
+        gates.extend(is_held.then(|| rig.hold(lane.stream())));
+        let buffer = rig.filled(lane, 100 * MIB, value);
+        rig.check(lane.stream(), buffer.as_view(), value);
+        if !is_held {
+            rig.finish(lane.stream());
+        }
+    }
+    assert_eq!(pool.stats().reserved_bytes, 200 * MIB as u64);
+}
+
+fn a_steal_of_two_batches_waits_for_the_later<R: Rig>(rig: &R) {
+    let pool = rig.pool(2 * PIECE);
+    let ((mut lane, a), (_side, b)) = (rig.lane(&pool), rig.lane(&pool));
+    let gate = rig.hold(&b);
+    for piece in [(); 2].map(|()| rig.filled(&mut lane, PIECE, 1)) {
+        rig.check(&b, piece.as_view(), 1);
+        drop(piece);
+        pool.reclaim().unwrap();
+    }
+    let both = rig.filled(&mut lane, 2 * PIECE, 2);
+    rig.open(gate);
+    rig.check(&a, both.as_view(), 2);
 }
 
 fn a_trim_gives_back_the_pages_under_an_idle_view<R: Rig>(rig: &R) {
