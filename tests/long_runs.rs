@@ -133,6 +133,18 @@ fn busy_streams_that_take_turns_hold_only_the_request_in_flight_besides() {
 }
 
 #[test]
+fn lanes_with_reservations_share_what_they_use_beyond_them() {
+    let pool = unbounded();
+    let mut lanes = lanes(&pool, 16);
+    lanes.iter_mut().for_each(|lane| lane.reserve(8 * MIB).unwrap());
+    for turn in 0..200 {
+        take(&mut lanes[turn % 16], 500 * MIB);
+    }
+    assert!(pool.stats().reserved_bytes <= 2 * 500 * MIB + 16 * 8 * MIB, "{:?}", pool.stats());
+    assert!(lanes.iter_mut().all(|lane| lane.try_alloc::<u8>(4 * MIB as usize).is_ok()));
+}
+
+#[test]
 fn a_lane_for_each_request_on_busy_streams_levels_off() {
     let (pool, mut gates) = (unbounded(), VecDeque::new());
     for _ in 0..500 {

@@ -17,13 +17,15 @@ fn written(lane: &mut Lane<Sim>, bytes: usize) -> Bytes {
     lane.alloc_zeros(bytes).unwrap()
 }
 
-/// What one of the two threads has. Its buffers are of the first thread's lane.
+/// What one of the two threads has. Its buffers are of the first thread's lane, but for one.
 struct Hand {
     pool: Pool<Sim>,
     lane: Option<Lane<Sim>>,
     plain: Option<Bytes>,
     /// Used on a second stream.
     travelled: Option<Bytes>,
+    /// Of the hand's own lane, and used on the other's stream.
+    visitor: Option<Bytes>,
     /// Of a lane that is closed.
     orphan: Option<Bytes>,
     empty: Option<Bytes>,
@@ -50,12 +52,17 @@ fn deal(pool: &Pool<Sim>) -> [Hand; 2] {
             lane: None,
             plain: Some(written(&mut first, 256)),
             travelled: Some(travelled),
+            visitor: None,
             orphan: Some(written(&mut closed, 256)),
             empty: Some(written(&mut first, 0)),
             slab: slab.clone(),
             batch: slab.take_batch(2),
         }
     });
+    let [own, other] = [&mut first, &mut second].map(|lane| written(lane, 256));
+    own.declare(second.stream()).unwrap();
+    other.declare(first.stream()).unwrap();
+    (hands[0].visitor, hands[1].visitor) = (Some(own), Some(other));
     drop(written(&mut first, 3 * PAGE));
     drop((closed, [written(&mut first, 256), written(&mut second, 256)]));
     (hands[0].lane, hands[1].lane) = (Some(first), Some(second));
@@ -116,8 +123,17 @@ fn never_wait(hand: &mut Hand) {
     free_all(hand);
     let taken = hand.lane().try_alloc::<u8>(256);
     assert!(matches!(taken, Ok(_) | Err(Error::WouldBlock)));
+    take_back_own(hand);
     use_slab(hand);
     assert!(hand.pool.clone().stats().allocations > 0);
+}
+
+/// Frees a block that a second stream has used, and then finds no hole, so it fences and polls.
+fn take_back_own(hand: &mut Hand) {
+    hand.visitor = None;
+    for _ in 0..2 {
+        assert!(matches!(hand.lane().try_alloc::<u8>(PAGES * PAGE), Err(Error::WouldBlock)));
+    }
 }
 
 macro_rules! nothing_lock_free_waits_for {

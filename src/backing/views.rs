@@ -83,15 +83,21 @@ pub(crate) struct Views {
     idle: Vec<View>,
     /// Those that are of no more use, and go once their fences have passed.
     retired: VecDeque<View>,
-    /// The most mappings, and the most views.
+    /// The most mappings.
     capacity: usize,
     made: u64,
 }
 
+/// How many views a pool with so many mappings has entries for.
+fn most_views(mappings: usize) -> usize {
+    mappings.min(4096).max(mappings / 16)
+}
+
 impl Views {
     pub(crate) fn new(capacity: usize) -> Result<Self, Error> {
-        let (aliases, live) = (reserved_vec(capacity)?, reserved_vec(capacity)?);
-        let (idle, retired) = (reserved_vec(capacity)?, reserved_vec::<View>(capacity)?.into());
+        let count = most_views(capacity);
+        let (aliases, live) = (reserved_vec(capacity)?, reserved_vec(count)?);
+        let (idle, retired) = (reserved_vec(count)?, reserved_vec::<View>(count)?.into());
         Ok(Self { aliases, live, idle, retired, capacity, made: 0 })
     }
 
@@ -151,14 +157,15 @@ impl Views {
         &self.live[self.position_of(address)]
     }
 
-    fn check_room(&self, count: usize) -> Result<(), Error> {
+    fn check_room(&self, count: usize, most: usize) -> Result<(), Error> {
         let full = Error::Capacity { setting: "pages", capacity: self.capacity as u32 };
-        if count > self.capacity { Err(full) } else { Ok(()) }
+        if count > most { Err(full) } else { Ok(()) }
     }
 
     /// Fails unless there are entries for a layout's new pages.
     pub(crate) fn check_layout(&self, layout: &[Alias]) -> Result<(), Error> {
-        self.check_room(self.aliases.len() + layout.iter().filter(|alias| !alias.is_open).count())
+        let new = layout.iter().filter(|alias| !alias.is_open).count();
+        self.check_room(self.aliases.len() + new, self.capacity)
     }
 
     /// Adds an idle view with no pages, and with room for `bytes` at a multiple of `align`.
@@ -170,7 +177,8 @@ impl Views {
         align: u64,
         setting: &'static str,
     ) -> Result<usize, Error> {
-        self.check_room(self.live.len() + self.idle.len() + self.retired.len() + 1)?;
+        let count = self.live.len() + self.idle.len() + self.retired.len();
+        self.check_room(count + 1, most_views(self.capacity))?;
         let base = mapper::reserve(driver, bytes, setting)?;
         self.made += 1;
         self.idle.push(View {

@@ -5,6 +5,8 @@
 //! This folder decides only how much memory the pool holds, and how often it misses.
 #![forbid(unsafe_code)]
 
+mod cause;
+mod growth;
 mod history;
 mod map;
 mod pages;
@@ -14,9 +16,10 @@ mod request;
 mod tests;
 mod views;
 
+pub(crate) use self::cause::{Cause, cause};
 pub(crate) use self::history::{Activity, Allowance, Demand, Pace, Weight};
 pub(crate) use self::map::{FreeMap, Piece, Source};
 pub(crate) use self::pages::{Aim, new_page_bytes, to_release};
-pub(crate) use self::plan::{Cause, Plan, cause, first_share, plan};
+pub(crate) use self::plan::{Plan, first_share, plan};
 pub(crate) use self::request::{Goal, Reach, Request, Sizes, Terms};
 pub(crate) use self::views::{Layout, view_to_change};

@@ -3,11 +3,12 @@
 
 use std::ops::Range;
 
+use super::growth::{extension, growth, padded_bytes, segment};
 use super::map::Span;
 use super::pages::{smaller_pages, whole_bytes};
 use super::views::ready_view;
 use super::{FreeMap, Goal, Reach, Request, Sizes, Terms};
-use crate::backing::{Budget, Supply};
+use crate::backing::Supply;
 use crate::block::ALIGN;
 use crate::lane::Class;
 
@@ -275,55 +276,6 @@ fn view_with_all_room(request: &Request, map: &FreeMap, terms: &Terms) -> Option
     grown.flatten().or((lacking_bytes == 0).then_some(Plan::Map { most_bytes: u64::MAX }))
 }
 
-/// The span that needs the fewest new pages at its end to hold the block, or else a new site.
-fn anchor(request: &Request, map: &FreeMap, terms: &Terms) -> Option<Range<u64>> {
-    let (unit_bytes, page_bytes) = (terms.budget.unit_bytes(), terms.sizes.page_bytes);
-    let short_of = |span: &Span| request.end_from(span.start).saturating_sub(span.end);
-    let can_anchor = |span: &&Span| {
-        (1..=request.bytes).contains(&short_of(span))
-            && (span.starts_own || !request.is_contiguous)
-            && terms.pages.vacant_bytes(span.end)
-                >= short_of(span).saturating_add(page_bytes + unit_bytes)
-    };
-    let best =
-        map.spans().iter().filter(can_anchor).min_by_key(|span| (short_of(span), !span.starts_own));
-    // Lanes that take turns grow one run of addresses, whose holes merge whichever lane has them.
-    let top = terms.top.filter(|&top| {
-        let is_large = request.goal != Goal::Hole(Class::Small)
-            && !request.is_contiguous
-            && request.align <= unit_bytes;
-        is_large && terms.pages.vacant_bytes(top) >= request.bytes + page_bytes + unit_bytes
-    });
-    best.map(Span::range).or_else(|| {
-        let site = top.or_else(|| {
-            terms.pages.new_site(request.bytes + page_bytes, request.align.max(unit_bytes))
-        });
-        site.map(|site| site..site)
-    })
-}
-
-/// Growth that makes a hole for the block, if the budget has room for it.
-fn extension(request: &Request, map: &FreeMap, terms: &Terms) -> Option<Plan> {
-    let (room_bytes, page_bytes) = (terms.budget.room_bytes(), terms.sizes.page_bytes);
-    let anchor = (room_bytes > 0).then(|| anchor(request, map, terms))??;
-    let short_bytes =
-        (request.end_from(anchor.start) - anchor.end).next_multiple_of(terms.budget.unit_bytes());
-    // A large pool grows by whole large pages, which map faster by the byte.
-    let is_coarse = request.goal == Goal::Hole(Class::Large)
-        && terms.budget.reserved_bytes() / 128 >= page_bytes;
-    let wish_bytes = if is_coarse { short_bytes.next_multiple_of(page_bytes) } else { short_bytes };
-    (short_bytes <= room_bytes).then(|| Plan::Extend { anchor, bytes: wish_bytes.min(room_bytes) })
-}
-
-/// Growth by `bytes` that a view lacks.
-fn growth(request: &Request, map: &FreeMap, terms: &Terms, bytes: u64) -> Option<Plan> {
-    let anchor = anchor(&Request { align: ALIGN, ..*request }, map, terms)?;
-    Some(Plan::Grow {
-        at: anchor.end,
-        bytes: bytes.min(terms.pages.vacant_bytes(anchor.end).max(terms.budget.unit_bytes())),
-    })
-}
-
 /// Pages for a growable block. It keeps all of each, so while there is room it gets none that is
 /// larger than it asks for.
 fn pages(request: &Request, map: &FreeMap, terms: &Terms) -> Option<Plan> {
@@ -344,27 +296,6 @@ fn pages(request: &Request, map: &FreeMap, terms: &Terms) -> Option<Plan> {
             })
             .or(look(request, Reach::Finished)),
     }
-}
-
-/// The least segment that holds the block wherever it lands.
-fn padded_bytes(request: &Request) -> u64 {
-    request.bytes + (request.align - ALIGN)
-}
-
-/// Segments cannot merge, so they grow with the pool.
-fn segment(request: &Request, terms: &Terms) -> Option<Plan> {
-    let (least_bytes, room_bytes, step) =
-        (padded_bytes(request), terms.budget.room_bytes(), terms.sizes.step_bytes);
-    let usual_bytes =
-        (terms.budget.reserved_bytes() / 8).clamp(step, 16 * terms.sizes.page_bytes.max(step));
-    // Sizes that creep upward would each leave a segment that the next cannot use.
-    let rounded_bytes = if least_bytes <= terms.sizes.slack_bytes() {
-        least_bytes.next_power_of_two()
-    } else {
-        least_bytes
-    };
-    let bytes = rounded_bytes.max(usual_bytes).next_multiple_of(step).min(room_bytes);
-    (room_bytes >= least_bytes).then_some(Plan::Segment { bytes, least_bytes })
 }
 
 /// The part of some new memory, with the free memory in front of it, that goes to the heap which asked.
@@ -390,35 +321,4 @@ fn release(map: &FreeMap, terms: &Terms, bytes: u64) -> Option<Plan> {
         map.spans().iter().any(|span| !terms.pages.inside(&span.range()).is_empty());
     (terms.supply != Supply::Nothing && budget.reserved_bytes() > level_bytes && has_whole_pages)
         .then_some(Plan::Release { level_bytes })
-}
-
-/// Why a request was refused.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Cause {
-    /// There would be enough, if the work on so many bytes had finished.
-    Unfinished(u64),
-    /// There would be enough, if the driver gave what the budget allows.
-    Device,
-    /// There would be enough, if a capture did not keep the pool from the driver.
-    Capture,
-    /// The request is larger than the whole budget.
-    Oversized,
-    /// There are too few free bytes, or they are in pieces.
-    NoRoom,
-}
-
-/// Why `bytes` could not be had from this supply, going by the last map.
-pub(crate) fn cause(bytes: u64, map: &FreeMap, budget: &Budget, supply: Supply) -> Cause {
-    let (free_bytes, unfinished_bytes) = (map.free_bytes(), map.unfinished_bytes());
-    if supply == Supply::Nothing && budget.unspent_bytes() >= bytes {
-        Cause::Capture
-    } else if unfinished_bytes > 0 && free_bytes + unfinished_bytes + budget.room_bytes() >= bytes {
-        Cause::Unfinished(unfinished_bytes)
-    } else if budget.obtainable_bytes() < budget.unspent_bytes()
-        && free_bytes + budget.unspent_bytes() >= bytes
-    {
-        Cause::Device
-    } else {
-        Cause::NoRoom
-    }
 }

@@ -1,7 +1,7 @@
 //! Using and allocating blocks inside a capture, whether the graph is owned or foreign.
 
+use super::graph_blocks::{forget_graphs, forget_owned_uses};
 use super::owned::{self, Participants};
-use super::reclaim::{forget_graphs, forget_owned_uses};
 use super::{Lane, Locked, Role, Shared, State};
 use crate::block::{Access, BlockId, Flags, GraphId, Intent, OwnedBlock};
 use crate::driver::{Capture, Driver};

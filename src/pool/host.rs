@@ -1,6 +1,6 @@
 //! Ordering the host's use of a block after the device's.
 
-use super::reclaim::forget_graphs;
+use super::graph_blocks::forget_graphs;
 use super::{Locked, Shared};
 use crate::block::{Access, BlockId, Flags};
 use crate::driver::{Driver, Scope};

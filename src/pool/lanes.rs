@@ -104,13 +104,14 @@ pub(super) fn find_or_occupy<D: Driver>(
 }
 
 /// Makes a heap's free blocks of at least `least_bytes` unowned, the largest first, and at most a
-/// slice of them. `may_go` has the last word on each. Returns their fence, if any went.
+/// slice of them. `most_bytes` says how much of a hole of some size may go, which is its upper part.
+/// Returns their fence, if any went.
 pub(super) fn disown<D: Driver>(
     shared: &Shared<D>,
     (lanes, memory): (&mut LaneTable, &mut Memory),
     (lane, class): (LaneId, Class),
     least_bytes: u64,
-    mut may_go: impl FnMut(u64, &Memory) -> bool,
+    mut most_bytes: impl FnMut(u64, &Memory) -> u64,
 ) -> Option<Fence> {
     let (stream, mut fence) = (lanes.stream(lane), None);
     edit(shared.core(lane), lanes, |heaps| {
@@ -121,12 +122,13 @@ pub(super) fn disown<D: Driver>(
             let Some((block, range)) = holes.max_by_key(|(_, it)| it.end - it.start) else {
                 break;
             };
-            let bytes = range.end - range.start;
-            if bytes < least_bytes || !memory.unowned().has_room() || !may_go(bytes, memory) {
+            let range = range.end - most_bytes(range.end - range.start, memory)..range.end;
+            if range.end - range.start < least_bytes
+                || !memory.unowned().has_room()
+                || heap.remove_free(block, range.clone()).is_err()
+            {
                 break;
             }
-            let removed = heap.remove_free(block, range.clone());
-            debug_assert_eq!(removed, Ok(()));
             // The fence is made under the claim, so that it is later than the last use of the bytes.
             memory.add_unowned(
                 range,
@@ -146,10 +148,11 @@ pub(super) fn strip<D: Driver>(
     lane: LaneId,
 ) {
     let is_empty = lanes.used_bytes(lane) == 0;
-    let may_go = |_, memory: &Memory| is_empty || !memory.unowned().is_crowded();
+    let most_bytes =
+        |bytes, memory: &Memory| if is_empty || !memory.unowned().is_crowded() { bytes } else { 0 };
     for class in Class::BOTH {
         while lanes.heap_bytes(lane) > lanes.used_bytes(lane)
-            && disown(shared, (lanes, memory), (lane, class), 1, may_go).is_some()
+            && disown(shared, (lanes, memory), (lane, class), 1, most_bytes).is_some()
         {}
     }
 }

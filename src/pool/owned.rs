@@ -9,7 +9,8 @@
 
 use std::sync::Arc;
 
-use super::reclaim::{drain, forget_graphs};
+use super::graph_blocks::forget_graphs;
+use super::reclaim::drain;
 use super::{Handle, Lane, Locked};
 use crate::block::{BlockId, Flags, GraphId};
 use crate::driver::{

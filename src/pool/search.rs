@@ -4,11 +4,11 @@ use std::ops::Range;
 
 use super::free_map::{self, Recipient};
 use super::rivals::Rivals;
-use super::sweep::{Sweep, is_victim, may_take_over, take_over};
+use super::sweep::{Sweep, take_over};
+use super::terms::{has_other_lanes, note_demand, terms};
 use super::transfer::Transfer;
-use super::{Failure, Locked, State, trim, views};
+use super::{Failure, Locked, trim, views};
 use crate::arena::Heap;
-use crate::backing::Supply;
 use crate::block::OwnedBlock;
 use crate::driver::Driver;
 use crate::error::Error;
@@ -111,14 +111,16 @@ fn step<D: Driver>(
     if request.reach != Reach::Near || !has_other_lanes(pool, &recipient) {
         note_demand(pool, &recipient, request);
     }
-    let plan = policy::plan(request, &pool.state.map, &terms(pool, &recipient, sweep));
+    let (map, terms) = (&pool.state.map, terms(pool, &recipient, sweep));
+    let (plan, page_bytes) =
+        (policy::plan(request, map, &terms), policy::new_page_bytes(map, &terms));
     match &plan {
         Plan::Take(range) => pool.state.demand.note_take(pool.state.map.is_foreign(range)),
         Plan::TakeOver => pool.state.demand.note_take(true),
         _ => {}
     }
     let mut transfer = Transfer::new(recipient, request.reach == Reach::Busy);
-    let outcome = carry_out(pool, &mut transfer, request, &plan)?;
+    let outcome = carry_out(pool, &mut transfer, request, &plan, page_bytes)?;
     let takes_turns = recipient.lane.is_some_and(|lane| !pool.state.lanes.is_concurrent(lane));
     if let Plan::Extend { anchor: Range { end: at, .. }, bytes } | Plan::Grow { at, bytes } = plan
         && takes_turns
@@ -140,69 +142,18 @@ fn step<D: Driver>(
     Ok(outcome)
 }
 
-/// Notes what the pool needs now: the request, and all that it has but for the free memory that any lane could use.
-fn note_demand<D: Driver>(pool: &mut Locked<D>, recipient: &Recipient, request: &Request) {
-    let State { lanes, memory, map, demand, .. } = &mut *pool.state;
-    let in_turns = lanes.ordinary().iter().filter(|&&lane| {
-        Some(lane) == recipient.lane || is_victim(&pool.shared.config, lanes, recipient, lane)
-    });
-    let in_lanes = in_turns.map(|&lane| lanes.surplus_bytes(lane)).sum::<u64>();
-    let unowned_bytes = memory.unowned().runs().iter().map(|run| run.end - run.start).sum::<u64>();
-    let idle_bytes = in_lanes + unowned_bytes;
-    if !request.reach.is_exhaustive()
-        && request.bytes <= map.free_bytes() + memory.budget().room_bytes()
-    {
-        demand.note_needed(
-            memory.budget().reserved_bytes().saturating_sub(idle_bytes) + request.bytes,
-        );
-    }
-}
-
-fn has_other_lanes<D: Driver>(pool: &Locked<D>, recipient: &Recipient) -> bool {
-    let lanes = &pool.state.lanes;
-    let is_other = |&lane: &_| Some(lane) != recipient.lane && lanes.heap_bytes(lane) > 0;
-    lanes.ordinary().iter().any(is_other)
-}
-
-fn terms<'a, D: Driver>(pool: &'a Locked<D>, recipient: &Recipient, sweep: &Sweep) -> Terms<'a> {
-    let (config, State { memory, lanes, demand, .. }) = (&pool.shared.config, &*pool.state);
-    let is_capturing = recipient.class.is_some() && recipient.queue.is_none();
-    let is_barred = is_capturing && config.memory.traits.is_stream_ordered;
-    let takes_turns = recipient.lane.is_some_and(|lane| !lanes.is_concurrent(lane));
-    let has_many_views =
-        |lane| lanes.activity(lane).has_many_views(pool.shared.core(lane).handed_out());
-    Terms {
-        sizes: config.sizes,
-        budget: memory.budget(),
-        pages: memory.pages(),
-        views: memory.views(),
-        supply: if is_barred { Supply::Nothing } else { memory.supply() },
-        may_map: memory.may_map_views(),
-        new_page_bytes: memory.page_bytes(),
-        can_wait: recipient.can_wait(config),
-        ceiling_bytes: demand
-            .ceiling_bytes(recipient.lane.is_some_and(has_many_views), config.sizes),
-        top: demand.top().filter(|_| takes_turns),
-        may_take_over: recipient.lane.is_some_and(|lane| may_take_over(config, pool.state, lane)),
-        is_sharing: demand.is_sharing(),
-        has_other_lanes: has_other_lanes(pool, recipient),
-        has_more_surplus: sweep.has_more(),
-    }
-}
-
+/// New pages are of `page_bytes`.
 fn carry_out<D: Driver>(
     pool: &mut Locked<D>,
     transfer: &mut Transfer,
     request: &Request,
     plan: &Plan,
+    page_bytes: u64,
 ) -> Result<Outcome, Failure> {
     let (context, Recipient { stream, queue, lane, .. }) =
         (pool.fence_context(), transfer.recipient());
     let (sizes, lane) = (pool.shared.config.sizes, || lane.expect("only a lane asks for this"));
-    let page_bytes = policy::new_page_bytes(
-        &pool.state.map,
-        &terms(pool, &transfer.recipient(), &Sweep::default()),
-    );
+
     let found = match (plan, request.goal) {
         (Plan::Take(range), _) => {
             transfer.secure(pool, range, true)?.then(|| Found::Range(range.clone()))

@@ -191,12 +191,13 @@ fn take_surplus<D: Driver>(
             continue;
         }
         let mut spare_bytes = lanes.spare_bytes(lane);
-        let may_go = |bytes, memory: &Memory| {
+        let most_bytes = |bytes: u64, memory: &Memory| {
             let is_of_use = bytes >= request.bytes || !memory.unowned().is_crowded();
-            is_of_use
-                && spare_bytes.checked_sub(bytes).inspect(|&left| spare_bytes = left).is_some()
+            let bytes = if is_of_use { bytes.min(spare_bytes) } else { 0 };
+            spare_bytes -= bytes;
+            bytes
         };
-        let fence = disown(shared, (lanes, memory), (lane, class), least_bytes, may_go);
+        let fence = disown(shared, (lanes, memory), (lane, class), least_bytes, most_bytes);
         if fence.is_some()
             && class == Class::Large
             && takes_over

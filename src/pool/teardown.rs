@@ -3,7 +3,8 @@
 use std::time::{Duration, Instant};
 
 use super::free_map::{self, Recipient};
-use super::reclaim::{forget_graphs, reclaim_all};
+use super::graph_blocks::forget_graphs;
+use super::reclaim::reclaim_all;
 use super::trim::trim;
 use super::{Locked, Origin, Shared, State};
 use crate::backing::Supply;

@@ -1,0 +1,78 @@
+//! Where a pool grows, and by how much.
+
+use std::ops::Range;
+
+use super::map::Span;
+use super::{FreeMap, Goal, Plan, Request, Terms};
+use crate::block::ALIGN;
+use crate::lane::Class;
+
+/// The span that needs the fewest new pages at its end to hold the block, or else a new site.
+fn anchor(request: &Request, map: &FreeMap, terms: &Terms) -> Option<Range<u64>> {
+    let (unit_bytes, page_bytes) = (terms.budget.unit_bytes(), terms.sizes.page_bytes);
+    let short_of = |span: &Span| request.end_from(span.start).saturating_sub(span.end);
+    let can_anchor = |span: &&Span| {
+        (1..=request.bytes).contains(&short_of(span))
+            && (span.starts_own || !request.is_contiguous)
+            && terms.pages.vacant_bytes(span.end)
+                >= short_of(span).saturating_add(page_bytes + unit_bytes)
+    };
+    let best =
+        map.spans().iter().filter(can_anchor).min_by_key(|span| (short_of(span), !span.starts_own));
+    // Lanes that take turns grow one run of addresses, whose holes merge whichever lane has them.
+    let top = terms.top.filter(|&top| {
+        let is_large = request.goal != Goal::Hole(Class::Small)
+            && !request.is_contiguous
+            && request.align <= unit_bytes;
+        is_large && terms.pages.vacant_bytes(top) >= request.bytes + page_bytes + unit_bytes
+    });
+    best.map(Span::range).or_else(|| {
+        let site = top.or_else(|| {
+            terms.pages.new_site(request.bytes + page_bytes, request.align.max(unit_bytes))
+        });
+        site.map(|site| site..site)
+    })
+}
+
+/// Growth that makes a hole for the block, if the budget has room for it.
+pub(super) fn extension(request: &Request, map: &FreeMap, terms: &Terms) -> Option<Plan> {
+    let (room_bytes, page_bytes) = (terms.budget.room_bytes(), terms.sizes.page_bytes);
+    let anchor = (room_bytes > 0).then(|| anchor(request, map, terms))??;
+    let short_bytes =
+        (request.end_from(anchor.start) - anchor.end).next_multiple_of(terms.budget.unit_bytes());
+    // A large pool grows by whole large pages, which map faster by the byte.
+    let is_coarse = request.goal == Goal::Hole(Class::Large)
+        && terms.budget.reserved_bytes() / 128 >= page_bytes;
+    let wish_bytes = if is_coarse { short_bytes.next_multiple_of(page_bytes) } else { short_bytes };
+    (short_bytes <= room_bytes).then(|| Plan::Extend { anchor, bytes: wish_bytes.min(room_bytes) })
+}
+
+/// Growth by `bytes` that a view lacks.
+pub(super) fn growth(request: &Request, map: &FreeMap, terms: &Terms, bytes: u64) -> Option<Plan> {
+    let anchor = anchor(&Request { align: ALIGN, ..*request }, map, terms)?;
+    Some(Plan::Grow {
+        at: anchor.end,
+        bytes: bytes.min(terms.pages.vacant_bytes(anchor.end).max(terms.budget.unit_bytes())),
+    })
+}
+
+/// The least segment that holds the block wherever it lands.
+pub(super) fn padded_bytes(request: &Request) -> u64 {
+    request.bytes + (request.align - ALIGN)
+}
+
+/// Segments cannot merge, so they grow with the pool.
+pub(super) fn segment(request: &Request, terms: &Terms) -> Option<Plan> {
+    let (least_bytes, room_bytes, step) =
+        (padded_bytes(request), terms.budget.room_bytes(), terms.sizes.step_bytes);
+    let usual_bytes =
+        (terms.budget.reserved_bytes() / 8).clamp(step, 16 * terms.sizes.page_bytes.max(step));
+    // Sizes that creep upward would each leave a segment that the next cannot use.
+    let rounded_bytes = if least_bytes <= terms.sizes.slack_bytes() {
+        least_bytes.next_power_of_two()
+    } else {
+        least_bytes
+    };
+    let bytes = rounded_bytes.max(usual_bytes).next_multiple_of(step).min(room_bytes);
+    (room_bytes >= least_bytes).then_some(Plan::Segment { bytes, least_bytes })
+}

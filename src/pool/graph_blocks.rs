@@ -1,0 +1,83 @@
+//! The freed blocks and scratch lanes that graphs hold, and letting go of them.
+
+use super::capture::scratch_owner;
+use super::lanes::edit;
+use super::{Locked, Role, Shared, State};
+use crate::block::{Flags, OwnedBlock};
+use crate::driver::Driver;
+use crate::error::Error;
+use crate::graph::GraphGroup;
+use crate::lane::LaneId;
+use crate::stream::Fence;
+
+/// Decides where a freed block that a graph has used must wait. Its record names its lane.
+pub(super) fn settle_with_graphs<D: Driver>(
+    shared: &Shared<D>,
+    state: &mut State<D>,
+    block: OwnedBlock,
+) {
+    let (State { lanes, graphs, .. }, uses) = (state, shared.blocks.uses(block.id()));
+    let core = shared.core(LaneId(uses.lane_number()));
+    let owner = scratch_owner(shared, graphs, block.id()).map(|(_, owner)| Role::Scratch(owner));
+    // A scratch lane reuses at once what only its own graph has used, in its stream's order.
+    let is_reused = owner == lanes.role(core.id());
+    if graphs.holds(uses) && !is_reused {
+        return graphs.keep(core.records(), block, owner.is_some());
+    }
+    core.count_released(&block);
+    forget_owned_uses(shared, &block);
+    if is_reused {
+        return edit(core, lanes, |heaps| heaps.merge(core.records(), block));
+    }
+    uses.clear_graphs();
+    core.counters().count_quarantined(false, shared.blocks.record(block.id()).bytes());
+    core.heaps().put_in_quarantine(core.records(), block);
+}
+
+pub(super) fn forget_owned_uses<D: Driver>(shared: &Shared<D>, block: &OwnedBlock) {
+    let uses = shared.blocks.uses(block.id());
+    if uses.has(Flags::OWNED_USE) {
+        shared.launches().forget_block(block.id());
+        uses.remove(Flags::OWNED_USE | Flags::OWNED_WRITE);
+    }
+}
+
+/// Drops the graphs that are destroyed and idle, and lets go of what only they held.
+pub(crate) fn forget_graphs<D: Driver>(pool: &mut Locked<D>) -> Result<(), Error> {
+    let (shared, graphs) = (pool.shared, &mut pool.state.graphs);
+    if graphs.count() == 0 {
+        return Ok(());
+    }
+    let records = &shared.records;
+    let polled = shared.launches().forget_idle(pool.scope, |graph| graphs.forget(records, graph));
+    graphs.forget_finished(records);
+    close_scratch(shared, pool.state);
+    let mut blocks = pool.state.graphs.take_released();
+    while let Some(block) = blocks.pop(records) {
+        settle_with_graphs(shared, pool.state, block);
+    }
+    polled
+}
+
+/// Sets whether a group keeps its scratch memory while it has no graph.
+pub(crate) fn keep_group<D: Driver>(
+    shared: &Shared<D>,
+    state: &mut State<D>,
+    group: GraphGroup,
+    is_kept: bool,
+) {
+    state.graphs.keep_group(group, is_kept);
+    close_scratch(shared, state);
+}
+
+/// Closes the scratch lanes whose graphs are all gone.
+fn close_scratch<D: Driver>(shared: &Shared<D>, state: &mut State<D>) {
+    while let Some(owner) = state.graphs.pop_ended() {
+        while let Some(&(.., lane)) = state.lanes.scratch(Some(owner)).last() {
+            state.lanes.close(lane);
+            shared.core(lane).counters().set_scratch(false);
+            // Only launches ever reached such a view, and they have finished.
+            state.memory.views_mut().end_hold(owner, Fence::PASSED);
+        }
+    }
+}
