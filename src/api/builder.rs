@@ -130,7 +130,8 @@ impl<D: Driver> Builder<D> {
     }
 
     /// The most that the pool ever reserves, rounded down to the backing's smallest page: 2 MiB for
-    /// CUDA's virtual memory. The default is all of the device, as long as the driver gives.
+    /// CUDA's virtual memory. With a budget, a request that fits no hole makes the pool grow. With
+    /// none, the pool stays near what it has needed, and may have all that the driver gives.
     pub fn budget(self, bytes: u64) -> Self {
         Self { budget: Budget::Bytes(bytes), ..self }
     }
@@ -158,14 +159,14 @@ impl<D: Driver> Builder<D> {
 
     /// The largest physical page, rounded up to a multiple of the smallest. Large pages map faster
     /// and small ones pack tighter. In a growing pool the default follows the budget, from 2 to
-    /// 32 MiB on a GPU, and falls to the smallest if holes come to strand too much of a tight
-    /// budget. In a fixed pool it is 32 MiB.
+    /// 32 MiB on a GPU, and falls as holes come to strand more of the budget. In a fixed pool it is
+    /// 32 MiB.
     pub fn page_size(self, bytes: u64) -> Self {
         Self { page_bytes: Some(bytes), ..self }
     }
 
     /// The number of block slots: one for each buffer and each hole, and a few for each lane. The
-    /// default is 262,144. A slot takes 176 bytes of host memory once it has been used.
+    /// default is 262,144. A slot takes 192 bytes of host memory once it has been used.
     pub fn blocks(self, blocks: u32) -> Self {
         Self { blocks, ..self }
     }
@@ -180,8 +181,8 @@ impl<D: Driver> Builder<D> {
         Self { graphs, ..self }
     }
 
-    /// The number of pages and segments. The default is enough for the budget twice over in the
-    /// smallest pages, and for 65,536 more.
+    /// The number of pages and segments, and also of the mappings in views. The default is enough
+    /// for the budget twice over in the smallest pages, and for 65,536 more.
     pub fn pages(self, pages: u32) -> Self {
         Self { pages: Some(pages), ..self }
     }
@@ -236,7 +237,7 @@ impl<D: Driver> Builder<D> {
         self
     }
 
-    /// Called after growth, moves and trims, on the thread that caused them and with no lock held.
+    /// Called after growth, page moves and trims, on the thread that caused them and with no lock held.
     pub fn on_event(mut self, handler: impl Fn(Event) + Send + Sync + 'static) -> Self {
         self.handlers.on_event = Some(Arc::new(handler));
         self

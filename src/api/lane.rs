@@ -95,8 +95,9 @@ impl<D: Driver> Lane<D> {
 
     /// Allocates `len` elements with whatever values the memory held, aligned to 256 bytes.
     ///
-    /// From a warm heap this takes no lock, calls no driver and does bounded work. A miss takes the
-    /// pool's lock and may ask the driver for memory. It does not wait for the GPU, except
+    /// From a warm heap this takes no lock and does bounded work. It calls the driver only to record
+    /// and query events, now and then, if the lane has freed buffers that other streams used. A miss
+    /// takes the pool's lock and may ask the driver for memory. It does not wait for the GPU, except
     /// to give a plain, pinned or managed segment back, and for memory that no event can free.
     ///
     /// # Errors
@@ -151,7 +152,10 @@ impl<D: Driver> Lane<D> {
         self.allocate(len, align, NO_WAIT)
     }
 
-    /// As [`alloc`](Self::alloc), from the lane's own heap or not at all. It is lock-free.
+    /// As [`alloc`](Self::alloc), from the lane's own heap or not at all. It waits for no other
+    /// thread, and takes back the lane's freed buffers that other streams have finished with.
+    ///
+    /// Other lanes may take this one's free memory: [`reserve`](Self::reserve) keeps it.
     ///
     /// # Errors
     /// [`Error::WouldBlock`] where `alloc` would miss.
@@ -183,8 +187,8 @@ impl<D: Driver> Lane<D> {
         Ok(Buffer::new(block, len))
     }
 
-    /// Allocates `len` elements that can grow in place to `max_len`. The buffer has pages of its
-    /// own, and only as many as its length needs.
+    /// Allocates `len` elements that can grow in place to `max_len`. The buffer has whole pages,
+    /// and only as many as its length needs. They stay in the pool when it is dropped.
     pub fn alloc_growable<T: Plain>(
         &mut self,
         len: usize,

@@ -116,7 +116,8 @@ impl<D: Driver> Pool<D> {
         &self.handle.driver
     }
 
-    /// Makes a growing pool a fixed one, with the memory that it has now.
+    /// Makes a growing pool a fixed one, with the memory that it has now. If it has needed views,
+    /// it may go on mapping its own free pages into them.
     pub fn freeze(&self) -> Result<(), Error> {
         if self.handle.config.checking == Checking::PassThrough {
             return Err(Error::Invalid("a pass-through pool has no memory of its own to freeze"));
@@ -165,7 +166,7 @@ impl<D: Driver> Pool<D> {
         inspect::reset_peaks(&self.handle);
     }
 
-    /// Lists its pages and blocks. This takes the pool's lock, and holds up each lane in turn.
+    /// Lists its pages and blocks. This takes the pool's lock, and holds up a lane for a few blocks at a time.
     pub fn dump(&self) -> Result<Dump, Error> {
         self.handle.with_state(|state| inspect::dump(&self.handle, state))
     }

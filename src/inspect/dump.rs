@@ -62,7 +62,8 @@ pub struct Dump {
     pub stats: Stats,
     /// Its pages or segments, in address order.
     pub pages: Vec<Range<u64>>,
-    /// Its blocks, in address order. A fixed pool's children are the gaps between them.
+    /// Its blocks, in address order. A fixed pool's children are the gaps between them. A buffer in a
+    /// view is listed at the view's address, outside `pages`.
     pub blocks: Vec<BlockInfo>,
     /// Each child's name and budget.
     pub children: Vec<(String, u64)>,

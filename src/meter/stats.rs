@@ -48,7 +48,7 @@ pub struct Stats {
     pub misses: u64,
     /// Times that the backing was asked for more, and gave it.
     pub growths: u64,
-    /// Pages moved to make a contiguous run.
+    /// Free pages mapped into a view or a growable buffer. Reusing a view maps none.
     pub page_moves: u64,
     /// Allocations that took free memory from another open lane.
     pub takes: u64,

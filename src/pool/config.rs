@@ -16,7 +16,7 @@ use crate::sync::Mutex;
 pub enum Event {
     /// It took `bytes` more from its backing.
     Grew { bytes: u64 },
-    /// It moved `pages` free pages, of `bytes` in all, to make a contiguous run.
+    /// It mapped `pages` free pages, of `bytes` in all, into a view, to make a contiguous run.
     Moved { pages: u64, bytes: u64 },
     /// It gave `bytes` back.
     Trimmed { bytes: u64 },
