@@ -1,4 +1,4 @@
-//! The shortest forms of programs on which the random search once failed.
+//! The shortest forms of programs that reach rare states.
 
 use cupool::sim::{Fault, Live, Sim};
 use cupool::{ALIGN, Backing, Checking, MIB, Pool};
@@ -157,4 +157,57 @@ fn busy_scratch_of_a_group_that_lives_on_is_not_called_pending() {
     let dump = pool.dump().unwrap();
     assert_eq!((pool.live_graphs(), dump.stats.pending_bytes), (Ok(1), 0));
     assert!(dump.blocks.iter().all(|block| block.state != cupool::BlockState::Pending));
+}
+
+#[test]
+fn a_growable_buffer_grows_after_a_growth_that_failed_halfway() {
+    let builder = Pool::builder(Sim::new(32 * PAGE)).page_size(4 * PAGE).blocks(64);
+    let pool = builder.budget(32 * PAGE).build().unwrap();
+    let mut lane = pool.lane(&pool.driver().stream()).unwrap();
+    lane.alloc::<u8>(pages(32)).unwrap();
+    let mut growable = lane.alloc_growable::<u8>(0, pages(32)).unwrap();
+    let every_slot: Vec<_> = std::iter::from_fn(|| lane.alloc::<u8>(pages(1) / 8).ok()).collect();
+    growable.grow_to(pages(4)).unwrap_err();
+    drop(every_slot);
+    // The page that stayed mapped is now in use at its end.
+    let all: Vec<_> = (0..32).map(|_| lane.alloc::<u8>(pages(1)).unwrap()).collect();
+    let _highest = all.into_iter().max_by_key(|it| it.address(lane.stream()).unwrap());
+    growable.grow_to(pages(1)).unwrap();
+    pool.driver().assert_clean();
+}
+
+#[test]
+fn a_view_that_fails_in_a_capture_leaves_the_graph_its_scratch() {
+    let sim = Sim::new(64 * PAGE);
+    let pool = Pool::builder(sim.clone()).budget(64 * PAGE).page_size(PAGE).build().unwrap();
+    let [mut lane, mut other] = [(); 2].map(|()| pool.lane(&sim.stream()).unwrap());
+    let mut all: Vec<_> = (0..64).map(|_| lane.alloc::<u8>(pages(1)).unwrap()).collect();
+    all.sort_by_key(|it| it.address(lane.stream()).unwrap());
+    all.remove(1);
+    let capture = lane.capture(|lane| {
+        let temporaries: Vec<_> = (0..8).map(|_| lane.alloc_zeros::<u8>(pages(1) / 8)).collect();
+        temporaries.into_iter().try_for_each(|it| it.map(drop))?;
+        sim.inject(Fault::nth(0).of("map"));
+        lane.alloc_aligned::<u8>(pages(1) / 8, 32 * PAGE).unwrap_err();
+        sim.heal();
+        Ok::<_, cupool::Error>(())
+    });
+    let _graph = capture.unwrap();
+    sim.synchronize();
+    assert!(other.alloc::<u8>(1).is_err(), "the only free page is the graph's");
+}
+
+#[test]
+fn a_hole_between_pending_blocks_counts_once() {
+    let sim = Sim::new(64 * MIB);
+    let pool = Pool::builder(sim.clone()).budget(64 * MIB).thrifty(false).build().unwrap();
+    let [mut lane, mut other, reader] = [(); 3].map(|()| pool.lane(&sim.stream()).unwrap());
+    lane.alloc::<u8>(pages(32)).unwrap();
+    let buffers = [2, 50, 1, 1, 10].map(|size| lane.alloc::<u8>(size << 20).unwrap());
+    let _gate = reader.stream().hold();
+    for buffer in buffers.iter().step_by(2) {
+        reader.stream().read(buffer.address(reader.stream()).unwrap(), 256);
+    }
+    drop(buffers);
+    other.alloc::<u8>(pages(32)).unwrap();
 }

@@ -71,6 +71,28 @@ fn a_pipeline_with_a_long_heap_never_grows() {
 }
 
 #[test]
+fn a_steady_pipeline_all_but_stops_missing() {
+    for bytes in [64 * KIB, MIB, 2 * MIB] {
+        let (pool, mut gates) = (unbounded(), VecDeque::new());
+        let [mut lane, reader] = lanes(&pool, 2).try_into().unwrap();
+        let [_, late] = [(); 2].map(|()| {
+            let before = pool.stats().misses;
+            for _ in 0..5000 {
+                let buffer = take(&mut lane, bytes);
+                gates.push_back(reader.stream().hold());
+                reader.stream().read(buffer.address(reader.stream()).unwrap(), bytes);
+                if gates.len() > 4 {
+                    gates.pop_front();
+                    pool.driver().run_unheld();
+                }
+            }
+            pool.stats().misses - before
+        });
+        assert!(late <= 2, "{bytes} bytes: {late} misses");
+    }
+}
+
+#[test]
 fn try_alloc_takes_back_what_another_stream_has_finished_with() {
     let pool = unbounded();
     let mut lanes = lanes(&pool, 2);

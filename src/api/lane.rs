@@ -276,7 +276,8 @@ impl<D: Driver> Lane<D> {
             && may_wait
             && taken.block.is_some()
         {
-            _ = shared.locked(|pool| pool::lengthen(pool, &self.open, hole));
+            let added = shared.locked(|pool| pool::lengthen(pool, &self.open, hole));
+            self.pace.note_lengthening(added.unwrap_or(false));
         }
         taken
     }

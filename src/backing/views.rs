@@ -45,8 +45,8 @@ impl Alias {
 pub(crate) enum Rest {
     /// Wait for another request. The fence is behind its last use.
     Idle(Fence),
-    /// Stay as it is, for the graphs that have its addresses.
-    Held(ScratchOwner),
+    /// Stay as it is, for the graphs that have its addresses. The fence is behind its uses outside them.
+    Held(ScratchOwner, Fence),
 }
 
 #[derive(Clone)]
@@ -214,9 +214,13 @@ impl Views {
     }
 
     /// Lets go of the views that the graphs of `owner` held. Their launches have all finished.
-    pub(crate) fn end_hold(&mut self, owner: ScratchOwner, fence: Fence) {
-        let is_held = |view: &&mut View| matches!(view.rest, Rest::Held(it) if it == owner);
-        self.idle.iter_mut().filter(is_held).for_each(|view| view.rest = Rest::Idle(fence));
+    pub(crate) fn end_hold(&mut self, owner: ScratchOwner) {
+        for view in &mut self.idle {
+            match view.rest {
+                Rest::Held(holder, fence) if holder == owner => view.rest = Rest::Idle(fence),
+                _ => {}
+            }
+        }
         self.retire_idle(MOST_IDLE_VIEWS);
     }
 

@@ -31,6 +31,8 @@ pub(crate) struct Quarantine {
     occupied: StreamSet,
     queued_bytes: u64,
     latest: Tick,
+    /// How often the lane itself has gone through its queues.
+    own_rounds: u64,
     /// The blocks that a graph has used, for the pool to look at.
     for_graphs: BlockStack,
     /// The blocks whose work has finished, and that only the pool can free.
@@ -49,6 +51,7 @@ impl Quarantine {
             occupied: StreamSet::EMPTY,
             queued_bytes: 0,
             latest: Tick::START,
+            own_rounds: 0,
             for_graphs: BlockStack::default(),
             for_pool: BlockStack::default(),
         }
@@ -100,6 +103,14 @@ impl Quarantine {
 
     pub(crate) fn queued_bytes(&self) -> u64 {
         self.queued_bytes
+    }
+
+    pub(crate) fn own_rounds(&self) -> u64 {
+        self.own_rounds
+    }
+
+    pub(crate) fn count_own_round(&mut self) {
+        self.own_rounds += 1;
     }
 
     /// What its queues wait for.

@@ -182,12 +182,14 @@ impl Activity {
 /// The blocks that one event should answer for, for the driver's calls to cost little.
 const FULL_BATCH: u64 = 16;
 /// The short batches in a row after which a heap is lengthened.
-const SHORT_BATCHES: u32 = 16;
+const SHORT_BATCHES: u64 = 16;
 
 /// The size of the batches that a lane fences.
 #[derive(Default)]
 pub(crate) struct Pace {
-    short_batches: u32,
+    short_batches: u64,
+    /// How many lengthenings in a row have added nothing. Each doubles the wait for the next.
+    futile: u32,
 }
 
 impl Pace {
@@ -197,8 +199,14 @@ impl Pace {
         let Batch { blocks, bytes } = batch;
         let most_bytes = FULL_BATCH * sizes.step_bytes;
         let is_short = (1..FULL_BATCH).contains(&blocks) && bytes <= blocks * sizes.step_bytes;
-        self.short_batches = if is_short { self.short_batches % SHORT_BATCHES + 1 } else { 0 };
+        let patience = SHORT_BATCHES << self.futile;
+        self.short_batches = if is_short { self.short_batches % patience + 1 } else { 0 };
         let hole = Request::hole((4 * bytes).min(most_bytes), ALIGN, sizes).optional();
-        (self.short_batches == SHORT_BATCHES && 2 * bytes < most_bytes).then_some(hole)
+        (self.short_batches == patience && 2 * bytes < most_bytes).then_some(hole)
+    }
+
+    pub(crate) fn note_lengthening(&mut self, has_added: bool) {
+        *self =
+            Self { short_batches: 0, futile: if has_added { 0 } else { 32.min(self.futile + 1) } };
     }
 }

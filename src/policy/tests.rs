@@ -319,7 +319,7 @@ fn a_request_is_served_exactly_if_the_free_pages_and_the_room_hold_it() {
                     assert!(layout.make(
                         &range,
                         &mut map,
-                        (&scene.views, &scene.pages),
+                        (Some(&scene.views), &scene.pages),
                         most_bytes
                     ));
                     let aliases = layout.aliases();

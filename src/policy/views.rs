@@ -29,7 +29,7 @@ fn candidates<'a>(
 ) -> impl Iterator<Item = (usize, &'a View, Range<u64>)> {
     let suits = |view: &View| {
         view.start.is_multiple_of(request.align)
-            && !matches!(view.rest, Rest::Held(owner) if Some(owner) != request.scratch)
+            && !matches!(view.rest, Rest::Held(owner, _) if Some(owner) != request.scratch)
     };
     (views.idle().iter().enumerate().filter(move |(_, view)| suits(view)))
         .map(|(position, view)| (position, view, view.start..view.start + request.bytes))
@@ -102,18 +102,18 @@ impl Layout {
     }
 
     /// Covers `range` of a view with free pages, and says whether there were enough. It keeps the
-    /// pages that the view has, and takes the others from the ends of the largest holes, which leaves the fewest
+    /// pages that `views` has there, and takes the others from the ends of the largest holes, which leaves the fewest
     /// pieces. It takes none larger than `most_bytes`.
     pub(crate) fn make(
         &mut self,
         range: &Range<u64>,
         map: &mut FreeMap,
-        (views, pages): (&Views, &PageTable),
+        (views, pages): (Option<&Views>, &PageTable),
         most_bytes: u64,
     ) -> bool {
         let Self { aliases, donors } = self;
         aliases.clear();
-        aliases.extend(kept(views, range, map));
+        aliases.extend(views.into_iter().flat_map(|views| kept(views, range, map)));
         let kept_bytes = aliases.iter().map(|it| it.end().min(range.end) - it.start).sum::<u64>();
         if kept_bytes < range.end - range.start {
             aliases.sort_unstable_by_key(|alias| alias.source);

@@ -5,6 +5,7 @@ use super::lanes::fence_behind;
 use super::listing::Listing;
 use super::reclaim::collect_ordinary;
 use super::{Config, Lane, Locked, Role, State};
+use crate::block::ALIGN;
 use crate::driver::{Driver, Scope, StreamRef};
 use crate::error::Error;
 use crate::lane::{Class, LaneId};
@@ -136,11 +137,14 @@ fn add_lane<D: Driver>(
     let (State { lanes, map, memory, .. }, sizes) = (&mut *pool.state, shared.config.sizes);
     let (is_same_lane, is_heap_of) = (recipient.lane == Some(lane), recipient.is_heap_of(lane));
     let may_take = recipient.may_take_from(&shared.config, lanes, lane);
-    if lanes.heap_bytes(lane) == 0 || !(may_take || is_heap_of) {
+    // Such a request may need a view, which cannot have the pages of a scratch lane's small heap.
+    let is_barred = !may_take && recipient.class == Some(Class::Small) && request.align > ALIGN;
+    if lanes.heap_bytes(lane) == 0 || is_barred || !(may_take || is_heap_of) {
         return Ok(());
     }
     let (mark, own) = (map.mark(), recipient.class.filter(|_| is_same_lane));
-    let spare_bytes = if is_heap_of { u64::MAX } else { lanes.spare_bytes(lane) };
+    let is_reserved = !is_heap_of && lanes.reservation_bytes(lane) > 0;
+    let spare_bytes = if is_reserved { lanes.spare_bytes(lane) } else { u64::MAX };
     let least_bytes = request.least_bytes(sizes, memory.budget());
     let mut listing =
         Listing { core: shared.core(lane), map, request, own, least_bytes, spare_bytes };
@@ -176,7 +180,6 @@ fn add_lane<D: Driver>(
         }
     }
     // Such blocks of a lane with a reservation go only to that lane: together they could eat into it.
-    let is_reserved = !is_heap_of && lanes.reservation_bytes(lane) > 0;
     let mut left_out_bytes = queued_bytes;
     if reach == Reach::Busy && queued_bytes > 0 && !is_reserved {
         let is_within_reach = |fence| is_usable(context, recipient, reach, fence);

@@ -8,7 +8,6 @@ use crate::driver::Driver;
 use crate::error::Error;
 use crate::graph::GraphGroup;
 use crate::lane::LaneId;
-use crate::stream::Fence;
 
 /// Decides where a freed block that a graph has used must wait. Its record names its lane.
 pub(super) fn settle_with_graphs<D: Driver>(
@@ -76,8 +75,7 @@ fn close_scratch<D: Driver>(shared: &Shared<D>, state: &mut State<D>) {
         while let Some(&(.., lane)) = state.lanes.scratch(Some(owner)).last() {
             state.lanes.close(lane);
             shared.core(lane).counters().set_scratch(false);
-            // Only launches ever reached such a view, and they have finished.
-            state.memory.views_mut().end_hold(owner, Fence::PASSED);
         }
+        state.memory.views_mut().end_hold(owner);
     }
 }

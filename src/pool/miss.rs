@@ -120,13 +120,15 @@ fn serve_once<D: Driver>(pool: &mut Locked<D>, lane: Lane<D>, wanted: &Wanted) -
 }
 
 /// Adds a hole to a lane's heap, if that costs other lanes nothing. They must be free to steal it back.
+/// Says whether the heap has grown.
 pub(crate) fn lengthen<D: Driver>(
     pool: &mut Locked<D>,
     open: &Open<D>,
     hole: Request,
-) -> Result<(), Error> {
+) -> Result<bool, Error> {
     let (lane, config) = (open.lane(), &pool.shared.config);
     let recipient = Recipient::of(pool.scope, lane)?;
+    let heap_bytes = pool.state.lanes.heap_bytes(lane.id());
     if config.reuses_in_stream_order() && config.may_steal && recipient.queue.is_some() {
         lane.counters().count_miss();
         lane.exclude_frees();
@@ -135,7 +137,7 @@ pub(crate) fn lengthen<D: Driver>(
         count_driver_work(pool, lane);
         open.admit_frees();
     }
-    Ok(())
+    Ok(pool.state.lanes.heap_bytes(lane.id()) > heap_bytes)
 }
 
 /// A block for a capture, and its lane.

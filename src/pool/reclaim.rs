@@ -29,6 +29,8 @@ pub(crate) fn reclaim_own<D: Driver>(lane: Lane<D>) -> Batch {
         _ = Scope::enter(&shared.driver).and_then(|scope| shared.streams.try_poll(&scope, awaited));
     }
     if let Some(mut heaps) = lane.try_heaps() {
+        // A block may go from a list that a search has yet to read to one that it has read.
+        heaps.quarantine_mut().count_own_round();
         lane.free_finished(&mut heaps, &shared.streams);
         lane.resume(heaps);
     }
@@ -177,9 +179,10 @@ fn check<D: Driver>(pool: &mut Locked<D>, block: &OwnedBlock) -> Result<(), Erro
 fn end_views<D: Driver>(pool: &mut Locked<D>, lane: LaneId, mut blocks: BlockStack) {
     let (shared, State { lanes, memory, .. }) = (pool.shared, &mut *pool.state);
     while let Some(block) = blocks.pop(shared.core(lane).records()) {
+        let fence = fence_behind(shared, lanes.stream(lane));
         let rest = match lanes.role(lane) {
-            Some(Role::Scratch(owner)) => Rest::Held(owner),
-            _ => Rest::Idle(fence_behind(shared, lanes.stream(lane))),
+            Some(Role::Scratch(owner)) => Rest::Held(owner, fence),
+            _ => Rest::Idle(fence),
         };
         super::views::end(shared, lanes, memory, lane, block, rest);
     }

@@ -12,7 +12,7 @@ use crate::driver::Driver;
 pub(super) struct Rivals<'a, D: Driver> {
     shared: &'a Shared<D>,
     recipient: Recipient<'a>,
-    /// Their allocations in all, when the watch began.
+    /// Their allocations and rounds of their quarantines in all, when the watch began.
     allocations: Option<u64>,
     are_paused: bool,
 }
@@ -34,7 +34,11 @@ impl<'a, D: Driver> Rivals<'a, D> {
 
     /// Each count is read under its claim, so that a map sees every free that came before.
     fn count(&self, lanes: &LaneTable) -> u64 {
-        self.cores(lanes).map(|core| (core.heaps(), core.handed_out()).1).sum()
+        let count = |core: &Core<D>| {
+            let heaps = core.heaps();
+            core.handed_out() + heaps.quarantine().own_rounds()
+        };
+        self.cores(lanes).map(count).sum()
     }
 
     /// Begins a watch, unless one is under way.

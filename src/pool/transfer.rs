@@ -89,7 +89,9 @@ impl<'a> Transfer<'a> {
             let is_taken = match (source, self.recipient.lane.zip(self.recipient.class)) {
                 _ if part.is_empty() => true,
                 (Source::Own(block), Some(heap)) if !keeps_own => {
-                    self.steal_free(pool, heap, block, part)?
+                    // A graph's scratch memory is never unowned, since a failure would leave it so.
+                    !matches!(pool.state.lanes.role(heap.0), Some(Role::Scratch(_)))
+                        && self.steal_free(pool, heap, block, part)?
                 }
                 (Source::Unowned { .. } | Source::Own(_), _) => true,
                 (Source::Heap { lane, class, block, .. }, _) => {

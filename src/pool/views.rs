@@ -166,11 +166,11 @@ fn choose<D: Driver>(pool: &mut Locked<D>, request: &Request) -> Result<Option<u
 fn lay_out<D: Driver>(pool: &mut Locked<D>, position: usize, bytes: u64) -> bool {
     let State { memory, map, layout, .. } = &mut *pool.state;
     let start = memory.views().idle()[position].start;
-    layout.make(&(start..start + bytes), map, (memory.views(), memory.pages()), u64::MAX)
+    layout.make(&(start..start + bytes), map, (Some(memory.views()), memory.pages()), u64::MAX)
 }
 
 /// Maps at least `bytes` of free pages, of at most `most_bytes` each, at the end of a growable
-/// block, which is at `at`. Says whether the map was fresh enough for that.
+/// block, to cover `range`. Says whether the map was fresh enough for that.
 pub(super) fn lengthen<D: Driver>(
     pool: &mut Locked<D>,
     transfer: &mut Transfer,
@@ -179,7 +179,8 @@ pub(super) fn lengthen<D: Driver>(
     most_bytes: u64,
 ) -> Result<bool, Failure> {
     let (shared, State { memory, map, layout, .. }) = (pool.shared, &mut *pool.state);
-    if !layout.make(&range, map, (memory.views(), memory.pages()), most_bytes) {
+    // A page that a failed growth left mapped is not kept, since the block needs all of it.
+    if !layout.make(&range, map, (None, memory.pages()), most_bytes) {
         return Ok(false);
     }
     let (block, end) = (

@@ -56,9 +56,10 @@ fn a_view_and_its_pages_take_turns_under_queued_work<R: Rig>(rig: &R) {
     check_all(rig, &kept);
 }
 
-/// The second request finds all but one of the first one's pages free.
+/// The second request finds all but one of the first one's pages free. A graph that is never
+/// launched may have had the view in between.
 fn a_view_that_has_work_queued_is_not_changed<R: Rig>(rig: &R) {
-    for is_held in [true, false] {
+    for (is_held, is_captured) in [(true, false), (true, true), (false, false)] {
         let pool = rig.pool(64 * 2 * MIB);
         let (mut lane, stream) = rig.lane(&pool);
         let mut pages: Vec<_> = (0..64).map(|_| Some(rig.filled(&mut lane, 2 * MIB, 1))).collect();
@@ -68,6 +69,10 @@ fn a_view_that_has_work_queued_is_not_changed<R: Rig>(rig: &R) {
         let address = first.address(&stream).unwrap();
         rig.check(&stream, first.as_view(), 2);
         drop(first);
+        if is_captured {
+            drop(lane.capture(|lane| lane.alloc::<u8>(62 * MIB).map(drop)).unwrap());
+            pool.reclaim().unwrap();
+        }
         let intruder = rig.filled(&mut lane, 2 * MIB, 3);
         pages[0] = None;
         if !is_held {

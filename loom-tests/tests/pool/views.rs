@@ -34,6 +34,24 @@ fn a_lanes_own_reclaim_against_a_steal_from_its_quarantine() {
     });
 }
 
+/// The block may go from the quarantine to the heap between the search's looks at the two.
+#[test]
+fn a_lanes_own_reclaim_hides_nothing_from_a_search() {
+    explore_device(|device| {
+        let pool = builder(device, 1).build().unwrap();
+        let [mut home, mut thief, reader] =
+            [1, 2, 3].map(|n| pool.lane(&device.stream(n)).unwrap());
+        let buffer = written(&mut home, PAGE);
+        device.hold();
+        read(&buffer, reader.stream());
+        drop(buffer);
+        let other = spawn(move || (written(&mut thief, PAGE), thief));
+        device.release();
+        assert!(home.try_alloc::<u8>(2 * PAGE).is_err());
+        other.join().unwrap();
+    });
+}
+
 /// The tick of a batch must be later than the read of a block that is freed into it meanwhile.
 #[test]
 fn fencing_a_batch_against_a_remote_free() {
