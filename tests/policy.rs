@@ -315,15 +315,22 @@ fn a_reserved_lanes_pending_blocks_go_only_to_itself() {
     take(&mut reserved, PAGE);
 }
 
+/// Fails to map a view, for which the lane has given up the free pages of its small heap.
+fn fail_a_view_of_the_small_heap(lane: &mut Lane<Sim>) -> Vec<Bytes> {
+    lane.reserve(6 * PAGE).unwrap();
+    let (_, live) = leave_runs(lane, &[2, 0]);
+    drop((0..256).map(|_| take(lane, PAGE / 64)).collect::<Vec<_>>());
+    lane.pool().driver().inject(Fault::nth(0).of("map"));
+    assert!(matches!(lane.alloc::<u8>(4 * PAGE as usize), Err(Error::Driver(_))));
+    live
+}
+
 #[test]
 fn a_view_that_fails_leaves_the_reservation_whole() {
     let pool = builder(6).build().unwrap();
     let [mut lane] = lanes(&pool);
-    lane.reserve(5 * PAGE).unwrap();
-    let _live = leave_runs(&mut lane, &[2, 2]);
-    pool.driver().inject(Fault::nth(0).of("map"));
-    lane.alloc::<u8>(4 * PAGE as usize).unwrap_err();
-    assert!(lane.stats().reserved_bytes >= 5 * PAGE);
+    let _live = fail_a_view_of_the_small_heap(&mut lane);
+    assert_eq!(lane.stats().reserved_bytes, 6 * PAGE);
 }
 
 #[test]
@@ -332,11 +339,8 @@ fn a_reservation_is_not_made_whole_with_memory_that_another_stream_is_using() {
     let [mut busy, mut lane] = lanes(&pool);
     let (gate, lowest) = (busy.stream().hold(), take(&mut busy, 2 * PAGE));
     let address = at(&lowest);
-    lane.reserve(6 * PAGE).unwrap();
-    let _live = leave_runs(&mut lane, &[2, 2]);
     drop((lowest, busy));
-    pool.driver().inject(Fault::nth(0).of("map"));
-    lane.alloc::<u8>(4 * PAGE as usize).unwrap_err();
+    let _live = fail_a_view_of_the_small_heap(&mut lane);
     let refill = [(); 2].map(|()| take(&mut lane, 2 * PAGE));
     assert!(refill.iter().all(|buffer| at(buffer) != address));
     drop(gate);

@@ -121,7 +121,11 @@ impl GraphWatch {
     pub fn finish(&self) {
         // Release: pairs with `take`, so the graph's work precedes any reuse of its memory.
         self.is_finished.swap(true, Ordering::Release);
-        // Release: pairs with the Acquire in `Graphs::forget_finished`, which then sees the flag above.
+        self.announce();
+    }
+
+    fn announce(&self) {
+        // Release: pairs with the Acquire in `Graphs::forget_finished`, which then sees `is_finished`.
         self.any_finished.swap(true, Ordering::Release);
     }
 

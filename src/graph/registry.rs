@@ -215,7 +215,7 @@ impl Graphs {
 
     /// Drops the graphs that the driver has reported as destroyed and idle.
     pub(crate) fn forget_finished(&mut self, records: &Records) {
-        // Acquire: pairs with the second Release in `GraphWatch::finish`.
+        // Acquire: pairs with `GraphWatch::announce`.
         if self.any_finished.swap(false, Ordering::Acquire) {
             for position in (0..self.live.len()).rev() {
                 if self.live[position].watch.take() {

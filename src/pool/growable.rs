@@ -24,7 +24,8 @@ pub(super) fn allocate<D: Driver>(
     let (core, block) = (pool.shared.core(lane), views::begin_growable(pool, lane, max_bytes)?);
     let Err(failure) = lengthen(pool, recipient, &block, bytes) else { return Ok(block) };
     edit(core, &mut pool.state.lanes, |heaps| heaps.merge(core.records(), block));
-    _ = collect_one(pool, lane).and_then(|()| reclaim(pool));
+    let context = pool.fence_context();
+    _ = collect_one(pool, lane).and_then(|()| pool.state.memory.release_due(context, 1));
     Err(failure)
 }
 

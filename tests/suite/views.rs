@@ -13,7 +13,10 @@ scenarios!(
     a_view_that_has_work_queued_is_not_changed,
     a_view_that_another_stream_reads_keeps_its_pages,
     a_graph_holds_its_view,
+    no_number_of_idle_views_pushes_out_a_graphs,
     a_lane_that_takes_its_load_back_leaves_what_is_busy,
+    a_lane_that_takes_its_load_back_leaves_what_a_closed_lane_has_busy,
+    a_growable_buffers_new_pages_bring_their_queued_work,
     a_steal_of_two_batches_waits_for_the_later,
     a_trim_gives_back_the_pages_under_an_idle_view,
     a_pipeline_stays_small,
@@ -70,8 +73,9 @@ fn a_view_that_has_work_queued_is_not_changed<R: Rig>(rig: &R) {
         rig.check(&stream, first.as_view(), 2);
         drop(first);
         if is_captured {
-            drop(lane.capture(|lane| lane.alloc::<u8>(62 * MIB).map(drop)).unwrap());
+            let graph = lane.capture(|lane| lane.alloc::<u8>(62 * MIB).map(drop)).unwrap();
             pool.reclaim().unwrap();
+            drop(graph);
         }
         let intruder = rig.filled(&mut lane, 2 * MIB, 3);
         pages[0] = None;
@@ -124,6 +128,23 @@ fn a_graph_holds_its_view<R: Rig>(rig: &R) {
     });
 }
 
+fn no_number_of_idle_views_pushes_out_a_graphs<R: Rig>(rig: &R) {
+    let pool = rig.pool(284 * 2 * MIB);
+    let (mut lane, stream) = rig.lane(&pool);
+    let pages: Vec<_> = (0..284).map(|_| rig.filled(&mut lane, 2 * MIB, 1)).collect();
+    let _kept: Vec<_> = pages.into_iter().step_by(2).collect();
+    let graph = rig.capture(&stream, || {
+        rig.check(&stream, rig.filled(&mut lane, PIECE, 2).as_view(), 2);
+    });
+    drop((0..70).map(|_| rig.filled(&mut lane, PIECE, 3)).collect::<Vec<_>>());
+    for _ in 0..2 {
+        rig.finish(&stream);
+        pool.reclaim().unwrap();
+    }
+    assert_eq!(pool.stats().page_moves, 142);
+    rig.launch(&graph, &stream);
+}
+
 /// The streams have been idle so far, so each lane takes over all that the other has left.
 fn a_lane_that_takes_its_load_back_leaves_what_is_busy<R: Rig>(rig: &R) {
     let pool = rig.pool(1024 * MIB);
@@ -139,6 +160,35 @@ fn a_lane_that_takes_its_load_back_leaves_what_is_busy<R: Rig>(rig: &R) {
         }
     }
     assert_eq!(pool.stats().reserved_bytes, 200 * MIB as u64);
+}
+
+fn a_lane_that_takes_its_load_back_leaves_what_a_closed_lane_has_busy<R: Rig>(rig: &R) {
+    let pool = rig.pool(1024 * MIB);
+    let ((mut lane, a), (mut other, b)) = (rig.lane(&pool), rig.lane(&pool));
+    drop(rig.filled(&mut lane, 100 * MIB, 1));
+    rig.finish(&a);
+    let buffer = rig.filled(&mut other, 100 * MIB, 2);
+    let gate = rig.hold(&b);
+    rig.check(&b, buffer.as_view(), 2);
+    drop((buffer, other));
+    let buffer = rig.filled(&mut lane, 100 * MIB, 3);
+    rig.open(gate);
+    rig.check(&a, buffer.as_view(), 3);
+    assert_eq!(pool.stats().reserved_bytes, 200 * MIB as u64);
+}
+
+/// The other stream has used the buffer last, so only the growth can make it wait again.
+fn a_growable_buffers_new_pages_bring_their_queued_work<R: Rig>(rig: &R) {
+    let pool = rig.pool(2 * PIECE);
+    let ((mut lane, a), (_side, b)) = (rig.lane(&pool), rig.lane(&pool));
+    let mut cache = lane.alloc_growable::<u8>(PIECE, 2 * PIECE).unwrap();
+    rig.write(&b, cache.as_view_mut(), 1);
+    let gate = rig.hold(&a);
+    rig.check(&a, rig.filled(&mut lane, PIECE, 2).as_view(), 2);
+    cache.grow_to(2 * PIECE).unwrap();
+    rig.write(&b, cache.as_view_mut(), 3);
+    rig.open(gate);
+    rig.check(&b, cache.as_view(), 3);
 }
 
 fn a_steal_of_two_batches_waits_for_the_later<R: Rig>(rig: &R) {

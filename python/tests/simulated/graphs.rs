@@ -232,6 +232,24 @@ fn an_input_that_a_capture_frees_stays_on_its_stream_until_a_shortage() {
 }
 
 #[test]
+fn a_shortage_waits_for_a_replay_that_reads_a_freed_input() {
+    Rig::run(Config { budget_bytes: 1 << 30, ..Config::default() }, |rig| {
+        let input = rig.filled(&rig.capturing, LARGE, 7);
+        rig.capturing.begin_capture(CaptureMode::Global);
+        rig.capturing.check(input, LARGE, 7);
+        rig.free(input);
+        let graph = rig.capturing.end_capture().unwrap();
+        while rig.waits() == 0 {
+            assert!(!rig.is_full(&rig.sim.stream()));
+        }
+        graph.launch(&rig.capturing);
+        while let Ok(address) = rig.alloc(&rig.main, LARGE) {
+            rig.main.write(address, LARGE, 9);
+        }
+    });
+}
+
+#[test]
 fn a_pool_that_need_not_grow_never_waits_after_a_capture() {
     Rig::run(Config::default(), |rig| {
         let churn = |stream: &SimStream| (0..20).for_each(|_| assert!(!rig.is_full(stream)));
