@@ -68,8 +68,8 @@ unsafe impl Driver for Device {
     }
 
     unsafe fn capture(&self, stream: RawStream) -> DriverResult<Capture> {
-        let is_capturing = self.is_capturing(self.number_of(stream));
-        Ok(if is_capturing { Capture::Active(1) } else { Capture::None })
+        let number = self.number_of(stream);
+        Ok(if self.is_capturing(number) { Capture::Active(number as u64) } else { Capture::None })
     }
 
     unsafe fn watch_graph(&self, _: RawStream, watch: &Arc<GraphWatch>) -> DriverResult {

@@ -143,6 +143,12 @@ impl Device {
         assert_eq!(kernels & !self.0.finished.load(Relaxed), 0, "a kernel may still be running");
     }
 
+    /// Destroys the first of two graphs, which has no kernel.
+    pub fn destroy_empty_graph(&self) {
+        let watch = self.books().watches.remove(0);
+        watch.finish();
+    }
+
     /// Destroys the graph, whose last replay has finished.
     pub fn destroy_graph(&self) {
         let captured = self.books().captured;

@@ -208,6 +208,29 @@ fn graph_release_against_allocate() {
     });
 }
 
+/// The earlier graph's end makes the pool look at both, perhaps before the later one's is announced.
+#[test]
+fn graph_release_against_a_look_for_another_graph() {
+    explore_device(|device| {
+        let pool = builder(device, 1).graphs(2).build().unwrap();
+        let [mut first, mut lane] = [1, 2].map(|n| pool.lane(&device.stream(n)).unwrap());
+        first.stream().set_capturing(true);
+        first.alloc::<u8>(PAGE / 2).unwrap();
+        first.stream().set_capturing(false);
+        lane.stream().set_capturing(true);
+        drop(written(&mut lane, PAGE / 2));
+        lane.stream().set_capturing(false);
+        device.destroy_empty_graph();
+        let driver = device.clone();
+        let other = spawn(move || driver.destroy_graph());
+        if let Ok(mut buffer) = lane.alloc(PAGE) {
+            write(&mut buffer, lane.stream());
+        }
+        other.join().unwrap();
+        assert_whole(&mut lane);
+    });
+}
+
 /// The capture may begin and end at any point of the other thread's fence.
 #[test]
 fn capture_against_fencing_its_stream() {

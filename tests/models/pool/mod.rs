@@ -312,6 +312,11 @@ impl World {
         let has_cause = match error {
             Error::Driver(_) | Error::NoAddresses { .. } => self.has_fault_struck(),
             Error::Capacity { setting, .. } => self.settings.is_tight(setting),
+            // A view keeps its entries until its work has finished.
+            Error::OutOfMemory(_) if error.is_pending() => {
+                self.settings.is_tight("pages")
+                    && self.members.iter().any(|it| it.pool.stats().page_moves > 0)
+            }
             Error::Capturing => !self.recordings.is_empty(),
             _ => false,
         };
