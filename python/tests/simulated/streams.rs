@@ -1,5 +1,7 @@
 //! Streams that read without saying so, that are destroyed, and that are of other contexts.
 
+use std::collections::VecDeque;
+
 use cupool::sim::{Sim, SimStream};
 use cupool::{Backing, Driver};
 use cupool_capi::ffi::{
@@ -71,6 +73,26 @@ fn a_recorded_block_returns_by_an_event_when_its_stream_is_next_named() {
         assert_eq!(rig.waits(), 0);
         assert!(rig.pool.stats().unwrap().reserved_bytes < 3 * LARGE);
     });
+}
+
+#[test]
+fn a_pipeline_whose_reader_is_never_idle_stays_small() {
+    let rig = Rig::new(&Sim::new(80 << 30), Config::default());
+    let mut gates = VecDeque::new();
+    for round in 0..20_000_u64 {
+        let size = 1 + (round.pow(2).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 60);
+        let address = rig.alloc(&rig.main, size * MIB).unwrap();
+        gates.push_back(rig.side.hold());
+        rig.side.read(address, 256);
+        rig.record(address, &rig.side);
+        rig.free(address);
+        if gates.len() > 2 {
+            gates.pop_front();
+            rig.sim.run_unheld();
+        }
+    }
+    assert!(rig.sim.used_bytes() <= 128 * MIB, "{} MiB", rig.sim.used_bytes() / MIB);
+    assert_eq!(rig.waits(), 0);
 }
 
 #[test]
