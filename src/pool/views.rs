@@ -212,11 +212,10 @@ pub(super) fn lengthen<D: Driver>(
     Ok(is_taken)
 }
 
-/// The run of the layout's pages, from this position on, that touch, and the number of its pages.
-/// The block ends at `end`.
-fn run_at(aliases: &[Alias], end: u64) -> Option<(Range<u64>, usize)> {
-    let run = aliases.chunk_by(|one, next| one.shown(end).end == next.source).next()?;
-    Some((run[0].source..run[run.len() - 1].shown(end).end, run.len()))
+/// Each run of a layout's pages that touch, and the number of its pages. The block ends at `end`.
+fn runs(aliases: &[Alias], end: u64) -> impl DoubleEndedIterator<Item = (Range<u64>, usize)> {
+    let touching = aliases.chunk_by(move |one, next| one.shown(end).end == next.source);
+    touching.map(move |run| (run[0].source..run[run.len() - 1].shown(end).end, run.len()))
 }
 
 /// Whether the recipient's own pieces on the map are in the heap that parts come from.
@@ -230,11 +229,10 @@ fn secure<D: Driver>(
     transfer: &mut Transfer,
     end: u64,
 ) -> Result<bool, Error> {
-    let mut count = pool.state.layout.aliases().len();
-    let touch = |one: &Alias, next: &Alias| one.shown(end).end == next.source;
-    while let Some(run) = pool.state.layout.aliases()[..count].chunk_by(touch).next_back() {
-        let range = run[0].source..run[run.len() - 1].shown(end).end;
-        count -= run.len();
+    let mut left = pool.state.layout.aliases().len();
+    let last_run = |aliases: &[Alias]| runs(aliases, end).next_back();
+    while let Some((range, count)) = last_run(&pool.state.layout.aliases()[..left]) {
+        left -= count;
         if !transfer.secure(pool, &range, keeps_own(transfer))? {
             return Ok(false);
         }
@@ -253,11 +251,12 @@ fn take_parts<D: Driver>(
 ) -> Result<bool, Error> {
     let (shared, core, mut taken_bytes) = (pool.shared, pool.shared.core(lane), 0);
     let range = shared.blocks.record(block).range();
+    let first_run = |aliases: &[Alias]| runs(aliases, end).next();
     // The heap's own blocks go first, and upward: cutting one keeps the record of its upper part,
     // and adding memory beside one may not.
     let taken: Result<(), Shortage> = [true, false].into_iter().try_for_each(|is_own| {
         let mut position = 0;
-        while let Some((run, count)) = run_at(&pool.state.layout.aliases()[position..], end) {
+        while let Some((run, count)) = first_run(&pool.state.layout.aliases()[position..]) {
             position += count;
             match is_own {
                 true if keeps_own(transfer) => take_own(pool, lane, block, &run, &mut taken_bytes)?,
