@@ -211,3 +211,18 @@ fn a_hole_between_pending_blocks_counts_once() {
     drop(buffers);
     other.alloc::<u8>(pages(32)).unwrap();
 }
+
+#[test]
+fn a_growable_buffer_that_got_no_page_leaves_nothing_to_wait_for() {
+    let sim = Sim::new(8 * PAGE);
+    let pool = Pool::builder(sim.clone()).budget(4 * PAGE).pages(1).build().unwrap();
+    let mut lane = pool.lane(&sim.stream()).unwrap();
+    let gate = lane.stream().hold();
+    let _on_the_only_page = lane.alloc_zeros::<u8>(1).unwrap();
+    for _ in 0..3 {
+        let error = lane.alloc_growable::<u8>(1, 2).unwrap_err();
+        assert_eq!(error, cupool::Error::Capacity { setting: "pages", capacity: 1 });
+    }
+    gate.open();
+    sim.assert_clean();
+}

@@ -204,7 +204,10 @@ impl Views {
     pub(crate) fn end(&mut self, start: u64, rest: Rest) -> bool {
         let view = View { rest, ..self.live.remove(self.position_of(start)).0 };
         let is_growable = view.is_growable;
-        if is_growable {
+        if is_growable && !self.aliases(&view.addresses).iter().any(|alias| alias.is_open) {
+            // No work can have reached it, so it need not keep its entry while its stream is busy.
+            self.retired.push_front(View { rest: Rest::Idle(Fence::PASSED), ..view })
+        } else if is_growable {
             self.retired.push_back(view)
         } else {
             self.idle.push(view)
