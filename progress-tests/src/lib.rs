@@ -1,4 +1,5 @@
-//! Pauses one thread before a chosen use of an atomic or a lock, and runs another meanwhile.
+//! Pauses one thread before a chosen step, and runs another meanwhile. A step is a use of an atomic,
+//! a lock or a heap's node.
 //!
 //! Nothing here is timed. A thread counts as held up when it has taken far more steps than its work
 //! needs, and the paused one is then let go.
@@ -6,8 +7,9 @@
 #[cfg(not(loom))]
 compile_error!("run cargo in progress-tests/ with RUSTFLAGS unset, so that it passes --cfg loom");
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+use std::rc::Rc;
 use std::sync::mpsc::channel;
 use std::thread;
 
@@ -48,6 +50,26 @@ fn with_alarm(step: u64, ring: impl FnOnce() + 'static, work: impl FnOnce()) -> 
 /// The steps that `work` takes alone.
 pub fn count_steps(work: impl FnOnce()) -> u64 {
     with_alarm(u64::MAX - 1, || (), work).expect("no work is that long")
+}
+
+/// The most steps in a row that `work` takes while `is_held` says yes. Its own steps do not count.
+pub fn longest_hold(mut is_held: impl FnMut() -> bool + 'static, work: impl FnOnce()) -> u64 {
+    fn before_each_step(mut look: Box<dyn FnMut()>) {
+        let ring = move || {
+            look();
+            before_each_step(look);
+        };
+        ALARM.set(Some(Alarm { steps_left: 0, ring: Box::new(ring) }));
+    }
+    let (longest, mut steps) = (Rc::new(Cell::new(0)), 0);
+    let record = Rc::clone(&longest);
+    before_each_step(Box::new(move || {
+        steps = if is_held() { steps + 1 } else { 0 };
+        record.set(record.get().max(steps));
+    }));
+    work();
+    drop(ALARM.take());
+    longest.get()
 }
 
 /// Which part runs on the calling thread, which a lane takes for its owner if it allocated last.

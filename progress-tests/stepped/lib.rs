@@ -4,7 +4,7 @@
 pub use std::thread;
 
 unsafe extern "Rust" {
-    safe fn cupool_step();
+    pub safe fn cupool_step();
 }
 
 pub mod cell {

@@ -154,6 +154,8 @@ impl Indexed {
 impl Nodes for Indexed {
     #[inline(always)]
     fn node(&self, index: u32) -> &Node {
+        #[cfg(stepped)]
+        crate::sync::step();
         &self.get(index).node
     }
 }

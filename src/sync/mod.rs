@@ -5,6 +5,9 @@
 
 #[cfg(not(loom))]
 pub(crate) use core::sync::atomic::{AtomicU32, AtomicU64, Ordering};
+/// Lets the progress tests count work that uses no atomic.
+#[cfg(stepped)]
+pub(crate) use loom::cupool_step as step;
 #[cfg(loom)]
 pub(crate) use loom::sync::atomic::{AtomicU32, AtomicU64, Ordering};
 
