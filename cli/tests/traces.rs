@@ -76,6 +76,13 @@ impl Workload {
             .unwrap()
     }
 
+    /// 24 rounds of it whose sizes never repeat.
+    fn fresh(&self) -> &'static Self {
+        let mut random = fastrand::Rng::with_seed(1);
+        let trace = self.trace.varied((0..24).map(|_| 0.8 + 0.2 * random.f64()));
+        Box::leak(Box::new(Self { trace, ..*self }))
+    }
+
     fn is_single_stream(&self) -> bool {
         self.trace.streams.len() == 1
     }
@@ -248,14 +255,23 @@ fn each_completes_300_passes_within_3_percent_and_within_1_percent_of_its_smalle
 fn traffic_that_never_repeats_maps_few_pages() {
     let mut total_ms = 0;
     for workload in WORKLOADS.iter() {
-        let mut random = fastrand::Rng::with_seed(1);
-        let trace = workload.trace.varied((0..24).map(|_| 0.8 + 0.2 * random.f64()));
-        let mut run = Box::leak(Box::new(Workload { trace, ..*workload })).growing(Some(103));
+        let mut run = workload.fresh().growing(Some(103));
         let pages = run.pass().page_moves;
         assert!(pages <= 15_000, "{}: {pages} pages", workload.name);
         total_ms += run.driver_ms();
     }
     assert!(total_ms < 3500, "{total_ms} ms");
+}
+
+#[test]
+#[cfg_attr(debug_assertions, ignore = "takes minutes without --release")]
+fn lanes_that_keep_their_memory_hold_little_more_than_their_own_peaks() {
+    let workload = WORKLOADS.iter().find(|it| !it.is_single_stream()).unwrap().fresh();
+    let mut run = workload.start(workload.builder(None).take_from_lanes(false));
+    let reserved_bytes = run.pass().peak_reserved_bytes;
+    let peaks = run.player.lanes().iter().map(|lane| lane.stats().peak_requested_bytes);
+    let ratio = reserved_bytes as f64 / peaks.sum::<u64>() as f64;
+    assert!(ratio <= 1.35, "{ratio}");
 }
 
 #[test]

@@ -175,7 +175,7 @@ pub(crate) struct Terms<'a> {
     pub(crate) can_wait: bool,
     /// The reserved bytes past which a view is better than growth.
     pub(crate) ceiling_bytes: u64,
-    /// Where the last growth for large blocks ended, unless the recipient is a concurrent lane.
+    /// Where the last growth for large blocks ended, if the recipient takes turns with other lanes.
     pub(crate) top: Option<u64>,
     /// Whether the recipient is a lane that should get all that others have left, and not only what it asks for.
     pub(crate) may_take_over: bool,

@@ -5,7 +5,7 @@ use std::ops::Range;
 use super::free_map::{self, Recipient};
 use super::rivals::Rivals;
 use super::sweep::{Sweep, take_over};
-use super::terms::{has_other_lanes, note_demand, terms};
+use super::terms::{has_other_lanes, note_demand, takes_turns, terms};
 use super::transfer::Transfer;
 use super::{Failure, Locked, trim, views};
 use crate::arena::Heap;
@@ -121,9 +121,8 @@ fn step<D: Driver>(
     }
     let mut transfer = Transfer::new(recipient, request.reach == Reach::Busy);
     let outcome = carry_out(pool, &mut transfer, request, &plan, page_bytes)?;
-    let takes_turns = recipient.lane.is_some_and(|lane| !pool.state.lanes.is_concurrent(lane));
     if let Plan::Extend { anchor: Range { end: at, .. }, bytes } | Plan::Grow { at, bytes } = plan
-        && takes_turns
+        && takes_turns(pool, &recipient)
         && request.goal != Goal::Hole(Class::Small)
         && !request.is_contiguous
         && !matches!(outcome, Outcome::Failed)

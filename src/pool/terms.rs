@@ -35,6 +35,15 @@ pub(super) fn has_other_lanes<D: Driver>(pool: &Locked<D>, recipient: &Recipient
     lanes.ordinary().iter().any(is_other)
 }
 
+/// Whether the recipient is a lane whose surplus goes to other lanes before the pool grows. Any
+/// other lane keeps its holes, so it needs addresses of its own to grow at.
+pub(super) fn takes_turns<D: Driver>(pool: &Locked<D>, recipient: &Recipient) -> bool {
+    let (config, lanes) = (&pool.shared.config, &pool.state.lanes);
+    config.may_sweep
+        && config.may_steal
+        && recipient.lane.is_some_and(|it| !lanes.is_concurrent(it))
+}
+
 pub(super) fn terms<'a, D: Driver>(
     pool: &'a Locked<D>,
     recipient: &Recipient,
@@ -43,7 +52,6 @@ pub(super) fn terms<'a, D: Driver>(
     let (config, State { memory, lanes, demand, .. }) = (&pool.shared.config, &*pool.state);
     let is_capturing = recipient.class.is_some() && recipient.queue.is_none();
     let is_barred = is_capturing && config.memory.traits.is_stream_ordered;
-    let takes_turns = recipient.lane.is_some_and(|lane| !lanes.is_concurrent(lane));
     let has_many_views =
         |lane| lanes.activity(lane).has_many_views(pool.shared.core(lane).handed_out());
     Terms {
@@ -57,7 +65,7 @@ pub(super) fn terms<'a, D: Driver>(
         can_wait: recipient.can_wait(config),
         ceiling_bytes: demand
             .ceiling_bytes(recipient.lane.is_some_and(has_many_views), config.sizes),
-        top: demand.top().filter(|_| takes_turns),
+        top: demand.top().filter(|_| takes_turns(pool, recipient)),
         may_take_over: recipient.lane.is_some_and(|lane| may_take_over(config, pool.state, lane)),
         is_sharing: demand.is_sharing(),
         has_other_lanes: has_other_lanes(pool, recipient),

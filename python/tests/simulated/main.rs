@@ -6,6 +6,7 @@ mod input;
 mod model;
 mod rig;
 mod streams;
+mod traces;
 
 #[test]
 fn seeded_programs_pass_the_judge() {
