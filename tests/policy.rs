@@ -501,3 +501,51 @@ fn a_full_list_of_unowned_runs_still_gives_its_memory_out() {
     let [mut lane] = lanes(&pool);
     take(&mut lane, 32 * PAGE);
 }
+
+/// The pages that a request maps.
+fn pages_mapped(pool: &Pool<Sim>, lane: &mut Lane<Sim>, pages: u64) -> u64 {
+    let before = pool.stats().page_moves;
+    take(lane, pages * PAGE);
+    pool.stats().page_moves - before
+}
+
+#[test]
+fn a_view_that_lacks_few_pages_is_mended_and_one_that_lacks_many_is_left_alone() {
+    for (lacking, mapped) in [(0, 0), (1, 1), (20, 40)] {
+        let pool = builder(80).build().unwrap();
+        let [mut lane] = lanes(&pool);
+        let (_, mut live) = leave_runs(&mut lane, &[1; 40]);
+        assert_eq!(pages_mapped(&pool, &mut lane, 40), 40);
+        let mut holes: Vec<_> = (0..40).map(|_| take(&mut lane, PAGE)).collect();
+        holes.sort_by_key(at);
+        holes.truncate(lacking);
+        live.drain(..lacking);
+        lane.stream().synchronize();
+        assert_eq!(pages_mapped(&pool, &mut lane, 40), mapped, "{lacking} lacking");
+    }
+}
+
+#[test]
+fn a_busy_view_is_lengthened_for_a_larger_request() {
+    let pool = builder(80).build().unwrap();
+    let [mut lane] = lanes(&pool);
+    let _live = leave_runs(&mut lane, &[1; 40]);
+    let _gate = lane.stream().hold();
+    assert_eq!([39, 40].map(|pages| pages_mapped(&pool, &mut lane, pages)), [39, 1]);
+}
+
+#[test]
+fn two_uses_do_not_fight_over_one_view_for_ever() {
+    let pool = builder(82).build().unwrap();
+    let [mut lane] = lanes(&pool);
+    let _live = leave_runs(&mut lane, &[1; 41]);
+    let mut turn = |number: usize| {
+        let mut holes: Vec<_> = (0..41).map(|_| take(&mut lane, PAGE)).collect();
+        holes.sort_by_key(at);
+        let _in_the_way = { holes }.remove(number % 2 * 20);
+        lane.stream().synchronize();
+        pages_mapped(&pool, &mut lane, 40)
+    };
+    let mapped: Vec<_> = (0..100).map(&mut turn).collect();
+    assert_eq!((&mapped[..3], &mapped[90..]), (&[40, 1, 1][..], &[0; 10][..]));
+}

@@ -22,6 +22,9 @@ struct Scene {
     views: Views,
     ceiling_bytes: u64,
     may_take_over: bool,
+    top: Option<u64>,
+    is_sharing: bool,
+    has_more_surplus: bool,
 }
 
 fn at(page: u64) -> u64 {
@@ -51,6 +54,9 @@ impl Scene {
             views: Views::new(0).unwrap(),
             ceiling_bytes: u64::MAX,
             may_take_over: false,
+            top: None,
+            is_sharing: false,
+            has_more_surplus: false,
         }
     }
 
@@ -86,11 +92,11 @@ impl Scene {
             new_page_bytes: PAGE,
             can_wait: self.can_wait,
             ceiling_bytes: self.ceiling_bytes,
-            top: None,
+            top: self.top,
             may_take_over: self.may_take_over,
-            is_sharing: false,
+            is_sharing: self.is_sharing,
             has_other_lanes: true,
-            has_more_surplus: false,
+            has_more_surplus: self.has_more_surplus,
         };
         for _ in 0..8 {
             let map = self.map(request.reach);
@@ -277,10 +283,87 @@ fn past_the_ceiling_a_view_takes_the_place_of_growth() {
 
 #[test]
 fn a_lane_that_may_take_over_gets_all_that_others_have_left() {
-    let verdict = |may_take_over| {
-        Scene { may_take_over, ..Scene::new("xx#xxx#", 9, Supply::Pages) }.verdict(hole(2))
+    let verdict = |picture, may_take_over| {
+        Scene { may_take_over, ..Scene::new(picture, 9, Supply::Pages) }.verdict(hole(2))
     };
-    assert_eq!([true, false].map(verdict), ["TakeOver", "take 0"]);
+    assert_eq!(verdict("xx#xxx#", true), "TakeOver");
+    assert_eq!(verdict("xx#xxx#", false), "take 0");
+    assert_eq!(verdict("x#x#", true), "create 2 apart");
+}
+
+#[test]
+fn a_lane_that_takes_turns_grows_at_the_top_unless_its_block_cannot_go_there() {
+    let scene = Scene { top: Some(at(2)), ..Scene::new("##", 99, Supply::Pages) };
+    let is_at_top = |request| match scene.decide(request).0 {
+        Plan::Extend { anchor, .. } => anchor.start == at(2),
+        other => panic!("{other:?}"),
+    };
+    assert!(is_at_top(hole(2)));
+    assert!(!is_at_top(Request::hole(256, 256, SIZES)));
+    assert!(!is_at_top(Request { align: 4 * PAGE, ..hole(2) }));
+    assert!(!is_at_top(Request { is_contiguous: true, ..hole(2) }));
+}
+
+#[test]
+fn a_search_sweeps_as_widely_as_it_must_and_early_while_lanes_share() {
+    let reach = |scene: Scene, request| scene.decide(request).1.reach;
+    let scene = |picture| Scene::new(picture, 9, Supply::Pages);
+    assert_eq!(reach(scene("uu#"), hole(2)), Reach::Near);
+    assert_eq!(reach(Scene { is_sharing: true, ..scene("uu#") }, hole(2)), Reach::Surplus);
+    assert_eq!(reach(scene("u#"), hole(2)), Reach::Surplus);
+    assert_eq!(reach(Scene { has_more_surplus: true, ..scene("u#") }, hole(2)), Reach::AllSurplus);
+    assert_eq!(reach(Scene { has_more_surplus: true, ..scene("xx#") }, hole(2)), Reach::Surplus);
+
+    // A small heap grows without a sweep, up to the ceiling.
+    let small = Request::hole(256, 256, SIZES);
+    assert_eq!(reach(scene("x#"), small), Reach::Near);
+    assert_eq!(reach(Scene { ceiling_bytes: 0, ..scene("x#") }, small), Reach::Surplus);
+}
+
+#[test]
+fn after_a_failed_plan_a_search_stops_sweeping_or_looks_at_everything() {
+    let (first, budget) = (hole(2), Request::new(Goal::Budget, PAGE));
+    assert_eq!(first.after_failure(Reach::Surplus), Request { steals_first: false, ..first });
+    assert_eq!(first.after_failure(Reach::Busy), Request { reach: Reach::Finished, ..first });
+    assert_eq!(first.optional().after_failure(Reach::Near), first.optional());
+    assert_eq!(budget.after_failure(Reach::Idle), budget);
+}
+
+#[test]
+fn a_map_lists_many_blocks_and_more_bytes_than_are_asked_for_and_a_deeper_one_more() {
+    let cases = [(1, 1000), (200, 4), (200, 20), (100_000, 100_000)];
+    let is_enough = |depth| {
+        let request = Request { depth, ..hole(4) };
+        cases.map(|(blocks, pages)| request.has_listed_enough(blocks, pages * PAGE))
+    };
+    assert_eq!([1, 64].map(is_enough), [[false, false, true, true], [false, false, false, true]]);
+}
+
+#[test]
+fn the_ceiling_follows_the_greatest_need_since_the_last_trim() {
+    let mut demand = Demand::default();
+    let is_just_above = |demand: &Demand, pages: u64| {
+        (pages * PAGE..pages * PAGE * 5 / 4).contains(&demand.ceiling_bytes(false, SIZES))
+    };
+    [10_000, 3000].into_iter().for_each(|pages| demand.note_needed(pages * PAGE));
+    assert!(is_just_above(&demand, 10_000));
+    assert!(demand.ceiling_bytes(true, SIZES) > demand.ceiling_bytes(false, SIZES));
+    demand.note_trim(1000 * PAGE);
+    assert!(is_just_above(&demand, 1000));
+}
+
+#[test]
+fn a_pool_remembers_shared_memory_and_busy_streams_for_a_while() {
+    let mut demand = Demand::default();
+    let mut after = |count, is_eventful: bool| {
+        for _ in 0..count {
+            demand.note_take(is_eventful);
+            demand.note_look(!is_eventful);
+        }
+        [demand.is_sharing(), !demand.is_calm()]
+    };
+    let states = [after(1, false), after(1, true), after(2, false), after(10_000, false)];
+    assert_eq!(states, [[false; 2], [true; 2], [true; 2], [false; 2]]);
 }
 
 /// Every picture of six pages, with every room and every request.
