@@ -267,7 +267,7 @@ fn traffic_that_never_repeats_maps_few_pages() {
 #[cfg_attr(debug_assertions, ignore = "takes minutes without --release")]
 fn lanes_that_keep_their_memory_hold_little_more_than_their_own_peaks() {
     let workload = WORKLOADS.iter().find(|it| !it.is_single_stream()).unwrap().fresh();
-    let mut run = workload.start(workload.builder(None).take_from_lanes(false));
+    let mut run = workload.start(workload.builder(Some(800)).take_from_lanes(false));
     let reserved_bytes = run.pass().peak_reserved_bytes;
     let peaks = run.player.lanes().iter().map(|lane| lane.stats().peak_requested_bytes);
     let ratio = reserved_bytes as f64 / peaks.sum::<u64>() as f64;

@@ -32,7 +32,11 @@ fn a_trim_holds_a_lane_up_no_longer_for_its_holes() {
 
 #[test]
 fn a_miss_holds_a_lane_up_no_longer_for_its_holes() {
-    assert_holes_do_not_matter(|_, lane| drop(lane.alloc::<u8>(BUDGET as usize / 2).unwrap()));
+    assert_holes_do_not_matter(|_, lane| {
+        let _half = lane.alloc::<u8>(BUDGET as usize / 2).unwrap();
+        // A refusal has looked everywhere.
+        lane.alloc::<u8>(BUDGET as usize / 2).unwrap_err();
+    });
 }
 
 #[test]
