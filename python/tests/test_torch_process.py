@@ -67,7 +67,7 @@ def test_a_failed_capture_loses_no_memory(run_script: Run) -> None:
     assert run_script(code).split() == ["refused", "refused", "1"]
 
 
-def test_what_pytorch_disables(run_script: Run) -> None:
+def test_what_the_adapter_lacks(run_script: Run) -> None:
     code = """
         import cupool.torch, torch
         cupool.torch.install()
