@@ -247,6 +247,13 @@ impl Blocks {
         &self.uses.entries()[(id.0 / STEPS_PER_RECORD) as usize]
     }
 
+    /// Forgets a block's uses and flags, so that it is tracked no longer.
+    #[inline]
+    pub(crate) fn untrack(&self, id: BlockId) {
+        self.uses(id).clear();
+        self.record(id).set_tracked(false);
+    }
+
     /// Every record that has ever been in use.
     pub(crate) fn ids(&self) -> impl Iterator<Item = BlockId> + use<> {
         (0..self.uses.entries().len() as u32).map(|number| BlockId(number * STEPS_PER_RECORD))

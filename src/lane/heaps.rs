@@ -131,8 +131,7 @@ impl Heaps {
     pub(crate) fn merge(&mut self, records: &Records, block: OwnedBlock) {
         let (record, uses) = (records.get(block.id()), records.table().uses(block.id()));
         let is_view = uses.has(Flags::VIEW);
-        uses.clear();
-        record.set_tracked(false);
+        records.table().untrack(block.id());
         if is_view {
             while self.free_part(records, block.id()).is_some() {}
             self.freed_views.push(records, block);

@@ -90,8 +90,7 @@ pub(super) fn reuse_early_block<D: Driver>(
     let block = pool.state.graphs.take_temporary(records, captured.graph, suits)?;
     shared.core(lane).count_released(&block);
     forget_owned_uses(shared, &block);
-    shared.blocks.uses(block.id()).clear();
-    records.get(block.id()).set_tracked(false);
+    shared.blocks.untrack(block.id());
     Some(block)
 }
 

@@ -134,7 +134,6 @@ pub(super) fn release<D: Driver>(
     memory.abandon(block.id());
     set_range(shared, lanes, lane, &block, 0..0);
     lanes.count_apart(lane, -1, 0);
-    shared.blocks.uses(block.id()).clear();
-    shared.blocks.record(block.id()).set_tracked(false);
+    shared.blocks.untrack(block.id());
     shared.blocks.return_apart(block);
 }

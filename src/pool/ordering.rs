@@ -158,8 +158,7 @@ fn order_tracked<D: Driver>(
         && uses.has_only_streams()
         && shared.config.reuses_in_stream_order()
     {
-        uses.clear();
-        record.set_tracked(false);
+        shared.blocks.untrack(block);
     }
     Ok(user == User::Unknown)
 }

@@ -170,8 +170,7 @@ impl<'a> Transfer<'a> {
             let block = heaps.quarantine_mut().remove(core.records(), block, tick)?;
             let is_view = uses.has(Flags::VIEW);
             core.count_released(&block);
-            uses.clear();
-            core.records().get(block.id()).set_tracked(false);
+            shared.blocks.untrack(block.id());
             while let Some(range) = heaps.remove_part(core.records(), block.id()) {
                 memory.add_unowned(range, fence, Some(lane.0));
             }

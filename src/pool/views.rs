@@ -94,8 +94,8 @@ pub(super) fn begin_growable<D: Driver>(
     Ok(begin(pool, lane, position, Flags::GROWABLE)?)
 }
 
-/// Serves a request with the idle view at `position`, or else with one that gets pages of at most
-/// `most_bytes` mapped into it. Gives `None` if the map was stale.
+/// Serves a request with the idle view at `position`, or else with one that gets free pages mapped
+/// into it. Gives `None` if the map was stale.
 pub(super) fn allocate<D: Driver>(
     pool: &mut Locked<D>,
     transfer: &mut Transfer,
@@ -141,8 +141,7 @@ pub(super) fn allocate<D: Driver>(
         }
         failed => {
             let (shared, State { lanes, memory, .. }) = (pool.shared, &mut *pool.state);
-            shared.blocks.uses(block.id()).clear();
-            shared.blocks.record(block.id()).set_tracked(false);
+            shared.blocks.untrack(block.id());
             self::end(shared, lanes, memory, lane, block, rest);
             Ok(failed.map(|_| None)?)
         }
@@ -169,8 +168,8 @@ fn lay_out<D: Driver>(pool: &mut Locked<D>, position: usize, bytes: u64) -> bool
     layout.make(&(start..start + bytes), map, (Some(memory.views()), memory.pages()), u64::MAX)
 }
 
-/// Maps at least `bytes` of free pages, of at most `most_bytes` each, at the end of a growable
-/// block, to cover `range`. Says whether the map was fresh enough for that.
+/// Maps free pages, of at most `most_bytes` each, at the end of a growable block, to cover
+/// `range`. Says whether the map was fresh enough for that.
 pub(super) fn lengthen<D: Driver>(
     pool: &mut Locked<D>,
     transfer: &mut Transfer,
@@ -251,21 +250,7 @@ fn take_parts<D: Driver>(
 ) -> Result<bool, Error> {
     let (shared, core, mut taken_bytes) = (pool.shared, pool.shared.core(lane), 0);
     let range = shared.blocks.record(block).range();
-    let first_run = |aliases: &[Alias]| runs(aliases, end).next();
-    // The heap's own blocks go first, and upward: cutting one keeps the record of its upper part,
-    // and adding memory beside one may not.
-    let taken: Result<(), Shortage> = [true, false].into_iter().try_for_each(|is_own| {
-        let mut position = 0;
-        while let Some((run, count)) = first_run(&pool.state.layout.aliases()[position..]) {
-            position += count;
-            match is_own {
-                true if keeps_own(transfer) => take_own(pool, lane, block, &run, &mut taken_bytes)?,
-                true => {}
-                false => take_unowned(pool, lane, block, &run, &mut taken_bytes)?,
-            }
-        }
-        Ok(())
-    });
+    let taken = add_parts(pool, transfer, lane, block, end, &mut taken_bytes);
     if let Err(shortage) = taken {
         edit(core, &mut pool.state.lanes, |heaps| {
             while taken_bytes > 0 {
@@ -288,42 +273,40 @@ fn take_parts<D: Driver>(
     Ok(true)
 }
 
-fn take_own<D: Driver>(
+/// Gives a view the layout's pages as its parts, and adds to `taken_bytes` as it goes.
+fn add_parts<D: Driver>(
     pool: &mut Locked<D>,
+    transfer: &Transfer,
     lane: LaneId,
     view: BlockId,
-    run: &Range<u64>,
+    end: u64,
     taken_bytes: &mut u64,
 ) -> Result<(), Shortage> {
-    let (core, State { lanes, map, .. }) = (pool.shared.core(lane), &mut *pool.state);
-    for Piece { range, source } in &map.pieces()[map.positions(run)] {
-        if let (&Source::Own(hole), part) = (source, overlap(run, range))
-            && !part.is_empty()
-        {
-            edit(core, lanes, |heaps| heaps.add_part(core.records(), view, hole, &part))?;
-            *taken_bytes += part.end - part.start;
+    let (core, State { lanes, map, memory, layout, .. }) =
+        (pool.shared.core(lane), &mut *pool.state);
+    // The heap's own blocks go first, and upward: cutting one keeps the record of its upper part,
+    // and adding memory beside one may not.
+    for (run, _) in runs(layout.aliases(), end).filter(|_| keeps_own(transfer)) {
+        for Piece { range, source } in &map.pieces()[map.positions(&run)] {
+            if let (&Source::Own(hole), part) = (source, overlap(&run, range))
+                && !part.is_empty()
+            {
+                edit(core, lanes, |heaps| heaps.add_part(core.records(), view, hole, &part))?;
+                *taken_bytes += part.end - part.start;
+            }
         }
     }
-    Ok(())
-}
-
-fn take_unowned<D: Driver>(
-    pool: &mut Locked<D>,
-    lane: LaneId,
-    view: BlockId,
-    run: &Range<u64>,
-    taken_bytes: &mut u64,
-) -> Result<(), Shortage> {
-    let (core, State { lanes, memory, .. }) = (pool.shared.core(lane), &mut *pool.state);
-    while let Some(unowned) = memory.unowned().within(run).first() {
-        let part = overlap(run, &(unowned.start..unowned.end));
-        memory.check_runs().map_err(|_| Shortage::Nodes)?;
-        edit(core, lanes, |heaps| {
-            let hole = heaps.heap_mut(Class::Large).add(part.clone(), Joins::BOTH)?;
-            memory.remove_unowned(&part);
-            heaps.add_part(core.records(), view, hole, &part)
-        })?;
-        *taken_bytes += part.end - part.start;
+    for (run, _) in runs(layout.aliases(), end) {
+        while let Some(unowned) = memory.unowned().within(&run).first() {
+            let part = overlap(&run, &(unowned.start..unowned.end));
+            memory.check_runs().map_err(|_| Shortage::Nodes)?;
+            edit(core, lanes, |heaps| {
+                let hole = heaps.heap_mut(Class::Large).add(part.clone(), Joins::BOTH)?;
+                memory.remove_unowned(&part);
+                heaps.add_part(core.records(), view, hole, &part)
+            })?;
+            *taken_bytes += part.end - part.start;
+        }
     }
     Ok(())
 }
