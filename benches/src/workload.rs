@@ -41,13 +41,9 @@ impl Workload {
         Self::load_each(folder, |trace| trace)
     }
 
-    /// The same as traffic that never repeats: 24 rounds of each, with all sizes of a round scaled
-    /// by one factor from 0.8 to 1.
+    /// The same as traffic that never repeats.
     pub fn load_fresh(folder: &Path) -> Result<Vec<Self>> {
-        Self::load_each(folder, |trace| {
-            let mut random = fastrand::Rng::with_seed(1);
-            trace.varied((0..24).map(|_| 0.8 + 0.2 * random.f64()))
-        })
+        Self::load_each(folder, |trace| trace.fresh())
     }
 
     fn load_each(folder: &Path, change: impl Fn(Trace) -> Trace) -> Result<Vec<Self>> {

@@ -78,9 +78,7 @@ impl Workload {
 
     /// 24 rounds of it whose sizes never repeat.
     fn fresh(&self) -> &'static Self {
-        let mut random = fastrand::Rng::with_seed(1);
-        let trace = self.trace.varied((0..24).map(|_| 0.8 + 0.2 * random.f64()));
-        Box::leak(Box::new(Self { trace, ..*self }))
+        Box::leak(Box::new(Self { trace: self.trace.fresh(), ..*self }))
     }
 
     fn is_single_stream(&self) -> bool {

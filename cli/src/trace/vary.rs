@@ -3,6 +3,15 @@
 use super::{Action, Event, Origin, Trace};
 
 impl Trace {
+    /// The rounds of [`fresh`](Self::fresh).
+    pub const FRESH_ROUNDS: u64 = 24;
+
+    /// Traffic that never repeats: all sizes of a round are scaled by one seeded factor from 0.8 to 1.
+    pub fn fresh(&self) -> Self {
+        let mut random = fastrand::Rng::with_seed(1);
+        self.varied((0..Self::FRESH_ROUNDS).map(|_| 0.8 + 0.2 * random.f64()))
+    }
+
     /// A longer trace, for tests and benchmarks. The blocks that this one never frees, such as
     /// weights, are allocated once. The rest is played once for each of `scales`, with every size
     /// multiplied by it.

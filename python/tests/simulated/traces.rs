@@ -16,21 +16,18 @@ const SINGLE_STREAM: [&str; 7] = [
     "resnet-serve",
 ];
 
-const ROUNDS: u64 = 24;
+const ROUNDS: u64 = Trace::FRESH_ROUNDS;
 
-/// A workload's rounds, each with its sizes scaled by what `scale` gives.
-fn rounds(name: &str, mut scale: impl FnMut() -> f64) -> Trace {
-    let trace = Trace::open(format!("../benches/traces/{name}-1.csv.gz")).unwrap();
-    trace.varied((0..ROUNDS).map(|_| scale()))
+fn recorded(name: &str) -> Trace {
+    Trace::open(format!("../benches/traces/{name}-1.csv.gz")).unwrap()
 }
 
 fn repeated(name: &str) -> Trace {
-    rounds(name, || 1.0)
+    recorded(name).varied((0..ROUNDS).map(|_| 1.0))
 }
 
 fn fresh(name: &str) -> Trace {
-    let mut random = fastrand::Rng::with_seed(1);
-    rounds(name, || 0.8 + 0.2 * random.f64())
+    recorded(name).fresh()
 }
 
 struct Outcome {
