@@ -1,6 +1,6 @@
 //! Quarantines, sweeps and views, against the threads that they share a lane with.
 
-use cupool::Lane;
+use cupool::{Lane, Pool};
 use cupool_loom_tests::*;
 
 /// A view of the first and last of three pages, and the buffer between them.
@@ -10,17 +10,22 @@ fn view_of_two_pages(lane: &mut Lane<Device>) -> (Bytes, Bytes) {
     (written(lane, 2 * PAGE), middle)
 }
 
+/// Three lanes. The first has freed a page that the last is still reading, on a device that is held.
+fn quarantine_a_page(device: &Device, pool: &Pool<Device>) -> [Lane<Device>; 3] {
+    let [mut home, thief, reader] = [1, 2, 3].map(|n| pool.lane(&device.stream(n)).unwrap());
+    let buffer = written(&mut home, PAGE);
+    device.hold();
+    read(&buffer, reader.stream());
+    drop(buffer);
+    [home, thief, reader]
+}
+
 /// The lane may free the block from its quarantine while the other's miss is taking it out.
 #[test]
 fn a_lanes_own_reclaim_against_a_steal_from_its_quarantine() {
     explore_device(|device| {
         let pool = builder(device, 1).build().unwrap();
-        let [mut home, mut thief, reader] =
-            [1, 2, 3].map(|n| pool.lane(&device.stream(n)).unwrap());
-        let buffer = written(&mut home, PAGE);
-        device.hold();
-        read(&buffer, reader.stream());
-        drop(buffer);
+        let [mut home, mut thief, _reader] = quarantine_a_page(device, &pool);
         let other = spawn(move || {
             _ = thief.alloc(PAGE).map(|mut buffer| write(&mut buffer, thief.stream()));
             thief
@@ -39,12 +44,7 @@ fn a_lanes_own_reclaim_against_a_steal_from_its_quarantine() {
 fn a_lanes_own_reclaim_hides_nothing_from_a_search() {
     explore_device(|device| {
         let pool = builder(device, 1).build().unwrap();
-        let [mut home, mut thief, reader] =
-            [1, 2, 3].map(|n| pool.lane(&device.stream(n)).unwrap());
-        let buffer = written(&mut home, PAGE);
-        device.hold();
-        read(&buffer, reader.stream());
-        drop(buffer);
+        let [mut home, mut thief, _reader] = quarantine_a_page(device, &pool);
         let other = spawn(move || (written(&mut thief, PAGE), thief));
         device.release();
         assert!(home.try_alloc::<u8>(2 * PAGE).is_err());

@@ -83,7 +83,7 @@ pub enum Faults {
 struct Member {
     pool: Pool<Sim>,
     group: Option<GraphGroup>,
-    /// Whether it has had buffers with driver memory of their own.
+    /// Whether it has had exportable buffers, which have driver memory of their own.
     had_exportable: bool,
 }
 
