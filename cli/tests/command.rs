@@ -28,6 +28,8 @@ fn with_no_arguments_it_replays_the_bundled_trace_and_names_the_memory() {
     assert_eq!(report["peak_live_bytes"], 3_179_123_083_u64);
     assert!(report["peak_reserved_bytes"].as_u64().unwrap() >= 3_179_123_083);
     assert!(report["ns_per_op"].is_f64() && report["p999_ns"].is_u64());
+    // Only a pool with no budget maps views while it could grow.
+    assert_eq!(json(&["replay", "--budget", "8GiB"])["page_moves"], 0);
 }
 
 #[test]
