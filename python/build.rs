@@ -1,11 +1,5 @@
-//! Compiles the C++ side of the PyTorch hooks.
+//! Names the library, so that PyTorch's allocator can link to the copy that Python has loaded.
 
 fn main() {
-    println!("cargo::rerun-if-changed=src/shim.cpp");
-    cc::Build::new()
-        .cpp(true)
-        .std("c++17")
-        .flag("-fvisibility=hidden")
-        .file("src/shim.cpp")
-        .compile("cupool_shim");
+    println!("cargo::rustc-cdylib-link-arg=-Wl,-soname,libcupool_python.so");
 }

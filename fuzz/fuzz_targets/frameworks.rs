@@ -7,5 +7,7 @@ mod input;
 mod model;
 #[path = "../../python/tests/simulated/rig.rs"]
 mod rig;
+#[path = "../../python/tests/simulated/witness.rs"]
+mod witness;
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| model::run(bytes));

@@ -1,7 +1,7 @@
 """Compares cupool with PyTorch's default and expandable allocators on real models.
 
-Needs an idle 80 GB GPU, and cupool, torch, torchvision, transformers and peft. Prints the rows of
-docs/python.md as they come, and exits with 1 if results differ or a measurement fails.
+Needs an idle 80 GB GPU, and cupool, torch, torchvision, transformers, peft and CuPy. Prints the
+rows of docs/python.md as they come, and exits with 1 if results differ or a measurement fails.
 """
 
 import argparse
@@ -60,6 +60,10 @@ def in_parallel(function: Callable[[Any], Any], items: Any) -> list[Any]:
 
 def row(*cells: object) -> None:
     print("| " + " | ".join(map(str, cells)) + " |", flush=True)
+
+
+def spread(figures: list[float]) -> str:
+    return f"{statistics.median(figures):.2f} ({min(figures):.2f}-{max(figures):.2f})"
 
 
 class Card:
@@ -128,7 +132,37 @@ def timing(processes: dict[str, ProcessPoolExecutor], rounds: int, name: str) ->
         for place in range(len(ALLOCATORS)):
             allocator = ALLOCATORS[(turn + place) % len(ALLOCATORS)]
             times[allocator].append(processes[allocator].submit(*job).result())
-    row(name, *(f"{statistics.median(t):.2f} ({min(t):.2f}-{max(t):.2f})" for t in times.values()))
+    row(name, *map(spread, times.values()))
+    return True
+
+
+def tail() -> bool:
+    """BERT's latency with no budget, and then with 1.02 times the peak of live bytes."""
+    row("allocator", "budget", "failed", "median, ms", "99th percentile", "worst", "pages mapped")
+    budget_bytes = None
+    for is_capped in (False, True):
+        for allocator in ("cupool", "expandable"):
+            with start(allocator, budget_bytes) as process:
+                times, failures, moves, live_bytes = process.submit(
+                    call, "serve_bert", 200, 1000
+                ).result()
+            percentiles = statistics.quantiles(times, n=100)
+            figures = (f"{ms:.2f}" for ms in (percentiles[49], percentiles[98], max(times)))
+            row(
+                allocator,
+                f"{budget_bytes // MIB} MiB" if is_capped else "none",
+                failures,
+                *figures,
+                moves,
+            )
+        budget_bytes = int(1.02 * live_bytes)
+    return True
+
+
+def cupy(rounds: int) -> bool:
+    row("cupool, µs", "CuPy's pool")
+    with start("default") as process:
+        row(*map(spread, process.submit(call, "cupy_us", rounds).result()))
     return True
 
 
@@ -152,7 +186,7 @@ def prepare_forks() -> None:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="+", choices=("identity", "time", "budget"))
+    parser.add_argument("parts", nargs="+", choices=("identity", "time", "budget", "tail", "cupy"))
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--rounds", type=int, default=5, help="timed passes of each allocator")
     arguments = parser.parse_args()
@@ -168,6 +202,10 @@ def main() -> int:
         elif part == "budget":
             row("workload", "peak live, MiB", *ALLOCATORS, "cap that only cupool completes in")
             passed += in_parallel(partial(reporting, partial(budget, card)), names)
+        elif part == "tail":
+            passed.append(reporting(lambda _: tail(), part))
+        elif part == "cupy":
+            passed.append(reporting(lambda _: cupy(arguments.rounds), part))
         else:
             row("workload, ms a step", *ALLOCATORS)
             processes = {allocator: start(allocator) for allocator in ALLOCATORS}

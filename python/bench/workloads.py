@@ -173,6 +173,46 @@ def complete(name: str) -> int | None:
 
 
 def peak_live_bytes() -> int:
-    if torch.cuda.get_allocator_backend() == "pluggable":
-        return cupool.torch.pool().stats().peak_allocated_bytes
     return torch.cuda.memory_stats()["requested_bytes.all.peak"]
+
+
+@torch.inference_mode()
+def serve_bert(warm_up: int, requests: int) -> tuple[list[float], int, int, int]:
+    """Serves requests of ever new batch and length, one at a time. For those after the warm-up it
+    returns each one's milliseconds, how many failed and cupool's page moves, and then the peak.
+    """
+    random.seed(2)
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    model, times, failures, moves = record.bert(), [], 0, 0
+    is_pooled = torch.cuda.get_allocator_backend() == "cupool"
+    for request in range(warm_up + requests):
+        if request == warm_up:
+            times, failures = [], 0
+            moves = -cupool.torch.pool().stats().page_moves if is_pooled else 0
+        shape, start = (random.randint(1, 128), record.length(128, 512)), time.perf_counter()
+        try:
+            model(record.ids(*shape))
+            torch.cuda.synchronize()
+            times.append((time.perf_counter() - start) * 1000)
+        except torch.OutOfMemoryError:
+            failures += 1
+    moves += cupool.torch.pool().stats().page_moves if is_pooled else 0
+    return times, failures, moves, peak_live_bytes()
+
+
+def cupy_us(rounds: int) -> list[list[float]]:
+    """Microseconds for an allocation and its free, in cupool and in CuPy's own pool, in turns."""
+    import cupool.cupy
+    import cupy
+
+    allocators = (cupool.cupy.Allocator(cupool.Pool()), cupy.get_default_memory_pool().malloc)
+    alloc, sizes = cupy.cuda.alloc, [1000, 1 << 16, 1 << 20, 1 << 24] * 25_000
+    times: list[list[float]] = [[], []]
+    for _ in range(rounds + 1):
+        for allocator, own_times in zip(allocators, times, strict=True):
+            cupy.cuda.set_allocator(allocator)
+            start = time.perf_counter()
+            for size in sizes:
+                alloc(size)
+            own_times.append((time.perf_counter() - start) * 1e6 / len(sizes))
+    return [own_times[1:] for own_times in times]

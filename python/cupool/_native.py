@@ -58,6 +58,8 @@ def _load() -> ctypes.CDLL:
         "cupool_python_stats": (c_void_p, c_void_p),
         "cupool_python_reset_peaks": (c_void_p,),
         "cupool_python_dump": (c_void_p,),
+        "cupool_cupy_release": (c_void_p,),
+        "cupool_cupy_alloc": (c_void_p, c_void_p, c_int, POINTER(c_uint64), c_size_t, c_uint64),
         "cupool_torch_configure": (POINTER(Config),),
         "cupool_torch_pool": (POINTER(c_void_p), c_int),
     }
@@ -67,8 +69,8 @@ def _load() -> ctypes.CDLL:
         function.errcheck = lambda reply, *_: _read(reply)
     library.cupool_python_discard.argtypes = (c_void_p,)
     library.cupool_python_discard.restype = None
-    library.cupool_torch_hook.argtypes = (c_char_p,)
-    library.cupool_torch_hook.restype = c_void_p
+    library.cupool_cupy_create.argtypes = (c_void_p, c_void_p, c_void_p)
+    library.cupool_cupy_create.restype = c_void_p
     return library
 
 

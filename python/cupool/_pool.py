@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 @dataclasses.dataclass(frozen=True)
 class Stats:
-    """A pool's figures: the fields of `cupool_stats`, in order."""
+    """A pool's figures: the fields of `cupool_stats` in order, and one more."""
 
     budget_bytes: int
     """The most memory that the pool may hold."""
@@ -43,6 +43,8 @@ class Stats:
     """Times that the pool has taken memory from the driver."""
     failures: int
     """Allocations that failed."""
+    page_moves: int
+    """Free pages mapped under pressure, side by side, for requests that fitted no hole."""
 
 
 class _Unique:

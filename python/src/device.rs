@@ -106,7 +106,7 @@ impl Device for Sim {
     }
 }
 
-fn check(call: &'static str, code: sys::CUresult) -> DriverResult {
+pub(crate) fn check(call: &'static str, code: sys::CUresult) -> DriverResult {
     if code == sys::CUresult::CUDA_SUCCESS {
         return Ok(());
     }

@@ -11,7 +11,7 @@ use cupool::{Cuda, Host};
 use cupool_capi::ffi::{Config, Statistics, Status, contain};
 use cupool_capi::{Result, Settings};
 
-use crate::FrameworkPool;
+use crate::{FrameworkPool, Observer, Reset};
 
 pub(crate) enum AnyPool {
     Cuda(FrameworkPool<Cuda>),
@@ -30,13 +30,22 @@ macro_rules! with_pool {
 pub(crate) use with_pool;
 
 impl AnyPool {
-    pub(crate) fn open(settings: &Settings) -> Result<Arc<Self>> {
+    pub(crate) fn open(
+        settings: &Settings,
+        observer: Option<Arc<dyn Observer>>,
+    ) -> Result<Arc<Self>> {
         Ok(Arc::new(match settings.open_device()? {
-            Some(cuda) => Self::Cuda(FrameworkPool::new(cuda, settings)?),
-            None => Self::Host(FrameworkPool::new(Host, settings)?),
+            Some(cuda) => {
+                Self::Cuda(FrameworkPool::new(cuda.with_shareable_pages()?, settings, observer)?)
+            }
+            None => Self::Host(FrameworkPool::new(Host, settings, observer)?),
         }))
     }
 }
+
+/// `cupool.Stats`.
+#[repr(C)]
+struct Stats(Statistics, u64);
 
 /// The text of a failure or of a dump. A function with nothing to say returns null.
 #[repr(C)]
@@ -74,7 +83,7 @@ unsafe extern "C" fn cupool_python_create(
 ) -> Option<Box<Reply>> {
     reply(|| {
         // SAFETY: the name is null or a string.
-        *pool = Arc::into_raw(AnyPool::open(&unsafe { Settings::read(config) }?)?);
+        *pool = Arc::into_raw(AnyPool::open(&unsafe { Settings::read(config) }?, None)?);
         Ok(())
     })
 }
@@ -110,8 +119,11 @@ unsafe extern "C" fn cupool_python_record_stream(
     address: u64,
     stream: u64,
 ) -> Option<Box<Reply>> {
+    if address == 0 {
+        return None;
+    }
     // SAFETY: the stream is alive.
-    reply(|| with_pool!(pool, |it| unsafe { it.record_stream(address, stream) }).map(drop))
+    reply(|| with_pool!(pool, |it| unsafe { it.record_stream(address, stream, false) }))
 }
 
 #[unsafe(no_mangle)]
@@ -125,13 +137,13 @@ extern "C" fn cupool_python_trim(pool: &AnyPool, keep_bytes: u64) -> Option<Box<
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn cupool_python_stats(pool: &AnyPool, stats: &mut Statistics) -> Option<Box<Reply>> {
-    reply(|| with_pool!(pool, |it| it.stats()).map(|now| *stats = now))
+extern "C" fn cupool_python_stats(pool: &AnyPool, stats: &mut Stats) -> Option<Box<Reply>> {
+    reply(|| with_pool!(pool, |it| it.stats().map(|now| *stats = Stats(now, it.page_moves()))))
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn cupool_python_reset_peaks(pool: &AnyPool) -> Option<Box<Reply>> {
-    reply(|| with_pool!(pool, |it| it.reset_peaks()))
+    reply(|| with_pool!(pool, |it| it.reset(Reset::Peaks)))
 }
 
 #[unsafe(no_mangle)]

@@ -1,177 +1,414 @@
-//! PyTorch's hooks, as shim.cpp calls them, and their installation. None of them unwinds.
+//! The functions that PyTorch's allocator calls, as cupool/torch/hooks.h declares them. None of them
+//! unwinds. One that can fail returns false if it does, and fills in its last argument.
 //!
 //! # Safety
-//! A stream is alive during the call that is given it. Pointers are valid for what the function
-//! does with them.
+//! A stream is alive during the call that is given it. A closure's functions suit its data, and do
+//! not throw.
 
 use std::ffi::{c_char, c_int, c_void};
-use std::io::Write;
+use std::fmt::Display;
 use std::mem::MaybeUninit;
 use std::sync::Arc;
 
-use cupool_capi::ffi::{Config, StreamHandle, contain, write_text};
+use cupool::Cuda;
+use cupool_capi::ffi::{Config, contain, write_text};
 use cupool_capi::{Result, Settings};
 
-use crate::adapter::Adapter;
-use crate::ffi::{AnyPool, Reply, reply, with_pool};
+use crate::adapter::{ADAPTER, See};
+use crate::ffi::{AnyPool, Reply, reply};
 use crate::pool::is_exhaustion;
+use crate::sharing::{Import, Ticket};
+use crate::{Checkpoint, FrameworkPool, Gauges, Piece, PrivateId, Reset, Source, Usage};
 
-unsafe extern "C" {
-    fn cupool_shim_hook(name: *const c_char) -> *mut c_void;
-    fn cupool_shim_filter_accepts(filter: *const c_void, stream: StreamHandle) -> bool;
-    fn cupool_shim_filter_delete(filter: *mut c_void);
-}
-
-/// What shim.cpp throws.
+/// What the allocator throws.
 #[repr(C)]
 struct Failure {
     out_of_memory: MaybeUninit<bool>,
     message: [MaybeUninit<c_char>; 2048],
 }
 
-/// Owns a C++ `std::function<bool(cudaStream_t)>`.
-struct CppFilter(*mut c_void);
+impl Failure {
+    #[cold]
+    fn set(&mut self, out_of_memory: bool, error: impl Display) -> bool {
+        self.out_of_memory.write(out_of_memory);
+        // SAFETY: the capacity is the buffer's.
+        unsafe { write_text(Some(error), self.message.as_mut_ptr().cast(), self.message.len()) };
+        false
+    }
 
-// SAFETY: PyTorch's own allocator calls and destroys filters on any thread.
-unsafe impl Send for CppFilter {}
+    /// Runs a hook, and says whether it succeeded.
+    #[inline]
+    fn of(&mut self, body: impl FnOnce() -> Result) -> bool {
+        contain(body).map_or_else(|error| self.set(is_exhaustion(error.status()), error), |()| true)
+    }
+
+    /// The same for a hook on a device's pool.
+    #[inline]
+    fn on(&mut self, device: c_int, body: impl FnOnce(&FrameworkPool<Cuda>) -> Result) -> bool {
+        self.of(|| body(ADAPTER.pool(device)?))
+    }
+
+    /// The same for one that must not make the pool. Destructors call these, in a forked child too.
+    fn on_existing(
+        &mut self,
+        device: c_int,
+        body: impl FnOnce(&FrameworkPool<Cuda>) -> Result,
+    ) -> bool {
+        self.of(|| ADAPTER.existing(device)?.filter(|pool| !pool.is_forked()).map_or(Ok(()), body))
+    }
+
+    /// The same for one that shares a tensor.
+    fn sharing(
+        &mut self,
+        body: impl FnOnce() -> std::result::Result<(), Box<dyn std::error::Error>>,
+    ) -> bool {
+        let result = contain(|| Ok(body())).unwrap_or_else(|error| Err(error.into()));
+        result.map_or_else(
+            |error| self.set(false, format!("a tensor cannot be shared: {error}")),
+            |()| true,
+        )
+    }
+}
+
+/// Owns a C++ object.
+#[repr(C)]
+struct Object {
+    data: *mut c_void,
+    destroy: extern "C" fn(*mut c_void),
+}
+
+// SAFETY: PyTorch's own allocator calls and destroys these objects on any thread.
+unsafe impl Send for Object {}
+// SAFETY: an allocator may be called by several threads at once, and a filter is called under a lock.
+unsafe impl Sync for Object {}
+
+impl Drop for Object {
+    fn drop(&mut self) {
+        (self.destroy)(self.data);
+    }
+}
+
+#[repr(C)]
+struct CppFilter {
+    object: Object,
+    accepts: extern "C" fn(*mut c_void, u64) -> bool,
+}
 
 impl CppFilter {
     fn accepts(&self, stream: u64) -> bool {
-        // SAFETY: the function is ours until the drop.
-        unsafe { cupool_shim_filter_accepts(self.0, stream as _) }
+        (self.accepts)(self.object.data, stream)
     }
 }
 
-impl Drop for CppFilter {
-    fn drop(&mut self) {
-        // SAFETY: the function is ours, and is not used again.
-        unsafe { cupool_shim_filter_delete(self.0) }
+/// Its object is null if there is none.
+#[repr(C)]
+struct CppSource {
+    object: Object,
+    allocate: extern "C" fn(*mut c_void, u64) -> u64,
+    free: extern "C" fn(*mut c_void, u64),
+}
+
+impl Source for CppSource {
+    fn allocate(&self, bytes: u64) -> Option<u64> {
+        Some((self.allocate)(self.object.data, bytes)).filter(|&address| address != 0)
+    }
+
+    fn free(&self, address: u64) {
+        (self.free)(self.object.data, address);
     }
 }
 
-/// Runs a hook that may throw, and says whether it succeeded.
-#[inline]
-fn throwing(failure: &mut Failure, body: impl FnOnce(&Adapter) -> Result) -> bool {
-    let Err(error) = contain(|| body(Adapter::get()?)) else { return true };
-    let out_of_memory = *failure.out_of_memory.write(is_exhaustion(error.status()));
-    // Libraries look for PyTorch's own opening words.
-    let opening = if out_of_memory { "CUDA out of memory. " } else { "" };
-    let (text, buffer) = (format!("{opening}cupool: {error}"), &mut failure.message);
-    // SAFETY: the capacity is the buffer's.
-    unsafe { write_text(Some(text), buffer.as_mut_ptr().cast(), buffer.len()) };
-    false
+/// Takes a hook's list of results.
+#[repr(C)]
+struct Sink<T> {
+    data: *mut c_void,
+    take: extern "C" fn(*mut c_void, *const T, usize),
 }
 
-/// Runs a hook that PyTorch calls from destructors, where an exception would end the process.
-#[inline]
-fn printing(device: c_int, body: impl FnOnce(&AnyPool) -> Result) {
-    if let Err(error) = contain(|| body(Adapter::get()?.pool(device)?)) {
-        _ = writeln!(std::io::stderr(), "cupool: {error}");
+impl<T> Sink<T> {
+    fn give(self, items: &[T]) {
+        (self.take)(self.data, items.as_ptr(), items.len());
     }
 }
 
-/// The address of the function in shim.cpp with this name, or null.
-#[unsafe(no_mangle)]
-unsafe extern "C" fn cupool_torch_hook(name: *const c_char) -> *mut c_void {
-    // SAFETY: the name is a string.
-    unsafe { cupool_shim_hook(name) }
+/// What the profiler is told of a live block, and where its segment lies.
+#[repr(C)]
+struct Description {
+    device: c_int,
+    bytes: u64,
+    allocated_bytes: i64,
+    reserved_bytes: i64,
+    /// Zero for a block in mapped pages.
+    segment: u64,
+    segment_bytes: u64,
 }
+
+#[repr(C)]
+struct PrivateUsage(PrivateId, Gauges);
 
 /// Sets the settings of every device's pool.
 #[unsafe(no_mangle)]
 unsafe extern "C" fn cupool_torch_configure(config: &Config) -> Option<Box<Reply>> {
     let name = if config.name.is_null() { c"torch".as_ptr() } else { config.name };
     // SAFETY: the name is a string.
-    reply(|| unsafe { Settings::read(&Config { name, ..*config }) }.map(Adapter::configure))
+    reply(|| ADAPTER.configure(unsafe { Settings::read(&Config { name, ..*config }) }?))
 }
 
 /// As `cupool_python_create`, but the reference is to the pool of PyTorch's `device`.
 #[unsafe(no_mangle)]
 extern "C" fn cupool_torch_pool(pool: &mut *const AnyPool, device: c_int) -> Option<Box<Reply>> {
-    reply(|| Adapter::get()?.pool(device).map(|found| *pool = Arc::into_raw(found.clone())))
+    reply(|| ADAPTER.shared(device).map(|found| *pool = Arc::into_raw(found.clone())))
 }
 
-/// Zero bytes give a null address, as with PyTorch's own allocator.
+#[unsafe(no_mangle)]
+extern "C" fn cupool_torch_watch(see: See, is_watched: bool) {
+    ADAPTER.watch(see, is_watched);
+}
+
 #[unsafe(no_mangle)]
 unsafe extern "C" fn cupool_torch_alloc(
-    bytes: usize,
     device: c_int,
-    stream: StreamHandle,
-    address: &mut *mut c_void,
+    bytes: usize,
+    stream: u64,
+    relieve: extern "C" fn(),
+    address: &mut u64,
     failure: &mut Failure,
 ) -> bool {
-    throwing(failure, |adapter| {
-        let pool = &**adapter.pool(device)?;
-        // SAFETY: the stream is alive, and is the device's current one.
-        *address = with_pool!(pool, |it| unsafe { it.alloc(bytes, stream as u64) })? as _;
+    failure.on(device, |pool| {
+        // SAFETY: the stream is alive, and is of the device.
+        *address = unsafe { pool.alloc_routed(bytes, stream, &|| relieve()) }?;
+        ADAPTER.add(device, *address);
         Ok(())
     })
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn cupool_torch_free(address: *mut c_void, device: c_int) {
-    printing(device, |pool| with_pool!(pool, |it| it.free(address as u64)));
+extern "C" fn cupool_torch_free(address: u64, failure: &mut Failure) -> bool {
+    failure.of(|| ADAPTER.owner(address, true)?.1.free(address))
 }
 
-/// PyTorch names no device here, and also passes memory that is not ours, such as DLPack's.
+#[unsafe(no_mangle)]
+extern "C" fn cupool_torch_describe(
+    address: u64,
+    found: &mut Description,
+    failure: &mut Failure,
+) -> bool {
+    failure.of(|| {
+        let (device, pool) = ADAPTER.owner(address, false)?;
+        let (block, usage) = (pool.block(address)?, pool.usage()?);
+        let segment = pool.segment(address)?.unwrap_or_default();
+        *found = Description {
+            device,
+            bytes: block.end - block.start,
+            allocated_bytes: usage.allocated_bytes.all.current,
+            reserved_bytes: usage.reserved_bytes.all.current,
+            segment: segment.start,
+            segment_bytes: segment.end - segment.start,
+        };
+        Ok(())
+    })
+}
+
 #[unsafe(no_mangle)]
 unsafe extern "C" fn cupool_torch_record_stream(
-    address: *mut c_void,
-    stream: StreamHandle,
+    address: u64,
+    stream: u64,
+    is_lasting: bool,
     failure: &mut Failure,
 ) -> bool {
-    throwing(failure, |adapter| {
-        for pool in adapter.pools() {
-            // SAFETY: the stream is alive.
-            if with_pool!(pool, |it| unsafe { it.record_stream(address as u64, stream as u64) })? {
-                break;
-            }
-        }
-        Ok(())
+    // SAFETY: the stream is alive, and PyTorch never destroys one of its own.
+    failure.of(|| unsafe {
+        ADAPTER.owner(address, false)?.1.record_stream(address, stream, is_lasting)
     })
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn cupool_torch_empty_cache(failure: &mut Failure) -> bool {
-    throwing(failure, |adapter| {
-        let keep_bytes = adapter.settings.initial_bytes;
-        adapter.pools().try_for_each(|pool| with_pool!(pool, |it| it.trim(keep_bytes)))
-    })
+extern "C" fn cupool_torch_empty_cache(id: PrivateId, failure: &mut Failure) -> bool {
+    failure
+        .of(|| ADAPTER.pools().filter(|it| !it.is_forked()).try_for_each(|it| it.empty_cache(id)))
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn cupool_torch_set_fraction(
-    fraction: f64,
     device: c_int,
+    fraction: f64,
     failure: &mut Failure,
 ) -> bool {
-    throwing(failure, |adapter| adapter.open(device, Some(fraction)).map(drop))
+    failure.on(device, |pool| pool.set_fraction(fraction))
 }
 
-/// Takes ownership of `filter`, even if it fails.
 #[unsafe(no_mangle)]
-unsafe extern "C" fn cupool_torch_begin_capture(
+extern "C" fn cupool_torch_fraction(
     device: c_int,
-    high: u64,
-    low: u64,
-    filter: *mut c_void,
+    fraction: &mut f64,
     failure: &mut Failure,
 ) -> bool {
-    let filter = CppFilter(filter);
-    let filter = Box::new(move |stream| filter.accepts(stream));
-    throwing(failure, |adapter| {
-        let pool = &**adapter.pool(device)?;
-        // SAFETY: PyTorch's users promise not to overlap the replays of one graph pool.
-        with_pool!(pool, |it| unsafe { it.begin_capture((high, low), filter) })
+    failure.of(|| ADAPTER.pool(device).map(|pool| *fraction = pool.fraction()))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cupool_torch_available(
+    device: c_int,
+    bytes: &mut u64,
+    failure: &mut Failure,
+) -> bool {
+    failure.on(device, |pool| pool.available_bytes().map(|found| *bytes = found))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cupool_torch_usage(device: c_int, usage: &mut Usage, failure: &mut Failure) -> bool {
+    failure.of(|| ADAPTER.existing(device)?.map_or(Ok(()), |it| it.usage().map(|now| *usage = now)))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cupool_torch_private_usage(
+    device: c_int,
+    sink: Sink<PrivateUsage>,
+    failure: &mut Failure,
+) -> bool {
+    failure.on_existing(device, |pool| {
+        let usage = pool.private_usage()?.into_iter().map(|(id, bytes)| PrivateUsage(id, bytes));
+        sink.give(&usage.collect::<Vec<_>>());
+        Ok(())
     })
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn cupool_torch_end_capture(device: c_int, high: u64, low: u64) {
-    printing(device, |pool| with_pool!(pool, |it| it.end_capture((high, low))));
+extern "C" fn cupool_torch_reset(device: c_int, what: Reset, failure: &mut Failure) -> bool {
+    failure.on_existing(device, |pool| pool.reset(what))
+}
+
+/// The sink is called under the pool's lock, and not at all if there is no pool.
+#[unsafe(no_mangle)]
+extern "C" fn cupool_torch_snapshot(
+    device: c_int,
+    sink: Sink<Piece>,
+    failure: &mut Failure,
+) -> bool {
+    failure.on_existing(device, |pool| pool.snapshot(|pieces| sink.give(pieces)))
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn cupool_torch_release_graph(device: c_int, high: u64, low: u64) {
-    printing(device, |pool| with_pool!(pool, |it| it.release_graph((high, low))));
+extern "C" fn cupool_torch_retain(
+    device: c_int,
+    id: PrivateId,
+    source: CppSource,
+    failure: &mut Failure,
+) -> bool {
+    let source = (!source.object.data.is_null()).then(|| Arc::new(source) as _);
+    failure.on(device, |pool| pool.retain_private(id, source))
 }
+
+#[unsafe(no_mangle)]
+extern "C" fn cupool_torch_release(device: c_int, id: PrivateId, failure: &mut Failure) -> bool {
+    failure.on_existing(device, |pool| pool.release_private(id))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cupool_torch_uses(
+    device: c_int,
+    id: PrivateId,
+    uses: &mut u32,
+    failure: &mut Failure,
+) -> bool {
+    failure.on_existing(device, |pool| pool.private_uses(id).map(|found| *uses = found))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cupool_torch_set_last_resort(
+    device: c_int,
+    id: PrivateId,
+    is_last_resort: bool,
+    failure: &mut Failure,
+) -> bool {
+    failure.on_existing(device, |pool| pool.set_last_resort(id, is_last_resort))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cupool_torch_forbid_splits(
+    device: c_int,
+    id: PrivateId,
+    failure: &mut Failure,
+) -> bool {
+    failure.on(device, |pool| pool.forbid_splits(id))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cupool_torch_begin_route(
+    device: c_int,
+    id: PrivateId,
+    filter: CppFilter,
+    is_for_capture: bool,
+    failure: &mut Failure,
+) -> bool {
+    let filter = Box::new(move |stream| filter.accepts(stream));
+    failure.on(device, |pool| pool.begin_route(id, filter, is_for_capture))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cupool_torch_end_route(device: c_int, id: PrivateId, failure: &mut Failure) -> bool {
+    failure.on_existing(device, |pool| pool.end_route(id))
+}
+
+/// The sink gets the addresses of the pool's live blocks.
+#[unsafe(no_mangle)]
+extern "C" fn cupool_torch_checkpoint(
+    device: c_int,
+    id: PrivateId,
+    checkpoint: &mut Option<Box<Checkpoint>>,
+    sink: Sink<u64>,
+    failure: &mut Failure,
+) -> bool {
+    failure.on(device, |pool| {
+        let taken = checkpoint.insert(Box::new(pool.checkpoint(id)?));
+        sink.give(&taken.addresses().collect::<Vec<_>>());
+        Ok(())
+    })
+}
+
+/// The sink gets the addresses that it has freed.
+#[unsafe(no_mangle)]
+extern "C" fn cupool_torch_restore(
+    device: c_int,
+    checkpoint: &Checkpoint,
+    sink: Sink<u64>,
+    failure: &mut Failure,
+) -> bool {
+    failure.on(device, |pool| {
+        let freed = pool.restore(checkpoint)?;
+        freed.iter().try_for_each(|&address| ADAPTER.owner(address, true).map(drop))?;
+        checkpoint.addresses().for_each(|address| ADAPTER.add(device, address));
+        sink.give(&freed);
+        Ok(())
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cupool_torch_discard_checkpoint(_checkpoint: Option<Box<Checkpoint>>) {}
+
+#[unsafe(no_mangle)]
+extern "C" fn cupool_torch_export(
+    address: u64,
+    ticket: &mut MaybeUninit<Ticket>,
+    failure: &mut Failure,
+) -> bool {
+    failure.sharing(|| Ticket::new(address).map(|made| _ = ticket.write(made)))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cupool_torch_import(
+    device: c_int,
+    ticket: &Ticket,
+    import: &mut Option<Box<Import>>,
+    address: &mut u64,
+    failure: &mut Failure,
+) -> bool {
+    failure.sharing(|| {
+        let made = Import::new(ADAPTER.pool(device)?.device(), ticket)?;
+        (*import, *address) = (Some(Box::new(made.0)), made.1);
+        Ok(())
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cupool_torch_discard_import(_import: Option<Box<Import>>) {}

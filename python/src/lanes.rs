@@ -3,12 +3,17 @@
 use std::sync::Arc;
 
 use cupool::driver::RawStream;
-use cupool::{GraphGroup, Lane, Pool};
+use cupool::{Buffer, Lane, Pool};
 use cupool_capi::Result;
 use rustc_hash::FxHashMap;
 
 use crate::device::Device;
 use crate::proxy::{Proxy, ProxyDriver};
+
+/// The alignment of every address, as with the frameworks' own allocators. Textures need it.
+pub const ALIGN: u64 = 512;
+
+pub(crate) type Block<D> = Buffer<u8, ProxyDriver<D>>;
 
 /// A stream's handle, with the thread if it is the per-thread stream. The driver and the system
 /// give both to a new owner once the old one is gone.
@@ -21,6 +26,11 @@ impl Name {
         let thread = (stream == RawStream::PER_THREAD).then(|| unsafe { libc::pthread_self() });
         Self(stream, thread.unwrap_or_default() as usize)
     }
+
+    /// The handle as the frameworks write it, with zero for the legacy stream.
+    pub(crate) fn handle(self) -> u64 {
+        if self.0 == RawStream::LEGACY { 0 } else { self.0.0 }
+    }
 }
 
 /// Who shares a lane's free memory, with no wait.
@@ -30,19 +40,13 @@ pub(crate) enum Key {
     Stream(u64),
     /// Streams that cannot be told apart. What they free is quarantined.
     Unknown,
-    /// A stream, in the captures of one of PyTorch's graph pools.
-    Group(Name, GraphGroup),
     /// A stream, in the capture with this id.
     Capture(Name, u64),
 }
 
 impl Key {
     pub(crate) fn is_captured(self) -> bool {
-        matches!(self, Self::Group(..) | Self::Capture(..))
-    }
-
-    pub(crate) fn group(self) -> Option<GraphGroup> {
-        if let Self::Group(_, group) = self { Some(group) } else { None }
+        matches!(self, Self::Capture(..))
     }
 }
 
@@ -63,6 +67,9 @@ pub(crate) struct Entry<D: Device> {
 pub(crate) struct Lanes<D: Device> {
     entries: FxHashMap<Key, Entry<D>>,
     capacity: usize,
+    /// These give private pools their large and their small segments, so that each kind grows in one
+    /// run. A segment comes back only after a wait, so their proxies are never busy.
+    for_segments: [Lane<ProxyDriver<D>>; 2],
     /// Each proxy that has no stream, with the number of waits before it lost it.
     spare: Vec<(RawStream, Option<u64>)>,
     last_proxy: u64,
@@ -72,17 +79,34 @@ pub(crate) struct Lanes<D: Device> {
 }
 
 impl<D: Device> Lanes<D> {
-    pub(crate) fn new(capacity: u32) -> Self {
+    pub(crate) fn new(pool: &Pool<ProxyDriver<D>>, capacity: u32) -> Result<Self> {
+        let open = |handle| pool.lane(&Arc::new(Proxy { handle, is_captured: false }));
         let first = RawStream::PER_THREAD.0 + 1;
-        let proxies = first..first + u64::from(capacity);
-        Self {
+        let proxies = first + 2..first + 2 + u64::from(capacity);
+        Ok(Self {
+            for_segments: [open(RawStream(first))?, open(RawStream(first + 1))?],
             entries: FxHashMap::default(),
             capacity: capacity as usize,
             last_proxy: proxies.end,
             spare: proxies.rev().map(|proxy| (RawStream(proxy), None)).collect(),
             clock: 0,
             abandoned_bytes: 0,
-        }
+        })
+    }
+
+    pub(crate) fn for_segments(&mut self, is_small: bool) -> &mut Lane<ProxyDriver<D>> {
+        &mut self.for_segments[usize::from(is_small)]
+    }
+
+    /// Takes a block from the memory that the lane of `key` has at hand, with no driver call. A
+    /// capture's lane has none.
+    #[inline]
+    pub(crate) fn take_warm(&mut self, key: Key, bytes: usize) -> Option<(u64, Block<D>)> {
+        let entry = self.entries.get_mut(&key).filter(|_| !key.is_captured())?;
+        self.clock += 1;
+        entry.last_use = self.clock;
+        let taken = with_address(entry.lane.try_alloc(rounded(bytes)).ok()?);
+        taken.0.is_multiple_of(ALIGN).then_some(taken)
     }
 
     #[inline]
@@ -91,7 +115,6 @@ impl<D: Device> Lanes<D> {
     }
 
     /// The lane for `key`, which is opened for `stream` if need be.
-    #[inline]
     pub(crate) fn find_or_open(
         &mut self,
         pool: &Pool<ProxyDriver<D>>,
@@ -129,12 +152,8 @@ impl<D: Device> Lanes<D> {
             self.take_spare(driver)?
         };
         let opened = pool.lane(&Arc::new(Proxy { handle: proxy, is_captured }));
-        let mut lane =
+        let lane =
             opened.inspect_err(|_| self.spare.extend((!is_captured).then_some((proxy, None))))?;
-        if let Key::Group(_, group) = key {
-            // SAFETY: PyTorch's users promise not to overlap the replays of one graph pool.
-            unsafe { lane.set_graph_group(Some(group)) };
-        }
         self.entries.insert(key, Entry { lane, proxy, busy_since: None, name, last_use: 0 });
         Ok(())
     }
@@ -157,11 +176,6 @@ impl<D: Device> Lanes<D> {
         Ok(())
     }
 
-    /// Closes the lanes of a graph pool that is gone.
-    pub(crate) fn forget_group(&mut self, driver: &ProxyDriver<D>, group: GraphGroup) {
-        self.close(driver, |key, _| key.group() == Some(group));
-    }
-
     /// Closes the lane of a stream that is gone, or soon will be.
     pub(crate) fn forget(&mut self, driver: &ProxyDriver<D>, name: Name) {
         self.close(driver, |key, entry| matches!(key, Key::Stream(_)) && entry.name == name);
@@ -177,6 +191,11 @@ impl<D: Device> Lanes<D> {
         }
     }
 
+    /// The handle of the stream that each proxy stands for.
+    pub(crate) fn handles(&self) -> FxHashMap<u64, u64> {
+        self.entries.values().map(|entry| (entry.proxy.0, entry.name.handle())).collect()
+    }
+
     /// Says which of the framework's streams each proxy stands for.
     pub(crate) fn legend(&self) -> String {
         let mut entries: Vec<_> = self.entries.iter().collect();
@@ -188,4 +207,30 @@ impl<D: Device> Lanes<D> {
         };
         entries.into_iter().map(line).collect()
     }
+}
+
+pub(crate) fn rounded(bytes: usize) -> usize {
+    bytes.checked_next_multiple_of(ALIGN as usize).unwrap_or(bytes)
+}
+
+/// Allocates at a multiple of [`ALIGN`]. With every size such a multiple, the first try nearly always
+/// is one, and unlike an aligned search it can use a hole of just that size.
+pub(crate) fn take<D: Device>(
+    lane: &mut Lane<ProxyDriver<D>>,
+    bytes: usize,
+) -> std::result::Result<(u64, Block<D>), cupool::Error> {
+    let taken = with_address(lane.alloc(rounded(bytes))?);
+    if taken.0.is_multiple_of(ALIGN) {
+        return Ok(taken);
+    }
+    drop(taken);
+    lane.alloc_aligned(rounded(bytes), ALIGN).map(with_address)
+}
+
+/// A block's address, with no use recorded: the framework orders its uses itself.
+#[inline]
+fn with_address<D: Device>(block: Block<D>) -> (u64, Block<D>) {
+    let raw = block.into_raw();
+    // SAFETY: it was given up on the line above.
+    (raw.address(), unsafe { Buffer::from_raw(raw) })
 }

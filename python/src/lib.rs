@@ -1,19 +1,35 @@
 //! The native library of the Python package.
 //!
 //! A [`FrameworkPool`] keeps the rules of PyTorch's and CuPy's own allocators. The package reaches
-//! one through `ffi`. PyTorch calls shim.cpp, which calls `hooks`, which finds the device's pool in
-//! `adapter`.
+//! one through `ffi`, and CuPy through `cupy`. PyTorch calls cupool/torch/allocator.cpp, which calls
+//! `hooks`, which finds the device's pool in `adapter`.
 
 mod adapter;
+mod allocation;
+mod blocks;
+mod checkpoint;
+mod cupy;
 mod device;
 mod ffi;
-mod graphs;
+mod holes;
 mod hooks;
 mod lanes;
+mod ledger;
+mod mappings;
 mod pool;
+mod private;
 mod proxy;
 mod quarantine;
+mod routes;
+mod segments;
+mod sharing;
+mod snapshot;
 
+pub use checkpoint::Checkpoint;
 pub use device::Device;
-pub use graphs::{Filter, GraphPoolId};
-pub use pool::{ALIGN, FrameworkPool};
+pub use lanes::ALIGN;
+pub use ledger::{Action, Event, Gauge, Gauges, Observer, Reset, Usage};
+pub use pool::FrameworkPool;
+pub use private::{PrivateId, Source};
+pub use routes::Filter;
+pub use snapshot::{Owner, Piece};

@@ -1,55 +1,27 @@
-//! A pool with the rules of PyTorch's and CuPy's own allocators.
+//! A pool with the rules of PyTorch's and CuPy's own allocators: its lock, and its interface.
 
 use std::mem::ManuallyDrop;
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Mutex, MutexGuard, TryLockError};
+use std::ops::Range;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard, TryLockError};
 
-use cupool::driver::RawStream;
-use cupool::{Backing, Buffer, Lane, MIB, Pool};
+use cupool::driver::RawPage;
+use cupool::{Backing, Driver, DriverError, Pool};
 use cupool_capi::ffi::{Statistics, Status};
-use cupool_capi::{Error, Result, Settings, entered};
-use rustc_hash::FxHashMap;
+use cupool_capi::{Budget, Error, Result, Settings, entered};
 
-use crate::device::{Activity, Device, activity_of};
-use crate::graphs::{Filter, GraphPoolId, Graphs};
-use crate::lanes::{Key, Lanes, Name};
-use crate::proxy::{Capturing, Proxy, ProxyDriver, lock};
-use crate::quarantine::{Block, Quarantine};
+use crate::blocks::{Blocks, Met, raw};
+use crate::checkpoint::{self, Checkpoint};
+use crate::device::Device;
+use crate::lanes::Name;
+use crate::ledger::{Gauges, Observer, Reset, Usage};
+use crate::private::{Borrowed, PrivateId, PrivatePool, Source};
+use crate::proxy::{ProxyDriver, lock};
+use crate::routes::Filter;
+use crate::segments::{self, Routed};
+use crate::snapshot::{self, Piece};
 
-/// The alignment of every address, as with the frameworks' own allocators. Textures need it.
-pub const ALIGN: u64 = 512;
-
-/// Some freed memory that a framework's own allocator would reuse needs a wait for the device here.
-/// The pool makes that wait at a miss, if there is more of it than this and than there are live bytes.
-const STRANDED_BYTES: u64 = 256 * MIB;
-
-struct Allocation<D: Device> {
-    block: Block<D>,
-    requested_bytes: u64,
-    key: Key,
-    proxy: RawStream,
-    /// What its reuse must wait for: streams by their ids, and `None` for the device.
-    users: Vec<Option<u64>>,
-    /// Whether one of them may be a stream of another device.
-    may_have_travelled: bool,
-    /// Whether another stream of a capture in its own graph pool uses it.
-    is_forked: bool,
-}
-
-struct State<D: Device> {
-    live: FxHashMap<u64, Allocation<D>>,
-    lanes: Lanes<D>,
-    quarantine: Quarantine<D>,
-    graphs: Graphs,
-    /// The figures of live allocations. To the inner pool, quarantined blocks are live too.
-    figures: Statistics,
-    /// Freed blocks that two streams of a capture use. Its graph pool gets them when it has ended.
-    forked: Vec<Allocation<D>>,
-    /// What captures outside any graph pool have freed since the last wait.
-    scratch_bytes: u64,
-    /// The number of waits that `catch_up` has acted on.
-    waits: u64,
-}
+type Guard<'a, D> = MutexGuard<'a, Blocks<D>>;
 
 /// A pool for a program that was written for PyTorch's or CuPy's allocator.
 ///
@@ -59,20 +31,26 @@ struct State<D: Device> {
 ///
 /// Any number of threads may use it. They take turns, as with those allocators.
 pub struct FrameworkPool<D: Device> {
-    state: ManuallyDrop<Mutex<State<D>>>,
+    blocks: ManuallyDrop<Mutex<Blocks<D>>>,
     pool: ManuallyDrop<Pool<ProxyDriver<D>>>,
-    /// Addresses that were freed while another thread held `state`.
+    /// Addresses that were freed while another thread held `blocks`.
     late_frees: Mutex<Vec<u64>>,
     /// Set after each push there. It is Relaxed: a free that must be seen happens before its reader.
     has_late_frees: AtomicBool,
-    may_wait_early: bool,
-    /// Whether the host may write a block as soon as it has it, which pinned and managed memory allow.
-    hands_out_idle: bool,
+    /// The bits of the share of the device that it may hold. It is Relaxed, and written under the lock.
+    fraction: AtomicU64,
+    device_bytes: u64,
+    has_budget: bool,
+    initial_bytes: u64,
 }
 
 impl<D: Device> FrameworkPool<D> {
     /// Builds a pool on `device`.
-    pub fn new(device: D, settings: &Settings) -> Result<Self> {
+    pub fn new(
+        device: D,
+        settings: &Settings,
+        observer: Option<Arc<dyn Observer>>,
+    ) -> Result<Self> {
         let capacities = settings.capacities;
         let neighbours = entered(&device, || device.neighbours()).map_err(cupool::Error::from)?;
         let mut builder = settings.builder(ProxyDriver::new(device));
@@ -82,103 +60,63 @@ impl<D: Device> FrameworkPool<D> {
             builder = builder.backing(Backing::Plain);
         }
         // Captures have lanes of their own, and each graph keeps those that it was captured on.
-        let blocks = capacities.blocks()?;
-        let lanes = (2 * (capacities.streams + capacities.graphs)).min(1 << 16);
-        builder = builder.blocks(blocks).lanes(lanes).graphs(capacities.graphs);
+        let lanes = (2 * (capacities.streams + capacities.graphs + 1)).min(1 << 16);
+        builder = builder.blocks(capacities.blocks()?).lanes(lanes).graphs(capacities.graphs);
         let pool = builder.take_from_lanes(true).host_access(false).thrifty(false).build()?;
-        let state = State {
-            live: FxHashMap::default(),
-            lanes: Lanes::new(capacities.streams),
-            quarantine: Quarantine::new(),
-            graphs: Graphs::default(),
-            figures: Statistics::default(),
-            forked: Vec::new(),
-            scratch_bytes: 0,
-            waits: 0,
-        };
+        let mut blocks = Blocks::new(pool.clone(), settings)?;
+        blocks.ledger.observer = observer;
         Ok(Self {
-            state: ManuallyDrop::new(Mutex::new(state)),
+            blocks: ManuallyDrop::new(Mutex::new(blocks)),
             late_frees: Mutex::default(),
             has_late_frees: AtomicBool::new(false),
-            may_wait_early: settings.may_steal,
-            hands_out_idle: matches!(pool.backing(), Backing::Pinned | Backing::Managed),
+            fraction: AtomicU64::new(1f64.to_bits()),
+            device_bytes: memory(&pool)?.1,
+            has_budget: !matches!(settings.budget, Budget::Device),
+            initial_bytes: settings.initial_bytes,
             pool: ManuallyDrop::new(pool),
         })
     }
 
+    /// Its device.
+    pub fn device(&self) -> &D {
+        &self.pool.driver().device
+    }
+
+    /// Whether this process is a fork of the one that built it.
+    #[inline]
+    pub fn is_forked(&self) -> bool {
+        self.pool.is_forked()
+    }
+
     /// In a forked child the lock may be held for good, by a thread that did not come along.
     #[inline]
-    fn lock(&self) -> Result<MutexGuard<'_, State<D>>> {
-        if self.pool.is_forked() {
+    fn lock(&self) -> Result<Guard<'_, D>> {
+        if self.is_forked() {
             return Err(cupool::Error::Forked.into());
         }
-        Ok(self.update(lock(&self.state)))
+        Ok(self.with_late_frees(lock(&self.blocks)))
     }
 
-    /// Acts on what has happened since the lock was last taken. No earlier wait covers a late free.
     #[inline]
-    fn update<'a>(&self, mut state: MutexGuard<'a, State<D>>) -> MutexGuard<'a, State<D>> {
-        self.catch_up(&mut state);
+    fn try_lock(&self) -> Option<Guard<'_, D>> {
+        match self.blocks.try_lock() {
+            Ok(blocks) => Some(self.with_late_frees(blocks)),
+            Err(TryLockError::Poisoned(error)) => Some(self.with_late_frees(error.into_inner())),
+            Err(TryLockError::WouldBlock) => None,
+        }
+    }
+
+    #[inline]
+    fn with_late_frees<'a>(&self, mut blocks: Guard<'a, D>) -> Guard<'a, D> {
         if self.has_late_frees.load(Ordering::Relaxed) {
-            let mut late_frees = lock(&self.late_frees);
-            self.has_late_frees.store(false, Ordering::Relaxed);
-            late_frees.drain(..).for_each(|address| _ = self.remove(&mut state, address));
+            let addresses = {
+                let mut late_frees = lock(&self.late_frees);
+                self.has_late_frees.store(false, Ordering::Relaxed);
+                std::mem::take(&mut *late_frees)
+            };
+            addresses.into_iter().for_each(|address| _ = blocks.free(address));
         }
-        state
-    }
-
-    /// Acts on a wait that the inner pool has made. Nothing has been freed since.
-    #[inline]
-    fn catch_up(&self, state: &mut State<D>) {
-        let waits = self.pool.driver().waits();
-        if std::mem::replace(&mut state.waits, waits) != waits {
-            state.quarantine.clear();
-            (state.scratch_bytes, state.lanes.abandoned_bytes) = (0, 0);
-        }
-    }
-
-    /// Waits for the device, after which every freed byte can go anywhere.
-    fn wait(&self, state: &mut State<D>) -> Result {
-        self.pool.driver().wait().map_err(cupool::Error::from)?;
-        self.catch_up(state);
-        state.graphs.await_released(&self.pool)
-    }
-
-    /// Finds out what a stream is doing, and takes the chance to fence it.
-    ///
-    /// # Safety
-    /// The stream is alive.
-    #[inline]
-    unsafe fn meet(&self, state: &mut State<D>, stream: RawStream) -> Result<(Key, Option<u64>)> {
-        let driver = self.pool.driver();
-        // SAFETY: the caller's promise.
-        Ok(match unsafe { activity_of(&driver.device, stream)? } {
-            Activity::Eager(id) => {
-                // SAFETY: the caller's promise, and the id is the stream's.
-                unsafe { state.quarantine.fence(driver, stream, id) };
-                (Key::Stream(id), None)
-            }
-            Activity::Unknown => (Key::Unknown, None),
-            Activity::Capturing(id) => match state.graphs.group_of(stream, id) {
-                Some(group) => (Key::Group(Name::of(stream), group), Some(id)),
-                None => (Key::Capture(Name::of(stream), id), Some(id)),
-            },
-        })
-    }
-
-    /// Runs `action` on the lane of `key`, where the pool can reach `stream` if it is in a capture.
-    #[inline]
-    fn on_lane<T>(
-        &self,
-        lanes: &mut Lanes<D>,
-        (key, capture): (Key, Option<u64>),
-        stream: RawStream,
-        action: impl FnOnce(&mut Lane<ProxyDriver<D>>) -> std::result::Result<T, cupool::Error>,
-    ) -> Result<T> {
-        let entry = lanes.find_or_open(&self.pool, key, stream)?;
-        let Some(id) = capture else { return Ok(action(&mut entry.lane)?) };
-        let capturing = Capturing { proxy: entry.proxy, stream, id };
-        Ok(self.pool.driver().while_capturing(capturing, || action(&mut entry.lane))?)
+        blocks
     }
 
     /// Allocates for work queued on `stream` from now on. Zero bytes give address zero. If the stream
@@ -188,244 +126,387 @@ impl<D: Device> FrameworkPool<D> {
     /// `stream` is a stream of the pool's device, or one of the default streams 0, 1 and 2, and is
     /// alive during the call.
     pub unsafe fn alloc(&self, bytes: usize, stream: u64) -> Result<u64> {
+        // SAFETY: the caller's promise.
+        unsafe { self.alloc_for(bytes, stream, None) }
+    }
+
+    /// As [`alloc`](Self::alloc), but for PyTorch, whose routes may send it to a private pool. In a
+    /// shortage it first calls `relieve`, with no lock held.
+    ///
+    /// # Safety
+    /// As for `alloc`.
+    pub unsafe fn alloc_routed(
+        &self,
+        bytes: usize,
+        stream: u64,
+        relieve: &dyn Fn(),
+    ) -> Result<u64> {
+        // SAFETY: the caller's promise.
+        unsafe { self.alloc_for(bytes, stream, Some(relieve)) }
+    }
+
+    /// As [`alloc`](Self::alloc), but only if that needs no wait for a thread, the driver or the device.
+    ///
+    /// # Safety
+    /// As for `alloc`.
+    #[inline]
+    pub unsafe fn try_alloc(&self, bytes: usize, stream: u64) -> Option<u64> {
+        let mut blocks = (bytes > 0 && !self.is_forked()).then(|| self.try_lock())??;
+        // SAFETY: the caller's promise.
+        let met = unsafe { blocks.prepare(raw(stream)) }.ok()?;
+        blocks.alloc_warm(met, bytes)
+    }
+
+    /// # Safety
+    /// The stream is alive.
+    #[inline]
+    unsafe fn alloc_for(&self, bytes: usize, stream: u64, torch: Option<&dyn Fn()>) -> Result<u64> {
         if bytes == 0 {
             return Ok(0);
         }
-        let (state, stream) = (&mut *self.lock()?, raw(stream));
+        let mut blocks = self.lock()?;
         // SAFETY: the caller's promise.
-        let met @ (key, _) = unsafe { self.meet(state, stream)? };
-        state.quarantine.poll(&self.pool.driver().device);
-        if self.has_stranded_too_much(state) && is_miss(&mut state.lanes, key, bytes) {
-            state.lanes.wait_for_closed(self.pool.driver())?;
-            self.catch_up(state);
-        }
-        let attempt = |lanes: &mut Lanes<D>| self.on_lane(lanes, met, stream, |it| take(it, bytes));
-        let block = match attempt(&mut state.lanes) {
-            Err(error) if is_shortage(&error) => {
-                self.wait(state).and_then(|()| attempt(&mut state.lanes))
-            }
-            taken => taken,
+        let met = unsafe { blocks.prepare(raw(stream))? };
+        let route = match torch {
+            // SAFETY: the caller's promise.
+            Some(_) => unsafe { blocks.routes.find(self.device(), stream, met.capture())? },
+            None => None,
         };
-        let block = block.inspect_err(|_| state.figures.failures += 1)?;
-        self.hand_out(state, block, key, bytes as u64)
+        let routed = |pool| Routed { pool, stream: Name::of(met.stream), requested_bytes: bytes };
+        let warm = match route {
+            None => blocks.alloc_warm(met, bytes),
+            Some(pool) => segments::alloc(&mut blocks, routed(pool)),
+        };
+        warm.map_or_else(|| self.alloc_cold(blocks, met, bytes, route.map(routed), torch), Ok)
     }
 
-    #[inline]
-    fn has_stranded_too_much(&self, state: &State<D>) -> bool {
-        let bytes =
-            state.quarantine.unfenced_bytes + state.lanes.abandoned_bytes + state.scratch_bytes;
-        bytes > state.figures.allocated_bytes.max(STRANDED_BYTES) && self.may_wait_early
-    }
-
-    #[inline]
-    fn hand_out(
+    /// Looks for memory, and after a shortage gathers all that is free and looks again.
+    #[cold]
+    fn alloc_cold(
         &self,
-        state: &mut State<D>,
-        block: Block<D>,
-        key: Key,
-        requested_bytes: u64,
+        blocks: Guard<D>,
+        met: Met,
+        bytes: usize,
+        routed: Option<Routed>,
+        torch: Option<&dyn Fn()>,
     ) -> Result<u64> {
-        let users = match key {
-            Key::Unknown => vec![None],
-            Key::Stream(id) if self.hands_out_idle => vec![Some(id)],
-            _ => Vec::new(),
+        let attempt = |mut blocks: Guard<'_, D>| match routed {
+            None => blocks.alloc_cold(met, bytes),
+            Some(request) => self.alloc_private(blocks, request),
         };
-        if key.is_captured() && self.hands_out_idle {
-            // The host may fill it for the replays to read. A use outside keeps it from being scratch.
-            block.declare(&Proxy { handle: RawStream::LEGACY, is_captured: false })?;
+        let mut result = attempt(blocks);
+        if result.as_ref().is_err_and(is_shortage) {
+            torch.inspect(|relieve| relieve());
+            let mut blocks = self.lock()?;
+            blocks.ledger.usage.retries += 1;
+            result = self.gather(blocks, Blocks::wait).and_then(|mut blocks| {
+                // A caller's allocator can have only what this pool gives back to the driver.
+                if routed.is_some_and(|it| {
+                    blocks.private.get(&it.pool).is_some_and(PrivatePool::is_borrowing)
+                }) {
+                    blocks.calling(|it| it.pool.trim_to(self.initial_bytes))?;
+                }
+                attempt(blocks)
+            });
         }
-        let (address, block) = with_address(block);
-        let (figures, proxy) = (&mut state.figures, block.stream().handle);
-        figures.allocations += 1;
-        figures.requested_bytes += requested_bytes;
-        figures.allocated_bytes += block.bytes();
-        figures.peak_allocated_bytes = figures.peak_allocated_bytes.max(figures.allocated_bytes);
-        let allocation = Allocation {
-            block,
-            requested_bytes,
-            key,
-            proxy,
-            users,
-            may_have_travelled: false,
-            is_forked: false,
-        };
-        state.live.insert(address, allocation);
-        Ok(address)
+        result.or_else(|error| {
+            let blocks = &mut *self.lock()?;
+            if is_exhaustion(error.status()) {
+                let may_resort = torch.is_some() && routed.is_none() && met.capture().is_none();
+                let resort = || segments::alloc_last_resort(blocks, Name::of(met.stream), bytes);
+                if let Some(address) = may_resort.then(resort).flatten() {
+                    return Ok(address);
+                }
+                blocks.ledger.usage.exhaustions += 1;
+            }
+            blocks.ledger.failures += 1;
+            Err(error)
+        })
     }
 
-    /// Frees an allocation, with no driver call. Zero is ignored, and in a forked child so is every
-    /// address: the memory is the parent's.
+    /// Allocates in a private pool, which may need a new segment.
+    fn alloc_private(&self, mut blocks: Guard<D>, request: Routed) -> Result<u64> {
+        if let Some(address) = segments::alloc(&mut blocks, request) {
+            return Ok(address);
+        }
+        let pool = segments::find(&mut blocks, request.pool)?;
+        let (bytes, Some(source)) = (pool.segment_bytes(request.bytes()), pool.source.clone())
+        else {
+            segments::grow(&mut blocks, request)?;
+            return Ok(segments::alloc(&mut blocks, request).expect("it has just got a hole"));
+        };
+        let reserved_bytes = blocks.ledger.usage.reserved_bytes.all.current as u64;
+        drop(blocks);
+        let address = (reserved_bytes.saturating_add(bytes) <= self.limit_bytes())
+            .then(|| source.allocate(bytes));
+        let refusal =
+            DriverError { call: "a MemPool's allocator", code: DriverError::OUT_OF_MEMORY };
+        let address = address.flatten().ok_or(cupool::Error::from(refusal))?;
+        // If the pool has gone meanwhile, this is dropped after the lock.
+        let mut segment = Some(Borrowed { source, address });
+        let blocks = &mut *self.lock()?;
+        segments::add_borrowed(blocks, request, &mut segment, bytes)?;
+        self.apply_limit(blocks)?;
+        Ok(segments::alloc(blocks, request).expect("it has just got a hole"))
+    }
+
+    /// Makes a `wait` for the device, and takes back what unused private pools have free.
+    fn gather<'a>(
+        &'a self,
+        mut blocks: Guard<'a, D>,
+        wait: fn(&mut Blocks<D>) -> Result,
+    ) -> Result<Guard<'a, D>> {
+        wait(&mut blocks)?;
+        let released = segments::release_unused(&mut blocks);
+        if released.is_empty() {
+            return Ok(blocks);
+        }
+        drop(blocks);
+        drop(released);
+        self.lock().and_then(|blocks| self.apply_limit(&blocks).map(|()| blocks))
+    }
+
+    /// Frees an allocation. Zero is ignored, and in a forked child so is every address: the memory is
+    /// the parent's. It calls the driver only on a lasting stream that was recorded.
     ///
     /// It never waits for the pool's lock: the holder may be waiting for the device, and the device for
     /// a host callback that frees. An unknown address is then not reported.
+    #[inline]
     pub fn free(&self, address: u64) -> Result {
-        if address == 0 || self.pool.is_forked() {
+        if address == 0 || self.is_forked() {
             return Ok(());
         }
-        let state = match self.state.try_lock() {
-            Ok(state) => state,
-            Err(TryLockError::Poisoned(poisoned)) => poisoned.into_inner(),
-            Err(TryLockError::WouldBlock) => {
-                let mut late_frees = lock(&self.late_frees);
-                late_frees.push(address);
-                self.has_late_frees.store(true, Ordering::Relaxed);
-                return Ok(());
-            }
-        };
-        self.remove(&mut self.update(state), address)
-    }
-
-    #[inline]
-    fn remove(&self, state: &mut State<D>, address: u64) -> Result {
-        let allocation = state.live.remove(&address).ok_or(Error::UnknownAddress(address))?;
-        state.figures.frees += 1;
-        state.figures.requested_bytes -= allocation.requested_bytes;
-        state.figures.allocated_bytes -= allocation.block.bytes();
-        self.give_back(state, allocation);
+        if let Some(mut blocks) = self.try_lock() {
+            return blocks.free(address);
+        }
+        let mut late_frees = lock(&self.late_frees);
+        late_frees.push(address);
+        self.has_late_frees.store(true, Ordering::Relaxed);
         Ok(())
     }
 
-    /// Returns a freed block to its lane, or puts it where it must wait first.
-    #[inline]
-    fn give_back(&self, state: &mut State<D>, allocation: Allocation<D>) {
-        if allocation.is_forked
-            && allocation.key.group().is_some_and(|it| state.graphs.is_capturing(it))
-        {
-            return state.forked.push(allocation);
-        }
-        let Allocation { block, key, proxy, mut users, may_have_travelled, .. } = allocation;
-        let driver = self.pool.driver();
-        match state.lanes.get(key).filter(|entry| entry.proxy == proxy) {
-            _ if key.is_captured() => {
-                driver.mark_busy(proxy);
-                // PyTorch too keeps a graph pool's memory until a shortage or `empty_cache`.
-                state.scratch_bytes += if key.group().is_none() { block.bytes() } else { 0 };
-            }
-            Some(entry) => {
-                if entry.busy_since.replace(state.waits) != Some(state.waits) {
-                    driver.mark_busy(proxy);
-                }
-            }
-            // Its proxy may stand for another stream by now.
-            None => users = vec![None],
-        }
-        if may_have_travelled {
-            driver.involve_other_devices();
-        }
-        if !users.is_empty() {
-            state.quarantine.add(block, &users);
-        }
-    }
-
     /// Holds back the allocation's reuse until all that is queued on `stream` before its free has
-    /// finished, or if `stream` is capturing, until the graph is gone. A block of that graph's own
-    /// graph pool waits only for the capture's end. Says whether the address is a live allocation's.
+    /// finished. If `stream` is capturing, that is until the graph is gone, or as in PyTorch until the
+    /// capture ends, if it has a route.
     ///
     /// # Safety
-    /// `stream` is alive during the call. It may be of any device.
-    pub unsafe fn record_stream(&self, address: u64, stream: u64) -> Result<bool> {
-        let (state, stream) = (&mut *self.lock()?, raw(stream));
-        if !state.live.contains_key(&address) {
-            return Ok(false);
-        }
-        let device = &self.pool.driver().device;
-        let has_company = !device.others_in_use().map_err(cupool::Error::from)?.is_empty();
+    /// `stream` is alive during the call, and for good if it `is_lasting`. It may be of any device.
+    pub unsafe fn record_stream(&self, address: u64, stream: u64, is_lasting: bool) -> Result {
         // SAFETY: the caller's promise.
-        let is_ours = !has_company || unsafe { device.surely_owns(stream) };
-        // SAFETY: the caller's promise.
-        let met @ (key, _) = unsafe { self.meet(state, stream)? };
-        let allocation = state.live.get_mut(&address).expect("it was there under this lock");
-        if key.group().is_some() && key.group() == allocation.key.group() {
-            allocation.is_forked |= key != allocation.key;
-        } else if key.is_captured() {
-            let declare = |lane: &mut Lane<_>| allocation.block.declare(lane.stream());
-            self.on_lane(&mut state.lanes, met, stream, declare)?;
-        }
-        let user = match key {
-            _ if !is_ours => None,
-            Key::Unknown => None,
-            Key::Stream(id) if key != allocation.key => Some(id),
-            _ => return Ok(true),
-        };
-        allocation.may_have_travelled |= !is_ours;
-        if !allocation.users.contains(&user) {
-            allocation.users.push(user);
-        }
-        Ok(true)
+        unsafe { self.lock()?.record(address, stream, is_lasting) }
     }
 
     /// Closes a stream's lane now, and not only once others need it. The stream may be gone already.
     pub fn forget_stream(&self, stream: u64) -> Result {
-        self.lock()?.lanes.forget(self.pool.driver(), Name::of(raw(stream)));
+        self.lock()?.calling(|it| it.lanes.forget(it.pool.driver(), Name::of(raw(stream))));
         Ok(())
     }
 
     /// Waits for the device, and gives free memory back to the driver down to `keep_bytes`.
     pub fn trim(&self, keep_bytes: u64) -> Result {
-        let mut state = self.lock()?;
-        self.wait(&mut state)?;
-        Ok(self.pool.trim_to(keep_bytes).map(drop)?)
+        let mut blocks = self.gather(self.lock()?, Blocks::wait)?;
+        Ok(blocks.calling(|it| it.pool.trim_to(keep_bytes)).map(drop)?)
     }
 
-    /// Says that the capture which is about to begin, and whose streams `filter` accepts, shares its
-    /// scratch memory with the other graphs of `graph_pool`.
-    ///
-    /// # Safety
-    /// The replays of those graphs never overlap.
-    pub unsafe fn begin_capture(&self, graph_pool: GraphPoolId, filter: Filter) -> Result {
-        self.change_graphs(|graphs| graphs.begin_capture(&self.pool, graph_pool, filter))
-    }
-
-    /// Ends [`begin_capture`](Self::begin_capture).
-    pub fn end_capture(&self, graph_pool: GraphPoolId) -> Result {
-        self.change_graphs(|graphs| graphs.end_capture(&self.pool, graph_pool))
-    }
-
-    /// Says that one graph of `graph_pool` is about to be destroyed.
-    pub fn release_graph(&self, graph_pool: GraphPoolId) -> Result {
-        if self.pool.is_forked() {
-            return Ok(());
+    /// PyTorch's `emptyCache`. For one private pool it leaves the streams their free memory.
+    pub fn empty_cache(&self, pool: PrivateId) -> Result {
+        if pool == PrivateId::NONE {
+            return self.trim(self.initial_bytes);
         }
-        self.change_graphs(|graphs| {
-            // A program may read a graph's output after freeing it, for as long as it has the graph.
-            self.pool.driver().mark_all_busy();
-            graphs.release(&self.pool, graph_pool)
-        })
-    }
-
-    /// Makes a change, and lets go of what only the captures and graph pools that it ended had held.
-    fn change_graphs(&self, change: impl FnOnce(&mut Graphs) -> Result) -> Result {
-        let state = &mut *self.lock()?;
-        change(&mut state.graphs)?;
-        std::mem::take(&mut state.forked).into_iter().for_each(|it| self.give_back(state, it));
-        for group in state.graphs.remove_unused() {
-            state.lanes.forget_group(self.pool.driver(), group);
-            self.pool.keep_group(group, false)?;
+        let blocks = self.lock()?;
+        if blocks.private.get(&pool).is_some_and(|it| it.uses == 0) {
+            let mut blocks = self.gather(blocks, Blocks::wait_for_closed)?;
+            blocks.calling(|it| it.pool.trim_to(self.initial_bytes))?;
         }
         Ok(())
     }
 
-    /// Its figures.
-    pub fn stats(&self) -> Result<Statistics> {
-        let state = self.lock()?;
-        let (own, inner) = (state.figures, self.pool.stats());
-        Ok(Statistics {
-            budget_bytes: inner.budget_bytes,
-            reserved_bytes: inner.reserved_bytes,
-            pending_bytes: inner.pending_bytes
-                + inner.allocated_bytes.saturating_sub(own.allocated_bytes),
-            graph_bytes: inner.graph_bytes,
-            peak_reserved_bytes: inner.peak_reserved_bytes,
-            growths: inner.growths,
-            ..own
+    /// What the fraction allows, for the pool and for callers' allocators together.
+    fn limit_bytes(&self) -> u64 {
+        match f64::from_bits(self.fraction.load(Ordering::Relaxed)) {
+            1.0 => u64::MAX,
+            fraction => (fraction * self.device_bytes as f64) as u64,
+        }
+    }
+
+    fn own_limit_bytes(&self, blocks: &Blocks<D>) -> u64 {
+        self.limit_bytes().saturating_sub(blocks.ledger.borrowed_bytes)
+    }
+
+    fn apply_limit(&self, blocks: &Blocks<D>) -> Result {
+        Ok(self.pool.set_limit(self.own_limit_bytes(blocks))?)
+    }
+
+    /// Keeps the pool to a share of its device, within its budget. Free memory over that goes back.
+    pub fn set_fraction(&self, fraction: f64) -> Result {
+        if !(0.0..=1.0).contains(&fraction) {
+            return Err(Error::Invalid("the memory fraction must be from 0 to 1"));
+        }
+        let (blocks, reserved_bytes) = (self.lock()?, self.pool.stats().reserved_bytes);
+        if self.pool.is_fixed() && reserved_bytes as f64 > fraction * self.device_bytes as f64 {
+            return Err(Error::Invalid(
+                "a pool with grow=False holds more than this fraction allows",
+            ));
+        }
+        self.fraction.store(fraction.to_bits(), Ordering::Relaxed);
+        self.apply_limit(&blocks)?;
+        let limit_bytes = self.own_limit_bytes(&blocks);
+        drop(blocks);
+        if reserved_bytes > limit_bytes { self.trim(limit_bytes) } else { Ok(()) }
+    }
+
+    /// The share of its device that it may hold.
+    pub fn fraction(&self) -> f64 {
+        let fraction = f64::from_bits(self.fraction.load(Ordering::Relaxed));
+        let by_budget = self.pool.stats().budget_bytes as f64 / self.device_bytes as f64;
+        if self.has_budget { fraction.min(by_budget) } else { fraction }
+    }
+
+    /// About the largest request that would succeed.
+    pub fn available_bytes(&self) -> Result<u64> {
+        let it = self.stats()?;
+        let room_bytes =
+            it.budget_bytes.saturating_sub(it.reserved_bytes).min(memory(&self.pool)?.0);
+        let inner = self.pool.stats();
+        Ok(room_bytes
+            + inner.reserved_bytes.saturating_sub(inner.allocated_bytes + inner.graph_bytes))
+    }
+
+    /// Adds a use to a private pool. If that makes the pool, its segments will come from `source`.
+    pub fn retain_private(&self, id: PrivateId, source: Option<Arc<dyn Source>>) -> Result {
+        segments::retain(&mut *self.lock()?, id, source.clone());
+        Ok(())
+    }
+
+    /// Ends a use. Once it has none, a private pool loses its free segments at the next trim or shortage.
+    pub fn release_private(&self, id: PrivateId) -> Result {
+        self.with_private(id, |pool| pool.uses = pool.uses.saturating_sub(1))
+    }
+
+    /// How many uses a private pool has.
+    pub fn private_uses(&self, id: PrivateId) -> Result<u32> {
+        self.with_private(id, |pool| pool.uses)
+    }
+
+    fn with_private<T>(
+        &self,
+        id: PrivateId,
+        action: impl FnOnce(&mut PrivatePool<D>) -> T,
+    ) -> Result<T> {
+        segments::find(&mut *self.lock()?, id).map(action)
+    }
+
+    /// Lets other allocations have a private pool's free memory when there is no other, or stops that.
+    pub fn set_last_resort(&self, id: PrivateId, is_last_resort: bool) -> Result {
+        self.with_private(id, |pool| pool.is_last_resort = is_last_resort)
+    }
+
+    /// Has each later block of a private pool take a whole segment.
+    pub fn forbid_splits(&self, id: PrivateId) -> Result {
+        self.with_private(id, |pool| pool.never_splits = true)
+    }
+
+    /// Adds a use to a private pool, and sends it the allocations that `filter` accepts. A route that
+    /// `is_for_capture` accepts only the streams of one capture.
+    pub fn begin_route(&self, id: PrivateId, filter: Filter, is_for_capture: bool) -> Result {
+        let blocks = &mut *self.lock()?;
+        segments::retain(blocks, id, None);
+        blocks.routes.begin(id, filter, is_for_capture);
+        Ok(())
+    }
+
+    /// Ends a route. Its use stays.
+    pub fn end_route(&self, id: PrivateId) -> Result {
+        self.lock()?.routes.end(id)
+    }
+
+    /// Notes which blocks of a private pool are live.
+    pub fn checkpoint(&self, id: PrivateId) -> Result<Checkpoint> {
+        checkpoint::take(&mut *self.lock()?, id)
+    }
+
+    /// Frees the live blocks of the checkpoint's pool, returns their addresses, and makes its own live.
+    pub fn restore(&self, checkpoint: &Checkpoint) -> Result<Vec<u64>> {
+        checkpoint::restore(&mut *self.lock()?, checkpoint)
+    }
+
+    /// The addresses of a live block.
+    pub fn block(&self, address: u64) -> Result<Range<u64>> {
+        self.lock()?.live.get(&address).map(|it| it.range()).ok_or(Error::UnknownAddress(address))
+    }
+
+    /// The addresses of the driver's or caller's segment that has `address`, unless a page has it.
+    pub fn segment(&self, address: u64) -> Result<Option<Range<u64>>> {
+        let blocks = self.lock()?;
+        let mut private = blocks.private.values().flat_map(PrivatePool::segments);
+        Ok(match self.pool.driver().mappings().find(address) {
+            Some((range, page)) => page.is_none().then_some(range),
+            None => private.find(|it| it.range.contains(&address)).map(|it| it.range.clone()),
         })
     }
 
-    /// Lowers each peak to its present value.
-    pub fn reset_peaks(&self) -> Result {
-        let figures = &mut self.lock()?.figures;
-        figures.peak_allocated_bytes = figures.allocated_bytes;
-        self.pool.reset_peaks();
+    /// The addresses of the pool's page or segment that has `address`, and the page if it is one.
+    /// That stays the pool's for the length of `action`.
+    pub(crate) fn with_mapping<T>(
+        &self,
+        address: u64,
+        action: impl FnOnce(Option<(Range<u64>, Option<RawPage>)>) -> T,
+    ) -> T {
+        let mappings = self.pool.driver().mappings();
+        action(mappings.find(address))
+    }
+
+    /// Shows `see` every reserved byte. No event happens meanwhile.
+    pub fn snapshot(&self, see: impl FnOnce(&[Piece])) -> Result {
+        let blocks = self.lock()?;
+        snapshot::pieces(&blocks).map(|pieces| see(&pieces))
+    }
+
+    /// Its figures in PyTorch's terms.
+    pub fn usage(&self) -> Result<Usage> {
+        Ok(self.lock()?.ledger.usage)
+    }
+
+    /// What each private pool holds.
+    pub fn private_usage(&self) -> Result<Vec<(PrivateId, Gauges)>> {
+        Ok(self.lock()?.private.iter().map(|(&id, pool)| (id, pool.reserved_bytes)).collect())
+    }
+
+    /// Its figures.
+    pub fn stats(&self) -> Result<Statistics> {
+        let blocks = self.lock()?;
+        let (ledger, inner) = (&blocks.ledger, self.pool.stats());
+        let (live, active) = (ledger.usage.allocated_bytes.all, ledger.usage.active_bytes.all);
+        let private = blocks.private.values().map(|pool| pool.reserved_bytes.all.current as u64);
+        Ok(Statistics {
+            budget_bytes: inner.budget_bytes.min(self.own_limit_bytes(&blocks)),
+            reserved_bytes: inner.reserved_bytes,
+            allocated_bytes: live.current as u64,
+            requested_bytes: ledger.live_requested_bytes,
+            pending_bytes: inner.pending_bytes + (active.current - live.current) as u64,
+            graph_bytes: inner.graph_bytes + private.sum::<u64>() - ledger.borrowed_bytes,
+            peak_reserved_bytes: inner.peak_reserved_bytes,
+            peak_allocated_bytes: live.peak as u64,
+            allocations: ledger.allocations,
+            frees: ledger.allocations - blocks.live.len() as u64,
+            growths: inner.growths,
+            failures: ledger.failures,
+        })
+    }
+
+    /// The free pages that it has mapped into views, for requests that fitted no hole.
+    pub fn page_moves(&self) -> u64 {
+        self.pool.stats().page_moves
+    }
+
+    /// Starts its peaks, or the sums in its [`usage`](Self::usage), again from now.
+    pub fn reset(&self, what: Reset) -> Result {
+        let blocks = &mut *self.lock()?;
+        blocks.ledger.reset(what);
+        blocks.private.values_mut().for_each(|pool| pool.reserved_bytes.reset(what));
+        if what == Reset::Peaks {
+            self.pool.reset_peaks();
+        }
         Ok(())
     }
 
@@ -437,37 +518,32 @@ impl<D: Device> FrameworkPool<D> {
 
     /// A readable account of the pool and its streams.
     pub fn dump(&self) -> Result<String> {
-        let state = self.lock()?;
-        Ok(format!("{:#}{}", self.pool.dump()?, state.lanes.legend()))
+        let blocks = self.lock()?;
+        Ok(format!("{:#}{}", self.pool.dump()?, blocks.lanes.legend()))
     }
 }
 
 impl<D: Device> Drop for FrameworkPool<D> {
     /// In a forked child, or if the device cannot be waited for, the memory stays with the process.
     fn drop(&mut self) {
-        let Ok(mut state) = self.lock() else { return };
-        if self.wait(&mut state).or_else(|_| self.wait(&mut state)).is_err() {
+        let Ok(mut blocks) = self.lock() else { return };
+        if blocks.wait().or_else(|_| blocks.wait()).is_err() {
             return;
         }
-        _ = state.quarantine.destroy_events(&self.pool.driver().device);
-        drop(state);
+        _ = blocks.quarantine.destroy_events(self.device());
+        drop(blocks);
         // SAFETY: neither is used again. The pool goes last, and finds no work in flight.
         unsafe {
-            ManuallyDrop::drop(&mut self.state);
+            ManuallyDrop::drop(&mut self.blocks);
             ManuallyDrop::drop(&mut self.pool);
         }
     }
 }
 
-/// Whether a request is likely to need more memory than its lane has. A capture that is under way
-/// reuses what it has freed.
-#[cold]
-fn is_miss<D: Device>(lanes: &mut Lanes<D>, key: Key, bytes: usize) -> bool {
-    lanes.get(key).is_none_or(|it| !key.is_captured() && it.lane.try_alloc::<u8>(bytes).is_err())
-}
-
-fn raw(stream: u64) -> RawStream {
-    RawStream(stream.max(RawStream::LEGACY.0))
+/// The device's free and total memory.
+fn memory<D: Driver>(pool: &Pool<D>) -> Result<(u64, u64)> {
+    let driver = pool.driver();
+    Ok(entered(driver, || driver.memory(pool.backing())).map_err(cupool::Error::from)?)
 }
 
 /// Whether a wait for the device may cure the error.
@@ -477,28 +553,4 @@ fn is_shortage(error: &Error) -> bool {
 
 pub(crate) fn is_exhaustion(status: Status) -> bool {
     matches!(status, Status::CupoolErrorOutOfMemory | Status::CupoolErrorPending)
-}
-
-/// Allocates at a multiple of [`ALIGN`]. With every size such a multiple, the first try nearly always
-/// is one, and unlike an aligned search it can use a hole of just that size.
-#[inline]
-fn take<D: Device>(
-    lane: &mut Lane<ProxyDriver<D>>,
-    bytes: usize,
-) -> std::result::Result<Block<D>, cupool::Error> {
-    let bytes = bytes.checked_next_multiple_of(ALIGN as usize).unwrap_or(bytes);
-    let (address, block) = with_address(lane.alloc(bytes)?);
-    if address.is_multiple_of(ALIGN) {
-        return Ok(block);
-    }
-    drop(block);
-    lane.alloc_aligned(bytes, ALIGN)
-}
-
-/// A block's address, with no use recorded: the framework orders its uses itself.
-#[inline]
-fn with_address<D: Device>(block: Block<D>) -> (u64, Block<D>) {
-    let raw = block.into_raw();
-    // SAFETY: it was given up on the line above.
-    (raw.address(), unsafe { Buffer::from_raw(raw) })
 }

@@ -17,6 +17,7 @@ use cupool_capi::entered;
 use rustc_hash::FxHashSet;
 
 use crate::device::Device;
+use crate::mappings::Mappings;
 
 /// Stands for one of the framework's streams, either outside captures or in them.
 pub(crate) struct Proxy {
@@ -36,7 +37,6 @@ pub(crate) struct Capturing {
 #[derive(Default)]
 struct InFlight {
     proxies: FxHashSet<RawStream>,
-    has_all_proxies: bool,
     events: FxHashSet<RawEvent>,
     has_other_devices: bool,
 }
@@ -45,6 +45,7 @@ struct InFlight {
 struct Shared {
     in_flight: Mutex<InFlight>,
     capturing: Mutex<Option<Capturing>>,
+    mappings: Mutex<Mappings>,
     /// These two are Relaxed: the lock of the framework's pool is held around every access.
     waits: AtomicU64,
     events: AtomicU64,
@@ -85,8 +86,9 @@ impl<D: Device> ProxyDriver<D> {
         lock(&self.shared.in_flight).proxies.insert(proxy);
     }
 
-    pub(crate) fn mark_all_busy(&self) {
-        lock(&self.shared.in_flight).has_all_proxies = true;
+    /// The pool's memory, by address.
+    pub(crate) fn mappings(&self) -> MutexGuard<'_, Mappings> {
+        lock(&self.shared.mappings)
     }
 
     /// Has the next wait cover the process's other devices too.
@@ -143,7 +145,6 @@ unsafe impl<D: Device> Driver for ProxyDriver<D> {
         fn memory(backing: Backing) -> DriverResult<(u64, u64)>;
         fn create_stream() -> DriverResult<RawStream>;
         fn reserve_addresses(bytes: u64) -> DriverResult<u64>;
-        fn create_page(bytes: u64) -> DriverResult<RawPage>;
         fn neighbours() -> DriverResult<Neighbours>;
     }
 
@@ -151,13 +152,50 @@ unsafe impl<D: Device> Driver for ProxyDriver<D> {
         unsafe fn destroy_stream(stream: RawStream) -> DriverResult;
         unsafe fn synchronize_stream(stream: RawStream) -> DriverResult;
         unsafe fn free_addresses(address: u64, bytes: u64) -> DriverResult;
-        unsafe fn release_page(page: RawPage) -> DriverResult;
-        unsafe fn map(address: u64, bytes: u64, page: RawPage) -> DriverResult;
         unsafe fn set_access(address: u64, bytes: u64, peer: Option<u32>) -> DriverResult;
-        unsafe fn unmap(address: u64, bytes: u64) -> DriverResult;
-        unsafe fn allocate(backing: Backing, bytes: u64, stream: RawStream) -> DriverResult<u64>;
-        unsafe fn free(backing: Backing, address: u64, stream: RawStream) -> DriverResult;
         unsafe fn prefetch(address: u64, bytes: u64, to_host: bool, stream: RawStream) -> DriverResult;
+    }
+
+    fn create_page(&self, bytes: u64) -> DriverResult<RawPage> {
+        self.device.create_page(bytes).map(|handle| RawPage(self.mappings().add_page(handle)))
+    }
+
+    unsafe fn release_page(&self, RawPage(number): RawPage) -> DriverResult {
+        let mut mappings = self.mappings();
+        // SAFETY: the caller's promise.
+        unsafe { self.device.release_page(mappings.handle(number))? };
+        mappings.remove_page(number);
+        Ok(())
+    }
+
+    unsafe fn map(&self, address: u64, bytes: u64, RawPage(number): RawPage) -> DriverResult {
+        let mut mappings = self.mappings();
+        // SAFETY: the caller's promise.
+        unsafe { self.device.map(address, bytes, mappings.handle(number))? };
+        mappings.insert(address, bytes, Some(number));
+        Ok(())
+    }
+
+    unsafe fn unmap(&self, address: u64, bytes: u64) -> DriverResult {
+        // SAFETY: the caller's promise.
+        unsafe { self.device.unmap(address, bytes) }.map(|()| self.mappings().remove(address))
+    }
+
+    unsafe fn allocate(
+        &self,
+        backing: Backing,
+        bytes: u64,
+        stream: RawStream,
+    ) -> DriverResult<u64> {
+        // SAFETY: the caller's promise.
+        unsafe { self.device.allocate(backing, bytes, stream) }
+            .inspect(|&address| self.mappings().insert(address, bytes, None))
+    }
+
+    unsafe fn free(&self, backing: Backing, address: u64, stream: RawStream) -> DriverResult {
+        // SAFETY: the caller's promise.
+        unsafe { self.device.free(backing, address, stream) }
+            .map(|()| self.mappings().remove(address))
     }
 
     fn locate(&self, proxy: &Proxy) -> (RawStream, Place) {
@@ -210,7 +248,7 @@ unsafe impl<D: Device> Driver for ProxyDriver<D> {
 
     unsafe fn record_event(&self, event: RawEvent, proxy: RawStream) -> DriverResult {
         let in_flight = &mut *lock(&self.shared.in_flight);
-        if in_flight.has_all_proxies || in_flight.proxies.contains(&proxy) {
+        if in_flight.proxies.contains(&proxy) {
             in_flight.events.insert(event);
         }
         Ok(())

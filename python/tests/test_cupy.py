@@ -1,5 +1,6 @@
 """CuPy on cupool, on a GPU."""
 
+import gc
 from collections.abc import Callable, Iterator
 
 import cupool
@@ -143,6 +144,55 @@ def test_a_graph_holds_its_temporaries(pool: cupool.Pool) -> None:
         graph.launch()
         assert (output.get() == 6).all()
         assert all((array.get() == 7).all() for array in bystanders)
+
+
+def test_warm_allocations_follow_the_current_stream(pool: cupool.Pool) -> None:
+    streams = [cupy.cuda.Stream.null, cupy.cuda.Stream.ptds, cupy.cuda.Stream(non_blocking=True)]
+
+    def address_on(stream: "cupy.cuda.Stream") -> int:
+        with stream:
+            return cupy.cuda.alloc(4 * MIB).ptr
+
+    first = [address_on(stream) for stream in streams]
+    assert len(set(first)) == 3
+    assert [address_on(stream) for stream in streams] == first
+
+
+def test_the_per_thread_stream_as_the_default(
+    run_script: Callable[[str], str], monkeypatch: pytest.MonkeyPatch
+) -> None:
+    monkeypatch.setenv("CUPY_CUDA_PER_THREAD_DEFAULT_STREAM", "1")
+    code = """
+        import cupool.cupy, cupy
+        allocator = cupool.cupy.Allocator(cupool.Pool())
+        legacy = allocator.pool.allocate(1000).address
+        first, second = (allocator(1000).ptr for _ in range(2))
+        print(first == second != legacy)
+    """
+    assert run_script(code) == "True"
+
+
+def test_an_array_outlives_its_allocator_and_pool() -> None:
+    from cupool.cupy import Allocator
+
+    with cupy.cuda.using_allocator(Allocator(cupool.Pool())):
+        cupy.full(MIB, 1, cupy.uint8)
+        array = cupy.full(MIB, 2, cupy.uint8)
+    gc.collect()
+    assert int(array.sum()) == 2 * MIB
+    address = array.data.ptr
+    del array
+    assert cupy.cuda.runtime.pointerGetAttributes(address).type == 0
+
+
+def test_only_its_own_arrays_can_be_recorded(pool: cupool.Pool) -> None:
+    allocator, own = cupy.cuda.get_allocator(), cupy.zeros(1)
+    with cupy.cuda.using_allocator(cupy.get_default_memory_pool().malloc):
+        foreign = cupy.zeros(1)
+    for array in (own, cupy.zeros(0)):
+        allocator.record_stream(array, cupy.cuda.Stream.ptds)
+    with pytest.raises(ValueError, match="allocation"):
+        allocator.record_stream(foreign, cupy.cuda.Stream.ptds)
 
 
 def test_exit_with_live_arrays(run_script: Callable[[str], str]) -> None:

@@ -1,4 +1,4 @@
-"""What takes a PyTorch process of its own: installing, forking, failing and exiting."""
+"""What takes a PyTorch process of its own: forking, failing and exiting."""
 
 from collections.abc import Callable
 
@@ -8,18 +8,6 @@ pytest.importorskip("torch", reason="needs PyTorch and a GPU")
 pytestmark = pytest.mark.gpu
 
 Run = Callable[[str], str]
-
-
-def test_a_late_install_is_refused(run_script: Run) -> None:
-    code = """
-        import cupool.torch, torch
-        tensor = torch.ones(4, device="cuda")
-        try:
-            cupool.torch.install()
-        except cupool.Error as error:
-            print(error, tensor.sum().item())
-    """
-    assert run_script(code).endswith("before that 4.0")
 
 
 def test_forks_before_and_after_the_first_use_and_a_busy_exit(run_script: Run) -> None:
@@ -67,32 +55,6 @@ def test_a_failed_capture_loses_no_memory(run_script: Run) -> None:
     assert run_script(code).split() == ["refused", "refused", "1"]
 
 
-def test_what_the_adapter_lacks(run_script: Run) -> None:
-    code = """
-        import cupool.torch, torch
-        cupool.torch.install()
-        image = torch.ones(1, 3, 32, 32, device="cuda")
-        convolve = torch.nn.Conv2d(3, 3, 3).cuda()
-        torch.backends.cudnn.benchmark = True
-        calls = {
-            "memory_allocated": torch.cuda.memory_allocated,
-            "reset_peak_memory_stats": torch.cuda.reset_peak_memory_stats,
-            "memory_snapshot": torch.cuda.memory_snapshot,
-            "get_per_process_memory_fraction": torch.cuda.get_per_process_memory_fraction,
-            "MemPool": torch.cuda.MemPool,
-            "ipc": image.untyped_storage()._share_cuda_,
-            "cudnn.benchmark": lambda: convolve(image),
-        }
-        for name, call in calls.items():
-            try:
-                call()
-                print(name, "works")
-            except RuntimeError as error:
-                assert "support" in str(error), error
-    """
-    assert run_script(code) == ""
-
-
 @pytest.mark.parametrize("memory", ["device_plain", "device"])
 def test_a_fixed_pool_keeps_its_memory_through_a_capture(run_script: Run, memory: str) -> None:
     code = f"""
@@ -105,6 +67,21 @@ def test_a_fixed_pool_keeps_its_memory_through_a_capture(run_script: Run, memory
         print(output.mean().item(), cupool.torch.pool().stats().reserved_bytes >> 20)
     """
     assert run_script(code) == "4.0 256"
+
+
+def test_the_profiler_shows_memory_beside_kernels(run_script: Run) -> None:
+    code = """
+        import os, cupool.torch, torch
+        cupool.torch.install()
+        # The profiler's own library writes notices there.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
+        with torch.profiler.profile(profile_memory=True) as profile:
+            doubled = torch.ones(1 << 20, device="cuda") * 2
+        rows = profile.key_averages()
+        print("Self CUDA Mem" in rows.table())
+        print(*(row.self_device_memory_usage for row in rows if row.key == "aten::mul"))
+    """
+    assert run_script(code).split() == ["True", str(4 << 20)]
 
 
 def test_two_devices(run_script: Run) -> None:

@@ -14,7 +14,7 @@ use crate::block::ALIGN;
 use crate::driver::{Backing, Driver, Scope};
 use crate::error::{Error, OutOfMemory};
 use crate::meter::Recorder;
-use crate::policy::Sizes;
+use crate::policy::{self, Sizes};
 use crate::pool::{self, Capacities, Config, Event, Handle, Handlers, Origin, Shared};
 
 /// How long building a child waits for work on the parent's freed memory.
@@ -414,12 +414,8 @@ impl<D: Driver> Builder<D> {
     }
 
     fn page_bytes(&self, usable_bytes: u64, unit_bytes: u64) -> u64 {
-        // Each hole between live blocks strands about a page, and a busy server has dozens.
-        let by_budget = match usable_bytes / 1536 / unit_bytes * unit_bytes {
-            _ if self.fixed => 32 * MIB,
-            bytes if usable_bytes > 2560 * MIB => bytes.clamp(4 * MIB, 32 * MIB),
-            bytes => bytes,
-        };
+        let by_budget =
+            if self.fixed { 32 * MIB } else { policy::page_bytes_for(usable_bytes, unit_bytes) };
         self.page_bytes.unwrap_or(by_budget).clamp(1, MAX_BYTES).next_multiple_of(unit_bytes)
     }
 

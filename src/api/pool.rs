@@ -125,6 +125,13 @@ impl<D: Driver> Pool<D> {
         self.handle.with_state(|state| state.freeze())
     }
 
+    /// Has it grow as if its budget were `bytes`, if that is less. What it holds already stays until
+    /// a trim. It is for an adapter whose host can change a limit at any time.
+    #[doc(hidden)]
+    pub fn set_limit(&self, bytes: u64) -> Result<(), Error> {
+        self.handle.with_state(|state| state.set_limit(&self.handle.config, bytes))
+    }
+
     /// Whether it is fixed or frozen.
     pub fn is_fixed(&self) -> bool {
         self.handle.is_frozen()
@@ -180,13 +187,6 @@ impl<D: Driver> Pool<D> {
     /// A new group for [`Lane::capture_in`].
     pub fn graph_group(&self) -> Result<GraphGroup, Error> {
         self.handle.with_state(|state| state.new_group())
-    }
-
-    /// Sets whether a group keeps its scratch memory while the pool knows no graph of it. It is for
-    /// an adapter whose host can capture without the pool's seeing it.
-    #[doc(hidden)]
-    pub fn keep_group(&self, group: GraphGroup, is_kept: bool) -> Result<(), Error> {
-        self.handle.with_state(|state| pool::keep_group(&self.handle, state, group, is_kept))
     }
 
     /// Panics, and names the rule, if the books of the pool's parts disagree. It is for tests, in

@@ -78,6 +78,10 @@ impl Budget {
         self.unspent_bytes().min(self.obtainable_bytes) / self.unit_bytes * self.unit_bytes
     }
 
+    pub(crate) fn set_limit(&mut self, bytes: u64) {
+        self.limit_bytes = bytes.max(self.lent_bytes) / self.unit_bytes * self.unit_bytes;
+    }
+
     pub(crate) fn set_frozen(&mut self, is_frozen: bool) {
         self.is_frozen = is_frozen;
     }

@@ -119,7 +119,7 @@ impl GraphWatch {
 
     /// Says that the graph is destroyed and its last launch has finished.
     pub fn finish(&self) {
-        // Release: pairs with `take`, so the graph's work precedes any reuse of its memory.
+        // Release: pairs with `take` and `is_finished`, so the graph's work precedes any reuse of its memory.
         self.is_finished.swap(true, Ordering::Release);
         self.announce();
     }
@@ -127,6 +127,12 @@ impl GraphWatch {
     fn announce(&self) {
         // Release: pairs with the Acquire in `Graphs::forget_finished`, which then sees `is_finished`.
         self.any_finished.swap(true, Ordering::Release);
+    }
+
+    /// Whether the flag is up.
+    pub fn is_finished(&self) -> bool {
+        // Acquire: pairs with `finish`.
+        self.is_finished.load(Ordering::Acquire)
     }
 
     /// Lowers the flag, and says whether it was up.

@@ -77,8 +77,6 @@ pub(crate) struct Graphs {
     /// In order of id.
     live: Vec<Entry>,
     spare_watches: Vec<Arc<GraphWatch>>,
-    /// The groups that keep their scratch memory even with no graph.
-    kept_groups: Vec<GraphGroup>,
     relay: Relay,
     capacity: u32,
     last_number: u64,
@@ -102,7 +100,6 @@ impl Graphs {
         Ok(Self {
             live,
             spare_watches,
-            kept_groups: Vec::new(),
             relay: Relay::new(capacity)?,
             capacity,
             last_number: 0,
@@ -121,12 +118,6 @@ impl Graphs {
     pub(crate) fn new_group(&mut self) -> GraphGroup {
         self.last_number += 1;
         GraphGroup(self.last_number)
-    }
-
-    pub(crate) fn keep_group(&mut self, group: GraphGroup, is_kept: bool) {
-        self.kept_groups.retain(|&other| other != group);
-        self.kept_groups.extend(is_kept.then_some(group));
-        self.ended.push(ScratchOwner::Group { group, is_owned: false });
     }
 
     /// The graph that is being captured under `capture_id`, if it has been added.
@@ -311,10 +302,7 @@ impl Graphs {
     pub(crate) fn is_live(&self, owner: ScratchOwner) -> bool {
         match owner {
             ScratchOwner::Graph(id) => self.position(id).is_some(),
-            ScratchOwner::Group { group, is_owned } => {
-                self.live.iter().rev().any(|graph| graph.owner == owner)
-                    || (!is_owned && self.kept_groups.contains(&group))
-            }
+            ScratchOwner::Group { .. } => self.live.iter().rev().any(|graph| graph.owner == owner),
         }
     }
 }

@@ -39,7 +39,7 @@ pub(crate) fn audit<D: Driver>(shared: &Shared<D>, state: &State<D>) {
         "the budget has lost count"
     );
     assert!(
-        budget.reserved_bytes() + budget.lent_bytes() <= budget.limit_bytes(),
+        budget.reserved_bytes() + budget.lent_bytes() <= shared.config.budget_bytes,
         "the budget is overspent"
     );
 

@@ -2,6 +2,7 @@
 
 use super::map::Span;
 use super::{FreeMap, Request, Terms};
+use crate::MIB;
 use crate::backing::{Page, PageTable};
 
 /// The number of spans from which a map may have been cut short among the large holes.
@@ -10,6 +11,14 @@ const MANY_HOLES: usize = 64;
 /// The size of the map's wholly free pages.
 pub(super) fn whole_bytes(map: &FreeMap, pages: &PageTable) -> u64 {
     map.spans().iter().map(|span| pages.whole_bytes(&span.range())).sum()
+}
+
+/// The largest page for a budget. Each hole between live blocks strands about a page, and a busy
+/// server has dozens.
+pub(crate) fn page_bytes_for(budget_bytes: u64, unit_bytes: u64) -> u64 {
+    let bytes = budget_bytes / 1536 / unit_bytes * unit_bytes;
+    let bytes = if budget_bytes > 2560 * MIB { bytes.clamp(4 * MIB, 32 * MIB) } else { bytes };
+    bytes.max(1).next_multiple_of(unit_bytes)
 }
 
 /// The size of the pages that growth should make now.

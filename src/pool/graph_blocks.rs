@@ -6,7 +6,6 @@ use super::{Locked, Role, Shared, State};
 use crate::block::{Flags, OwnedBlock};
 use crate::driver::Driver;
 use crate::error::Error;
-use crate::graph::GraphGroup;
 use crate::lane::LaneId;
 
 /// Decides where a freed block that a graph has used must wait. Its record names its lane.
@@ -56,17 +55,6 @@ pub(crate) fn forget_graphs<D: Driver>(pool: &mut Locked<D>) -> Result<(), Error
         settle_with_graphs(shared, pool.state, block);
     }
     polled
-}
-
-/// Sets whether a group keeps its scratch memory while it has no graph.
-pub(crate) fn keep_group<D: Driver>(
-    shared: &Shared<D>,
-    state: &mut State<D>,
-    group: GraphGroup,
-    is_kept: bool,
-) {
-    state.graphs.keep_group(group, is_kept);
-    close_scratch(shared, state);
 }
 
 /// Closes the scratch lanes whose graphs are all gone.

@@ -33,7 +33,7 @@ mod views;
 pub(crate) use self::children::{Origin, enable_peer, lend, start};
 pub use self::config::Event;
 pub(crate) use self::config::{Capacities, Config, Handlers};
-pub(crate) use self::graph_blocks::{forget_graphs, keep_group};
+pub(crate) use self::graph_blocks::forget_graphs;
 pub(crate) use self::growable::grow;
 pub(crate) use self::host::{give_to_host, lend_to_host, wait_for_host};
 pub(crate) use self::lane_table::Role;

@@ -12,7 +12,7 @@ use crate::error::{Error, NO_HOST_MEMORY};
 use crate::graph::{GraphGroup, Graphs, Launches};
 use crate::lane::{Held, LaneCore, LaneId, LaneRef, OpenLane, PoolOfLanes};
 use crate::meter::{LaneCounters, PoolCounters};
-use crate::policy::{Cause, Demand, FreeMap, Layout};
+use crate::policy::{self, Cause, Demand, FreeMap, Layout};
 use crate::stream::{FenceContext, Streams};
 use crate::sync::{Counted, Kept, Mutex, MutexGuard, Table, Teardown, Word, lock};
 
@@ -77,6 +77,15 @@ impl<D: Driver> State<D> {
 
     pub(crate) fn freeze(&mut self) {
         self.memory.budget_mut().set_frozen(true);
+    }
+
+    pub(crate) fn set_limit(&mut self, config: &Config, bytes: u64) {
+        let (bytes, budget) = (bytes.min(config.budget_bytes), self.memory.budget_mut());
+        budget.set_limit(bytes);
+        let page_bytes = policy::page_bytes_for(bytes, budget.unit_bytes());
+        if config.sizes.adapts_pages {
+            self.memory.set_page_bytes(page_bytes.min(config.sizes.page_bytes));
+        }
     }
 
     pub(crate) fn new_group(&mut self) -> GraphGroup {

@@ -3,6 +3,7 @@
 use cupool::sim::{CaptureMode, Sim, SimStream};
 use cupool_capi::Capacities;
 use cupool_capi::ffi::{CUPOOL_MEMORY_PINNED, Config};
+use cupool_python::PrivateId;
 
 use crate::rig::{LARGE, MIB, Rig, tight};
 
@@ -10,16 +11,16 @@ use crate::rig::{LARGE, MIB, Rig, tight};
 fn graphs_of_one_graph_pool_share_scratch_until_the_last_is_gone() {
     Rig::run(tight(), |rig| {
         let scratch = |stream: &SimStream| assert!(!rig.is_full(stream));
-        let (first, ()) = rig.capture((1, 0), scratch);
-        let (second, ()) = rig.capture((1, 0), scratch);
-        let (other, is_full) = rig.capture((2, 0), |stream| rig.is_full(stream));
+        let (first, ()) = rig.capture(PrivateId(1, 0), scratch);
+        let (second, ()) = rig.capture(PrivateId(1, 0), scratch);
+        let (other, is_full) = rig.capture(PrivateId(2, 0), |stream| rig.is_full(stream));
         assert!(is_full);
         first.launch(&rig.main);
-        rig.release((2, 0), other);
-        rig.release((1, 0), first);
+        rig.release(PrivateId(2, 0), other);
+        rig.release(PrivateId(1, 0), first);
         assert!(rig.is_full(&rig.side));
         second.launch(&rig.main);
-        rig.release((1, 0), second);
+        rig.release(PrivateId(1, 0), second);
         assert!(!rig.is_full(&rig.side));
     });
 }
@@ -28,14 +29,14 @@ fn graphs_of_one_graph_pool_share_scratch_until_the_last_is_gone() {
 fn an_output_is_not_reused_under_a_read_that_nobody_recorded() {
     for is_freed_first in [false, true] {
         Rig::run(tight(), |rig| {
-            let (graph, output) = rig.capture((1, 0), |it| rig.filled(it, LARGE, 1));
+            let (graph, output) = rig.capture(PrivateId(1, 0), |it| rig.filled(it, LARGE, 1));
             graph.launch(&rig.main);
             if is_freed_first {
                 rig.free(output);
             }
             rig.pool.trim(0).unwrap();
             rig.main.check(output, LARGE, 1);
-            rig.release((1, 0), graph);
+            rig.release(PrivateId(1, 0), graph);
             if !is_freed_first {
                 rig.free(output);
             }
@@ -47,14 +48,14 @@ fn an_output_is_not_reused_under_a_read_that_nobody_recorded() {
 #[test]
 fn a_later_capture_reuses_an_earlier_ones_tensor_and_keeps_it() {
     Rig::run(tight(), |rig| {
-        let (forward, saved) = rig.capture((1, 0), |it| rig.filled(it, LARGE, 1));
-        let (backward, ()) = rig.capture((1, 0), |stream| {
+        let (forward, saved) = rig.capture(PrivateId(1, 0), |it| rig.filled(it, LARGE, 1));
+        let (backward, ()) = rig.capture(PrivateId(1, 0), |stream| {
             stream.read(saved, LARGE);
             rig.free(saved);
             assert!(!rig.is_full(stream));
         });
         forward.launch(&rig.main);
-        rig.release((1, 0), forward);
+        rig.release(PrivateId(1, 0), forward);
         assert!(rig.is_full(&rig.side));
         backward.launch(&rig.main);
     });
@@ -68,7 +69,8 @@ fn a_forked_stream_allocates_in_the_same_graph_pool_with_no_wait() {
             assert!(!rig.is_full(&rig.side));
             origin.wait_for(&rig.side);
         };
-        for (graph, ()) in [rig.capture((0, 1), fork), rig.capture((0, 1), fork)] {
+        for (graph, ()) in [rig.capture(PrivateId(0, 1), fork), rig.capture(PrivateId(0, 1), fork)]
+        {
             graph.launch(&rig.main);
         }
         assert_eq!(rig.waits(), 0);
@@ -79,7 +81,7 @@ fn a_forked_stream_allocates_in_the_same_graph_pool_with_no_wait() {
 fn a_shortage_in_a_capture_gathers_memory_and_leaves_the_capture_whole() {
     Rig::run(tight(), |rig| {
         assert!(!rig.is_full(&rig.side));
-        let (graph, output) = rig.capture((1, 0), |stream| {
+        let (graph, output) = rig.capture(PrivateId(1, 0), |stream| {
             let output = rig.filled(stream, LARGE, 1);
             assert!(rig.is_full(stream) && rig.is_full(&rig.side));
             rig.pool.trim(0).unwrap();
@@ -93,34 +95,58 @@ fn a_shortage_in_a_capture_gathers_memory_and_leaves_the_capture_whole() {
 #[test]
 fn a_capture_whose_end_is_never_reported_holds_nothing() {
     Rig::run(tight(), |rig| {
-        let (earlier, _) = rig.capture((1, 0), |stream| rig.is_full(stream));
-        rig.begin((1, 0));
+        let (earlier, _) = rig.capture(PrivateId(1, 0), |stream| rig.is_full(stream));
+        rig.begin(PrivateId(1, 0));
         let output = rig.filled(&rig.capturing, LARGE, 1);
         drop(rig.capturing.end_capture());
         rig.free(output);
-        rig.release((1, 0), earlier);
+        rig.release(PrivateId(1, 0), earlier);
         assert!(!rig.is_full(&rig.main));
-        let (_graph, is_full) = rig.capture((2, 0), |stream| rig.is_full(stream));
+        let (_graph, is_full) = rig.capture(PrivateId(2, 0), |stream| rig.is_full(stream));
         assert!(!is_full);
     });
 }
 
 #[test]
-fn a_released_graphs_memory_is_awaited_though_the_driver_reports_it_late() {
+fn a_graphs_memory_is_free_once_it_is_released_though_the_driver_destroys_it_late() {
     Rig::run(tight(), |rig| {
-        let (_kept, _) = rig.capture((1, 0), |stream| rig.filled(stream, MIB, 1));
-        let (_idle, ()) = rig.capture((2, 0), |_| {});
-        let (graph, _) = rig.capture((3, 0), |stream| rig.is_full(stream));
-        rig.pool.release_graph((3, 0)).unwrap();
-        let is_full = std::thread::scope(|scope| {
-            let asker = scope.spawn(|| rig.is_full(&rig.main));
-            while rig.waits() == 0 && !asker.is_finished() {
-                std::thread::yield_now();
-            }
-            drop(graph);
-            asker.join().unwrap()
+        let (graph, _) = rig.capture(PrivateId(3, 0), |stream| rig.is_full(stream));
+        graph.launch(&rig.side);
+        rig.pool.release_private(PrivateId(3, 0)).unwrap();
+        assert!(!rig.is_full(&rig.main));
+    });
+}
+
+#[test]
+fn outputs_that_are_dropped_between_captures_are_reused() {
+    Rig::run(Config::default(), |rig| {
+        let capture = |_| {
+            let (graph, output) = rig.capture(PrivateId(1, 0), |it| rig.filled(it, LARGE, 1));
+            rig.free(output);
+            graph
+        };
+        let graphs: Vec<_> = (0..32).map(capture).collect();
+        graphs.iter().for_each(|graph| graph.launch(&rig.main));
+        assert_eq!((rig.pool.stats().unwrap().reserved_bytes, rig.waits()), (LARGE, 0));
+    });
+}
+
+#[test]
+fn a_route_that_is_paused_in_its_capture_still_holds_back_a_forks_block() {
+    Rig::run(Config::default(), |rig| {
+        let (graph, ()) = rig.capture(PrivateId(1, 0), |origin| {
+            let block = rig.filled(origin, LARGE, 1);
+            rig.side.wait_for(origin);
+            rig.record(block, &rig.side);
+            rig.side.check(block, LARGE, 1);
+            rig.free(block);
+            rig.pool.end_route(PrivateId(1, 0)).unwrap();
+            rig.routed(PrivateId(0, 1), || rig.filled(origin, 512, 2));
+            rig.pool.begin_route(PrivateId(1, 0), Box::new(|_| true), false).unwrap();
+            assert_ne!(rig.filled(origin, LARGE, 3), block);
+            origin.wait_for(&rig.side);
         });
-        assert!(!is_full);
+        graph.launch(&rig.main);
     });
 }
 
@@ -140,17 +166,17 @@ fn a_stream_may_be_destroyed_once_its_capture_has_ended() {
 }
 
 #[test]
-fn a_graph_holds_an_earlier_block_that_is_recorded_on_its_stream() {
+fn a_graph_with_no_route_holds_an_earlier_block_that_is_recorded_on_its_stream() {
     Rig::run(tight(), |rig| {
         let input = rig.filled(&rig.main, LARGE, 1);
-        let (graph, ()) = rig.capture((1, 0), |stream| {
-            rig.record(input, stream);
-            stream.check(input, LARGE, 1);
-            rig.free(input);
-        });
+        rig.capturing.begin_capture(CaptureMode::Global);
+        rig.record(input, &rig.capturing);
+        rig.capturing.check(input, LARGE, 1);
+        rig.free(input);
+        let graph = rig.capturing.end_capture().unwrap();
         assert!(rig.is_full(&rig.main));
         graph.launch(&rig.main);
-        rig.release((1, 0), graph);
+        drop(graph);
         assert!(!rig.is_full(&rig.main));
     });
 }
@@ -170,9 +196,10 @@ fn captures_without_end_level_off() {
 #[test]
 fn pinned_memory_is_not_scratch_since_the_host_may_fill_it() {
     Rig::run(Config { memory: CUPOOL_MEMORY_PINNED, ..tight() }, |rig| {
-        let (graph, ()) = rig.capture((1, 0), |stream| {
+        let (graph, ()) = rig.capture(PrivateId(1, 0), |stream| {
             for value in 1..4 {
-                let staging = rig.alloc(stream, 512).unwrap();
+                // SAFETY: the stream is borrowed.
+                let staging = unsafe { rig.pool.alloc(512, stream.raw().0) }.unwrap();
                 rig.sim.host_write(staging, &[value; 512]);
                 stream.check(staging, 512, value);
                 rig.free(staging);
@@ -185,13 +212,13 @@ fn pinned_memory_is_not_scratch_since_the_host_may_fill_it() {
 #[test]
 fn a_graph_that_allocates_nothing_keeps_its_graph_pool() {
     Rig::run(tight(), |rig| {
-        let (first, block) = rig.capture((1, 0), |it| rig.filled(it, LARGE, 1));
-        let (second, ()) = rig.capture((1, 0), |it| it.write(block, LARGE, 2));
+        let (first, block) = rig.capture(PrivateId(1, 0), |it| rig.filled(it, LARGE, 1));
+        let (second, ()) = rig.capture(PrivateId(1, 0), |it| it.write(block, LARGE, 2));
         rig.free(block);
-        rig.release((1, 0), first);
+        rig.release(PrivateId(1, 0), first);
         rig.pool.trim(0).unwrap();
         second.launch(&rig.main);
-        rig.release((1, 0), second);
+        rig.release(PrivateId(1, 0), second);
         assert!(!rig.is_full(&rig.side));
     });
 }
@@ -208,7 +235,7 @@ fn a_block_that_a_fork_uses_is_scratch_again_after_its_capture() {
             assert!(rig.is_full(origin));
             origin.wait_for(&rig.side);
         };
-        let graphs: Vec<_> = (0..5).map(|_| rig.capture((1, 0), body).0).collect();
+        let graphs: Vec<_> = (0..5).map(|_| rig.capture(PrivateId(1, 0), body).0).collect();
         graphs.iter().for_each(|graph| graph.launch(&rig.main));
     });
 }
@@ -254,7 +281,7 @@ fn a_pool_that_need_not_grow_never_waits_after_a_capture() {
     Rig::run(Config::default(), |rig| {
         let churn = |stream: &SimStream| (0..20).for_each(|_| assert!(!rig.is_full(stream)));
         churn(&rig.main);
-        let _first = rig.capture((1, 0), churn);
+        let _first = rig.capture(PrivateId(1, 0), churn);
         rig.capturing.begin_capture(CaptureMode::Global);
         churn(&rig.capturing);
         let _second = rig.capturing.end_capture();
@@ -269,7 +296,7 @@ fn the_defaults_hold_a_serving_engines_graphs() {
         &Sim::new(1 << 30),
         Config { max_graphs: Capacities::default().graphs, ..tight() },
     );
-    let capture = |_| rig.capture((1, 0), |stream| rig.free(rig.filled(stream, 512, 1)));
+    let capture = |_| rig.capture(PrivateId(1, 0), |stream| rig.free(rig.filled(stream, 512, 1)));
     let graphs: Vec<_> = (0..2000).map(capture).collect();
     assert_eq!((graphs.len(), rig.pool.stats().unwrap().reserved_bytes), (2000, 2 * MIB));
 }

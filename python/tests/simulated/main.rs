@@ -4,9 +4,11 @@ mod graphs;
 #[path = "../../../tests/models/input.rs"]
 mod input;
 mod model;
+mod private;
 mod rig;
 mod streams;
 mod traces;
+mod witness;
 
 #[test]
 fn seeded_programs_pass_the_judge() {

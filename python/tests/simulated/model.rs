@@ -1,19 +1,23 @@
 //! Random programs that PyTorch's allocator would run correctly.
 //!
 //! They read blocks on other streams with and without `record_stream`, destroy streams under running
-//! work, use green contexts and a second device, and capture graphs with and without PyTorch's hooks.
+//! work, use green contexts and a second device, and capture graphs with and without routes. They use
+//! `MemPool`s, restore checkpoints and change the memory fraction.
 
 use std::sync::Arc;
 
 use cupool::sim::{CaptureMode, Fault, Live, Sim, SimGraph, SimStream};
 use cupool::{Backing, Driver};
 use cupool_capi::ffi::*;
-use cupool_python::{ALIGN, FrameworkPool, GraphPoolId};
+use cupool_python::{ALIGN, Checkpoint, FrameworkPool, PrivateId};
 
 use crate::input::Input;
-use crate::rig::{MIB, open};
+use crate::rig::{MIB, in_capture, open, source};
+use crate::witness::Witness;
 
 const PAGE_BYTES: u64 = 2 * MIB;
+/// The second has a caller's allocator.
+const MEM_POOLS: [PrivateId; 2] = [PrivateId(0, 1), PrivateId(0, 2)];
 
 /// One of the program's streams, with the context that must be current to name it.
 #[derive(Clone)]
@@ -44,6 +48,8 @@ struct Tensor {
     home: Option<usize>,
     /// A stream that is behind its last write. A graph's output has none until a replay.
     writer: Option<usize>,
+    /// Its place in `MEM_POOLS`.
+    mem_pool: Option<usize>,
 }
 
 struct Program<'a> {
@@ -55,7 +61,9 @@ struct Program<'a> {
     /// Streams of a peer.
     visitors: Vec<Arc<SimStream>>,
     tensors: Vec<Tensor>,
-    graphs: Vec<(SimGraph, Option<GraphPoolId>)>,
+    graphs: Vec<(SimGraph, Option<PrivateId>)>,
+    /// Each `MemPool` that exists, with its last checkpoint and the tensors of that.
+    mem_pools: [Option<(Checkpoint, Vec<Tensor>)>; 2],
     /// A home stream, and a reader that it must wait for before it allocates again.
     debts: Vec<(usize, usize)>,
     has_faults: bool,
@@ -96,7 +104,9 @@ pub fn run(bytes: &[u8]) {
         stream(sim.stream(), None, false),
         stream(sim.stream(), None, false),
     ];
-    let (pool, has_faults, has_hooks) = (open(&sim, config), input.one_in(4), input.one_in(2));
+    let witness = Arc::new(Witness::default());
+    let pool = open(&sim, config, Some(witness.clone()));
+    let (has_faults, has_hooks) = (input.one_in(4), input.one_in(2));
     let (tensors, graphs, debts) = (Vec::new(), Vec::new(), Vec::new());
     let mut program = Program {
         input,
@@ -107,6 +117,7 @@ pub fn run(bytes: &[u8]) {
         visitors,
         tensors,
         graphs,
+        mem_pools: [None, None],
         debts,
         has_faults,
         has_hooks,
@@ -114,6 +125,7 @@ pub fn run(bytes: &[u8]) {
     while !program.input.is_spent() {
         program.step(is_movable);
         program.pool.audit();
+        witness.check(&program.pool, has_faults);
     }
     program.finish();
     assert_eq!(sim.live(), Live::default());
@@ -123,8 +135,13 @@ pub fn run(bytes: &[u8]) {
 impl Program<'_> {
     fn step(&mut self, is_movable: bool) {
         let stream = self.input.below(self.streams.len());
-        match self.input.below(32) {
-            0..9 => self.allocate(stream, is_movable),
+        match self.input.below(38) {
+            32..37 => self.use_mem_pool(),
+            37 => {
+                let fraction = self.input.pick(&[1.0, 1.0, 1.0, 1.0 / 32.0, 1.0 / 64.0, 0.0]);
+                assert!(self.pool.set_fraction(fraction).is_ok() || self.has_faults);
+            }
+            0..9 => self.allocate(stream, is_movable, None),
             9..17 => self.free_one(),
             17..23 => self.read(stream),
             23 => self.visit(),
@@ -147,7 +164,13 @@ impl Program<'_> {
     /// Allocates and fills a block, or returns `None` for a failure that has a cause.
     fn filled(&mut self, stream: &Stream, bytes: u64, value: u8) -> Option<u64> {
         // SAFETY: the program holds the stream.
-        match stream.with_handle(|it| unsafe { self.pool.alloc(bytes as usize, it) }) {
+        let alloc = |handle| unsafe {
+            match self.has_hooks {
+                true => self.pool.alloc_routed(bytes as usize, handle, &|| {}),
+                false => self.pool.alloc(bytes as usize, handle),
+            }
+        };
+        match stream.with_handle(alloc) {
             Ok(address) => {
                 assert_eq!(address % ALIGN, 0);
                 stream.queue.write(address, bytes, value);
@@ -161,13 +184,17 @@ impl Program<'_> {
         }
     }
 
-    fn allocate(&mut self, home: usize, is_movable: bool) {
+    fn allocate(&mut self, home: usize, is_movable: bool, mem_pool: Option<usize>) {
         self.pay_debts(|(debtor, _)| debtor == home);
         let (bytes, value, stream) = (self.size(), self.input.byte(), self.streams[home].clone());
         if let Some(address) = self.filled(&stream, bytes, value) {
             let (value, writer) = (Some(value), Some(home));
-            self.tensors.push(Tensor { address, bytes, value, home: Some(home), writer });
-        } else if is_movable && self.graphs.is_empty() && !self.has_faults {
+            self.tensors.push(Tensor { address, bytes, value, home: Some(home), writer, mem_pool });
+        } else if is_movable
+            && self.graphs.is_empty()
+            && !self.has_faults
+            && !self.has_private_memory()
+        {
             // A shortage gathers every page that no live block touches.
             let pages_of = |it: &Tensor| {
                 let end = it.address + it.bytes.next_multiple_of(ALIGN);
@@ -177,6 +204,53 @@ impl Program<'_> {
                 self.tensors.iter().flat_map(pages_of).collect();
             let budget_bytes = self.pool.stats().unwrap().budget_bytes;
             assert!(pages.len() as u64 * PAGE_BYTES + bytes > budget_bytes);
+        }
+    }
+
+    fn has_private_memory(&self) -> bool {
+        self.pool.private_usage().unwrap().iter().any(|(_, bytes)| bytes.all.current > 0)
+    }
+
+    /// PyTorch knows a private pool's streams by their handles, so these are two that keep theirs.
+    fn use_mem_pool(&mut self) {
+        let (index, home) = (self.input.below(2), self.input.pick(&[0, 0, 2]));
+        let (id, is_its) = (MEM_POOLS[index], |it: &Tensor| it.mem_pool == Some(index));
+        match (self.input.below(8), self.mem_pools[index].take()) {
+            _ if !self.has_hooks => {}
+            (0, Some(_)) => {
+                self.pool.release_private(id).unwrap();
+                assert!(self.pool.empty_cache(id).is_ok() || self.has_faults);
+            }
+            (1, known) | (_, known @ None) => {
+                if known.is_none() {
+                    self.pool.retain_private(id, source(&self.sim).filter(|_| index == 1)).unwrap();
+                }
+                let tensors = self.tensors.iter().copied().filter(is_its).collect();
+                self.mem_pools[index] = Some((self.pool.checkpoint(id).unwrap(), tensors));
+            }
+            (2, Some((checkpoint, tensors))) => {
+                self.pay_debts(|(home, _)| home <= 2);
+                if let Ok(freed) = self.pool.restore(&checkpoint) {
+                    assert_eq!(self.tensors.extract_if(.., |it| is_its(it)).count(), freed.len());
+                    for it in &tensors {
+                        self.streams[it.home.unwrap()].queue.write(
+                            it.address,
+                            it.bytes,
+                            it.value.unwrap(),
+                        );
+                    }
+                    self.tensors.extend(&tensors);
+                } else {
+                    assert!(self.has_faults);
+                }
+                self.mem_pools[index] = Some((checkpoint, tensors));
+            }
+            (_, known) => {
+                self.mem_pools[index] = known;
+                self.pool.begin_route(id, Box::new(|_| true), false).unwrap();
+                self.allocate(home, false, Some(index));
+                self.pool.end_route(id).and(self.pool.release_private(id)).unwrap();
+            }
         }
     }
 
@@ -208,8 +282,9 @@ impl Program<'_> {
         };
         let stream = &self.streams[reader];
         self.look_at(tensor, &stream.queue);
-        // SAFETY: the program holds the stream.
-        let record = |handle| unsafe { self.pool.record_stream(tensor.address, handle) };
+        // SAFETY: the program holds the stream, and never replaces a default one.
+        let record =
+            |handle| unsafe { self.pool.record_stream(tensor.address, handle, stream.is_default) };
         if self.input.one_in(2) || stream.with_handle(record).is_err() {
             self.debts.extend(tensor.home.map(|home| (home, reader)));
         }
@@ -222,7 +297,7 @@ impl Program<'_> {
             return;
         };
         // SAFETY: the program holds the stream.
-        let record = || unsafe { self.pool.record_stream(tensor.address, visitor.raw().0) };
+        let record = || unsafe { self.pool.record_stream(tensor.address, visitor.raw().0, false) };
         if tensor.value.is_some() && record().is_ok() {
             self.look_at(tensor, visitor);
         }
@@ -249,11 +324,10 @@ impl Program<'_> {
             return;
         }
         self.pay_debts(|(home, _)| home == 3);
-        let graph_pool = self.has_hooks.then(|| (self.input.pick(&[1, 1, 2]), 0));
+        let graph_pool = self.has_hooks.then(|| PrivateId(self.input.pick(&[1, 1, 2]), 0));
         let branches = [self.streams[4].clone(), self.streams[5].clone()];
         if let Some(id) = graph_pool {
-            // SAFETY: `replay` keeps all replays apart.
-            unsafe { self.pool.begin_capture(id, Box::new(|_| true)) }.unwrap();
+            self.pool.begin_route(id, in_capture(&self.sim), true).unwrap();
         }
         branches[0].queue.begin_capture(CaptureMode::Global);
         branches[1].queue.wait_for(&branches[0].queue);
@@ -262,7 +336,7 @@ impl Program<'_> {
             let (branch, bytes) = (self.input.below(2), self.size() / 4 + 1);
             match self.input.below(8) {
                 0 => self.free_one(),
-                1 => self.allocate(3, false),
+                1 => self.allocate(3, false, None),
                 2..5 => {
                     let address = self.filled(&branches[branch], bytes, 1);
                     made.extend(address.map(|address| (address, bytes, branch)));
@@ -271,7 +345,8 @@ impl Program<'_> {
                     let Some((address, bytes, home)) = self.input.take(&mut made) else { continue };
                     let reader = &branches[branch];
                     // SAFETY: the program holds the stream.
-                    let record = |handle| unsafe { self.pool.record_stream(address, handle) };
+                    let record =
+                        |handle| unsafe { self.pool.record_stream(address, handle, false) };
                     if branch == home || reader.with_handle(record).is_ok() {
                         reader.queue.wait_for(&branches[home].queue);
                         reader.queue.check(address, bytes, 1);
@@ -282,10 +357,16 @@ impl Program<'_> {
         }
         branches[0].queue.wait_for(&branches[1].queue);
         let graph = branches[0].queue.end_capture().unwrap();
-        let output =
-            |(address, bytes, _)| Tensor { address, bytes, value: None, home: None, writer: None };
+        let output = |(address, bytes, _)| Tensor {
+            address,
+            bytes,
+            value: None,
+            home: None,
+            writer: None,
+            mem_pool: None,
+        };
         self.tensors.extend(made.into_iter().map(output));
-        graph_pool.into_iter().for_each(|id| self.pool.end_capture(id).unwrap());
+        graph_pool.into_iter().for_each(|id| self.pool.end_route(id).unwrap());
         self.graphs.push((graph, graph_pool));
     }
 
@@ -297,8 +378,8 @@ impl Program<'_> {
         self.tensors.iter_mut().filter(|it| it.value.is_none()).for_each(|it| it.writer = Some(on));
     }
 
-    fn release(&self, (graph, graph_pool): (SimGraph, Option<GraphPoolId>)) {
-        graph_pool.into_iter().for_each(|id| self.pool.release_graph(id).unwrap());
+    fn release(&self, (graph, graph_pool): (SimGraph, Option<PrivateId>)) {
+        graph_pool.into_iter().for_each(|id| self.pool.release_private(id).unwrap());
         drop(graph);
     }
 
@@ -307,6 +388,10 @@ impl Program<'_> {
         self.sim.heal();
         self.pay_debts(|_| true);
         std::mem::take(&mut self.graphs).into_iter().for_each(|graph| self.release(graph));
+        for (id, _) in MEM_POOLS.into_iter().zip(&self.mem_pools).filter(|(_, it)| it.is_some()) {
+            self.pool.release_private(id).unwrap();
+        }
+        self.pool.set_fraction(1.0).unwrap();
         self.tensors.drain(..).for_each(|tensor| self.pool.free(tensor.address).unwrap());
         let stats = self.pool.stats().unwrap();
         assert_eq!((stats.allocated_bytes, stats.allocations), (0, stats.frees));

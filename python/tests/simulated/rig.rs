@@ -1,12 +1,15 @@
 //! A framework's calls.
 #![allow(dead_code, reason = "the fuzzer uses a part")]
 
-use std::sync::Arc;
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex};
 
+use cupool::driver::RawStream;
 use cupool::sim::{CaptureMode, Live, Sim, SimGraph, SimStream};
+use cupool::{Backing, Driver};
 use cupool_capi::ffi::{Config, Status};
-use cupool_capi::{Result, Settings};
-use cupool_python::{ALIGN, FrameworkPool, GraphPoolId};
+use cupool_capi::{Result, Settings, entered};
+use cupool_python::{ALIGN, Filter, FrameworkPool, Observer, PrivateId, Source};
 
 pub const MIB: u64 = 1 << 20;
 pub const BUDGET: u64 = 64 * MIB;
@@ -21,20 +24,58 @@ pub struct Rig {
     pub capturing: Arc<SimStream>,
 }
 
-pub fn open(sim: &Sim, config: Config) -> FrameworkPool<Sim> {
+/// A caller's allocator.
+struct Plain(Sim, Mutex<HashMap<u64, u64>>);
+
+pub fn source(sim: &Sim) -> Option<Arc<dyn Source>> {
+    Some(Arc::new(Plain(sim.clone(), Mutex::default())))
+}
+
+impl Source for Plain {
+    fn allocate(&self, bytes: u64) -> Option<u64> {
+        // SAFETY: this backing ignores the stream. The simulated device aligns to only 256 bytes.
+        let allocate =
+            || unsafe { self.0.allocate(Backing::Plain, bytes + ALIGN, RawStream::LEGACY) };
+        let base = entered(&self.0, allocate).ok()?;
+        self.1.lock().unwrap().insert(base.next_multiple_of(ALIGN), base);
+        Some(base.next_multiple_of(ALIGN))
+    }
+
+    fn free(&self, address: u64) {
+        let base = self.1.lock().unwrap().remove(&address).unwrap();
+        // SAFETY: the pool promises that no work uses it, and the judge checks that.
+        let free = || unsafe { self.0.free(Backing::Plain, base, RawStream::LEGACY) };
+        // A staged fault strikes only once.
+        entered(&self.0, free).or_else(|_| entered(&self.0, free)).unwrap();
+    }
+}
+
+pub fn open(sim: &Sim, config: Config, observer: Option<Arc<dyn Observer>>) -> FrameworkPool<Sim> {
     let config = Config { max_allocations: 4096, max_graphs: config.max_graphs.max(16), ..config };
     // SAFETY: it has no name.
-    FrameworkPool::new(sim.clone(), &unsafe { Settings::read(&config) }.unwrap()).unwrap()
+    FrameworkPool::new(sim.clone(), &unsafe { Settings::read(&config) }.unwrap(), observer).unwrap()
 }
 
 pub fn tight() -> Config {
     Config { budget_bytes: BUDGET as usize, ..Config::default() }
 }
 
+/// A graph's filter, where there is one capture at a time.
+pub fn in_capture(sim: &Sim) -> Filter {
+    let sim = sim.clone();
+    // SAFETY: a filter is given a live stream.
+    let is_capturing =
+        move |stream| entered(&sim, || unsafe { sim.is_capturing(RawStream(stream)) });
+    // A staged fault strikes only once.
+    Box::new(move |stream| {
+        stream > 2 && is_capturing(stream).or_else(|_| is_capturing(stream)).unwrap()
+    })
+}
+
 impl Rig {
     pub fn new(sim: &Sim, config: Config) -> Self {
         let (main, side, capturing) = (sim.legacy_stream(), sim.stream(), sim.stream());
-        Self { pool: open(sim, config), sim: sim.clone(), main, side, capturing }
+        Self { pool: open(sim, config, None), sim: sim.clone(), main, side, capturing }
     }
 
     /// Runs a test on several seeds, and checks that no rule was broken and that all went back.
@@ -49,7 +90,7 @@ impl Rig {
 
     pub fn alloc(&self, stream: &SimStream, bytes: u64) -> Result<u64> {
         // SAFETY: the stream is borrowed.
-        let address = unsafe { self.pool.alloc(bytes as _, stream.raw().0) }?;
+        let address = unsafe { self.pool.alloc_routed(bytes as _, stream.raw().0, &|| {}) }?;
         assert_eq!(address % ALIGN, 0);
         Ok(address)
     }
@@ -66,7 +107,7 @@ impl Rig {
 
     pub fn record(&self, address: u64, stream: &SimStream) {
         // SAFETY: the stream is borrowed.
-        assert!(unsafe { self.pool.record_stream(address, stream.raw().0) }.unwrap());
+        unsafe { self.pool.record_stream(address, stream.raw().0, false) }.unwrap();
     }
 
     /// Whether `stream` is refused a large block. If not, it writes and frees the block.
@@ -88,22 +129,29 @@ impl Rig {
         self.sim.calls("synchronize_device")
     }
 
-    pub fn begin(&self, id: GraphPoolId) {
-        // SAFETY: the tests keep the replays of one graph pool apart.
-        unsafe { self.pool.begin_capture(id, Box::new(|_| true)) }.unwrap();
+    /// As `torch.cuda.use_mem_pool`.
+    pub fn routed<T>(&self, id: PrivateId, body: impl FnOnce() -> T) -> T {
+        self.pool.begin_route(id, Box::new(|_| true), false).unwrap();
+        let output = body();
+        self.pool.end_route(id).and(self.pool.release_private(id)).unwrap();
+        output
+    }
+
+    pub fn begin(&self, id: PrivateId) {
+        self.pool.begin_route(id, in_capture(&self.sim), true).unwrap();
         self.capturing.begin_capture(CaptureMode::Global);
     }
 
-    pub fn capture<T>(&self, id: GraphPoolId, body: impl FnOnce(&SimStream) -> T) -> (SimGraph, T) {
+    pub fn capture<T>(&self, id: PrivateId, body: impl FnOnce(&SimStream) -> T) -> (SimGraph, T) {
         self.begin(id);
         let output = body(&self.capturing);
         let graph = self.capturing.end_capture().unwrap();
-        self.pool.end_capture(id).unwrap();
+        self.pool.end_route(id).unwrap();
         (graph, output)
     }
 
-    pub fn release(&self, id: GraphPoolId, graph: SimGraph) {
-        self.pool.release_graph(id).unwrap();
+    pub fn release(&self, id: PrivateId, graph: SimGraph) {
+        self.pool.release_private(id).unwrap();
         drop(graph);
     }
 }

@@ -76,6 +76,20 @@ fn a_recorded_block_returns_by_an_event_when_its_stream_is_next_named() {
 }
 
 #[test]
+fn a_block_that_was_recorded_on_a_lasting_stream_is_fenced_at_its_free() {
+    Rig::run(Config::default(), |rig| {
+        let block = rig.filled(&rig.main, LARGE, 1);
+        rig.side.wait_for(&rig.main);
+        rig.side.check(block, LARGE, 1);
+        // SAFETY: the stream outlives the block.
+        unsafe { rig.pool.record_stream(block, rig.side.raw().0, true) }.unwrap();
+        rig.free(block);
+        rig.side.synchronize();
+        assert_eq!((rig.filled(&rig.main, LARGE, 2), rig.waits()), (block, 0));
+    });
+}
+
+#[test]
 fn a_pipeline_whose_reader_is_never_idle_stays_small() {
     let rig = Rig::new(&Sim::new(80 << 30), Config::default());
     let mut gates = VecDeque::new();
@@ -183,7 +197,7 @@ fn a_peer_may_read_on_any_of_its_streams() {
         let sim = Sim::new(1 << 30);
         let reader = stream_of(&sim.new_device(1 << 30));
         let (main, side, capturing) = (sim.legacy_stream(), sim.stream(), sim.stream());
-        let rig = Rig { pool: open(&sim, tight()), sim, main, side, capturing };
+        let rig = Rig { pool: open(&sim, tight(), None), sim, main, side, capturing };
         let block = rig.filled(&rig.main, LARGE, 1);
         rig.main.synchronize();
         reader.check(block, LARGE, 1);
@@ -201,7 +215,7 @@ fn devices_that_are_not_peers_each_get_a_pool_of_plain_memory() {
     assert!(first.enable_peer(Backing::Virtual, &second).is_err());
     first.take_violations();
     for device in [&first, &second] {
-        let pool = open(device, tight());
+        let pool = open(device, tight(), None);
         // SAFETY: the default stream is always alive.
         device.legacy_stream().write(unsafe { pool.alloc(1000, 0) }.unwrap(), 1000, 1);
     }

@@ -44,7 +44,7 @@ fn play(trace: &Trace, percent: Option<u64>) -> Outcome {
     // SAFETY: it has no name.
     let settings = unsafe { Settings::read(&Config { budget_bytes, ..Config::default() }) };
     let sim = Sim::new(80 << 30);
-    let pool = FrameworkPool::new(sim.clone(), &settings.unwrap()).unwrap();
+    let pool = FrameworkPool::new(sim.clone(), &settings.unwrap(), None).unwrap();
     let streams: Vec<_> = trace.streams.iter().map(|_| sim.stream()).collect();
     let mut addresses = vec![0; trace.max_live_blocks];
     let (first, second) = trace.events.split_at(trace.events.len() / 2);

@@ -253,7 +253,7 @@ impl Memory {
     ) -> Result<usize, Error> {
         // Its last page may reach past the block's end.
         let unit_bytes = self.budget.unit_bytes();
-        let bytes = bytes.min(self.budget.limit_bytes())
+        let bytes = bytes.min(self.budget.limit_bytes().max(self.budget.reserved_bytes()))
             + self.setup.page_bytes
             + align.saturating_sub(unit_bytes);
         self.views.add(scope.driver(), bytes.next_multiple_of(unit_bytes), align, setting)

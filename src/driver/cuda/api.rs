@@ -43,10 +43,10 @@ pub(super) struct PageProperties {
 }
 
 impl PageProperties {
-    /// Resident memory of one device, not shareable.
-    pub(super) fn on(ordinal: i32) -> Self {
-        let location = Location::device(ordinal);
-        Self { kind: 1, handle_types: 0, location, win32_metadata: 0, flags: [0; 8] }
+    /// Resident memory of one device. A shareable page can be exported as a file descriptor.
+    pub(super) fn on(ordinal: i32, is_shareable: bool) -> Self {
+        let (location, handle_types) = (Location::device(ordinal), is_shareable.into());
+        Self { kind: 1, handle_types, location, win32_metadata: 0, flags: [0; 8] }
     }
 }
 

@@ -273,7 +273,7 @@ unsafe impl Driver for Cuda {
     }
 
     fn create_page(&self, bytes: u64) -> DriverResult<RawPage> {
-        let properties = PageProperties::on(self.device());
+        let properties = PageProperties::on(self.device(), self.0.has_shareable_pages);
         // SAFETY: the pointers are to locals.
         output(|page| unsafe { call!(self, cuMemCreate(page, bytes as _, &properties, 0)) })
             .map(RawPage)

@@ -40,13 +40,25 @@ struct Bound {
     context: ManuallyDrop<Arc<CudaContext>>,
     fork: Arc<ForkWatch>,
     page_bytes: Option<u64>,
+    has_shareable_pages: bool,
     concurrent_managed_access: bool,
 }
 
 impl Cuda {
     /// Binds the driver to a context.
     pub fn new(context: &Arc<CudaContext>) -> Result<Self, Error> {
+        Self::bind(context, false)
+    }
+
+    /// The same driver, but one whose pages can be exported as file descriptors if the device allows.
+    #[doc(hidden)]
+    pub fn with_shareable_pages(&self) -> Result<Self, Error> {
+        Self::bind(self.context(), true)
+    }
+
+    fn bind(context: &Arc<CudaContext>, shares_pages: bool) -> Result<Self, Error> {
         const HAS_VIRTUAL_MEMORY: u32 = 102;
+        const HAS_FILE_DESCRIPTORS: u32 = 103;
         const HAS_CONCURRENT_MANAGED_ACCESS: u32 = 89;
         let (api, device, mut page_bytes) = (Api::load()?, context.cu_device(), 0);
         let has = |attribute| {
@@ -55,8 +67,9 @@ impl Cuda {
             let code = unsafe { (api.cuDeviceGetAttribute)(&mut value, attribute, device) };
             api::check("cuDeviceGetAttribute", code).map(|()| value != 0)
         };
+        let has_shareable_pages = shares_pages && has(HAS_FILE_DESCRIPTORS)?;
         if has(HAS_VIRTUAL_MEMORY)? {
-            let properties = PageProperties::on(device);
+            let properties = PageProperties::on(device, has_shareable_pages);
             // SAFETY: the pointers are to locals.
             let code =
                 unsafe { (api.cuMemGetAllocationGranularity)(&mut page_bytes, &properties, 0) };
@@ -67,6 +80,7 @@ impl Cuda {
             context: ManuallyDrop::new(context.clone()),
             fork: Arc::new(ForkWatch::new()),
             page_bytes: (page_bytes > 0).then_some(page_bytes as u64),
+            has_shareable_pages,
             concurrent_managed_access: has(HAS_CONCURRENT_MANAGED_ACCESS)?,
         })))
     }

@@ -1,0 +1,111 @@
+"""Compiles allocator.cpp against the installed PyTorch, and keeps the result."""
+
+from __future__ import annotations
+
+import ctypes
+import fcntl
+import hashlib
+import os
+import platform
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from .._errors import Error
+
+HERE = Path(__file__).resolve().parent
+SOURCES = ("allocator.cpp", "history.h", "hooks.h")
+OLDEST_RELEASE = (2, 11)
+BUILD_COMMAND = "python -m cupool.torch --build"
+
+
+class Target:
+    """One build of PyTorch, by the folder of its package."""
+
+    def __init__(self, folder: Path, version: str) -> None:
+        self.folder, self.version = folder, version
+        major, minor = map(int, re.findall(r"\d+", version)[:2])
+        if (major, minor) < OLDEST_RELEASE:
+            raise Error(f"cupool needs PyTorch 2.11 or later, and this is {version}")
+        self.release = 100 * major + minor
+
+    def file_name(self) -> str:
+        """Differs whenever the compiled code could. version.py names the commit, and CUDA."""
+        digest = hashlib.sha256(platform.machine().encode())
+        for path in (self.folder / "version.py", *(HERE / name for name in SOURCES)):
+            digest.update(path.read_bytes())
+        return f"allocator-{self.release}-{digest.hexdigest()[:16]}.so"
+
+    def command(self, output: Path) -> list[str]:
+        """The compiler's command line."""
+        compiler = shlex.split(os.environ.get("CXX") or "c++")
+        if shutil.which(compiler[0]) is None:
+            raise Error(
+                f"cupool compiles its allocator for PyTorch {self.version}, and there is no C++"
+                f" compiler {compiler[0]!r}. Install g++ or set CXX. For an image with no compiler,"
+                f" run `{BUILD_COMMAND}` in a stage that has one."
+            )
+        return [
+            *compiler,
+            "-std=c++17" if self.release <= 212 else "-std=c++20",
+            *("-O2", "-shared", "-fPIC", "-fvisibility=hidden", f"-DCUPOOL_TORCH={self.release}"),
+            *(f"-isystem{folder}" for folder in (self.folder / "include", *self.cuda_headers())),
+            *(str(HERE / "allocator.cpp"), "-o", str(output)),
+            # All three are loaded first, so the result needs no path to them.
+            *(f"-L{self.folder / 'lib'}", "-lc10", "-lc10_cuda", f"-L{HERE.parent}"),
+            "-lcupool_python",
+        ]
+
+    def cuda_headers(self) -> list[Path]:
+        """PyTorch's wheel brings CUDA's headers in two others: the runtime's, and Triton's."""
+        roots = dict.fromkeys([self.folder.parent, *map(Path, filter(None, sys.path))])
+        wheels = ("nvidia/cu1*", "nvidia/cuda_runtime", "triton/backends/nvidia")
+        found = [it for wheel in wheels for root in roots for it in root.glob(f"{wheel}/include")]
+        found += Path(sys.prefix).glob("targets/*/include")
+        found.append(Path(os.environ.get("CUDA_HOME") or "/usr/local/cuda", "include"))
+        for header in ("cuda_runtime_api.h", "crt/host_defines.h"):
+            if not any((folder / header).exists() for folder in found):
+                raise Error(
+                    f"cupool compiles its allocator for PyTorch, and cannot find CUDA's {header}."
+                    " Install the triton package, or set CUDA_HOME to a CUDA toolkit."
+                )
+        return found
+
+    def build(self, folder: Path) -> Path:
+        """Compiles into `folder`, unless another process does so first."""
+        folder.mkdir(parents=True, exist_ok=True)
+        library = folder / self.file_name()
+        with tempfile.TemporaryDirectory(dir=folder) as work, open(folder / ".lock", "a") as lock:
+            # The lock only spares work. The rename keeps a half-written file from being seen.
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            if not library.exists():
+                output = Path(work, library.name)
+                done = subprocess.run(
+                    self.command(output), capture_output=True, text=True, errors="replace"
+                )
+                if done.returncode:
+                    raise Error(
+                        f"cupool's allocator does not compile for PyTorch {self.version}:\n"
+                        + done.stderr[:4000]
+                    )
+                output.replace(library)
+        return library
+
+    def load(self) -> ctypes.CDLL:
+        """Loads the build that is in the package or the user's cache, which is made if need be."""
+        home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+        cache = Path(home, "cupool").absolute()
+        for library in (HERE / self.file_name(), cache / self.file_name()):
+            if os.path.exists(library):
+                return ctypes.CDLL(str(library))
+        try:
+            library = self.build(cache)
+        except OSError:
+            # A container's user often has no home to write in.
+            with tempfile.TemporaryDirectory() as folder:
+                return ctypes.CDLL(str(self.build(Path(folder))))
+        return ctypes.CDLL(str(library))

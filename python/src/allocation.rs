@@ -1,0 +1,81 @@
+//! What is known of a block that a framework has, or has had.
+
+use std::ops::Range;
+
+use cupool::driver::RawStream;
+
+use crate::device::Device;
+use crate::lanes::{Block, Key, Name};
+use crate::ledger::{Action, Event, Size};
+use crate::private::{Place, PrivateId};
+
+/// Where a block goes back to.
+pub(crate) enum Memory<D: Device> {
+    Lane(Block<D>, Key),
+    Private(Place),
+}
+
+/// What a block's reuse must wait for.
+#[derive(Clone, Copy)]
+pub(crate) struct User {
+    /// A stream's id, or `None` for the whole device.
+    pub(crate) id: Option<u64>,
+    /// The stream's handle, if it is never destroyed.
+    pub(crate) lasting: Option<RawStream>,
+}
+
+impl User {
+    pub(crate) const DEVICE: Self = Self { id: None, lasting: None };
+}
+
+pub(crate) struct Allocation<D: Device> {
+    pub(crate) memory: Memory<D>,
+    pub(crate) address: u64,
+    pub(crate) size: Size,
+    /// The stream that allocated it.
+    pub(crate) home: Name,
+    pub(crate) users: Vec<User>,
+    /// Whether one of them may be a stream of another device.
+    pub(crate) may_have_travelled: bool,
+    /// The last of PyTorch's captures in which another stream has used it.
+    pub(crate) capture: Option<u64>,
+}
+
+impl<D: Device> Allocation<D> {
+    #[inline]
+    pub(crate) fn new(
+        memory: Memory<D>,
+        range: Range<u64>,
+        requested_bytes: u64,
+        home: Name,
+    ) -> Self {
+        Self {
+            memory,
+            address: range.start,
+            size: Size { bytes: range.end - range.start, requested_bytes },
+            home,
+            users: Vec::new(),
+            may_have_travelled: false,
+            capture: None,
+        }
+    }
+
+    pub(crate) fn range(&self) -> Range<u64> {
+        self.address..self.address + self.size.bytes
+    }
+
+    pub(crate) fn pool(&self) -> PrivateId {
+        if let Memory::Private(place) = self.memory { place.pool } else { PrivateId::NONE }
+    }
+
+    pub(crate) fn add_user(&mut self, user: User) {
+        if self.users.iter().all(|known| known.id != user.id) {
+            self.users.push(user);
+        }
+    }
+
+    pub(crate) fn event(&self, action: Action) -> Event {
+        let (address, bytes) = (self.address, self.size.requested_bytes);
+        Event { action, address, bytes, stream: self.home.handle(), pool: self.pool() }
+    }
+}

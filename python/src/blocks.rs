@@ -1,0 +1,359 @@
+//! A block's life under the frameworks' rules: handed out, used on other streams, freed, and reusable.
+
+use std::ops::Range;
+
+use cupool::driver::RawStream;
+use cupool::{Backing, Lane, MIB, Pool};
+use cupool_capi::{Error, Result, Settings};
+use rustc_hash::FxHashMap;
+
+use crate::allocation::{Allocation, Memory, User};
+use crate::device::{Activity, Device, activity_of};
+use crate::lanes::{Block, Key, Lanes, Name, take};
+use crate::ledger::{Action, Event, Ledger};
+use crate::private::{PrivateId, PrivatePool};
+use crate::proxy::{Capturing, Proxy, ProxyDriver};
+use crate::quarantine::Quarantine;
+use crate::routes::Routes;
+
+/// Some freed memory that a framework's own allocator would reuse needs a wait for the device here.
+/// The pool makes that wait at a miss, if there is more of it than this and than there are live bytes.
+const STRANDED_BYTES: u64 = 256 * MIB;
+
+/// A stream, as it was found during the call in progress.
+#[derive(Clone, Copy)]
+pub(crate) struct Met {
+    pub(crate) stream: RawStream,
+    pub(crate) key: Key,
+}
+
+impl Met {
+    pub(crate) fn capture(self) -> Option<u64> {
+        if let Key::Capture(_, id) = self.key { Some(id) } else { None }
+    }
+}
+
+/// All that a [`FrameworkPool`](crate::FrameworkPool)'s lock guards. To the inner pool, every active
+/// block is live, and so is every segment of a private pool.
+pub(crate) struct Blocks<D: Device> {
+    pub(crate) live: FxHashMap<u64, Allocation<D>>,
+    /// Freed blocks that wait for the end of a capture, and then for their other users.
+    pub(crate) deferred: Vec<Allocation<D>>,
+    pub(crate) quarantine: Quarantine<Allocation<D>>,
+    pub(crate) private: FxHashMap<PrivateId, PrivatePool<D>>,
+    pub(crate) routes: Routes,
+    pub(crate) lanes: Lanes<D>,
+    pub(crate) ledger: Ledger,
+    /// What captures have freed outside any private pool since the last wait.
+    scratch_bytes: u64,
+    /// The number of waits that `catch_up` has acted on.
+    waits: u64,
+    may_wait_early: bool,
+    /// Whether the host may write a block as soon as it has it, which pinned and managed memory allow.
+    hands_out_idle: bool,
+    pub(crate) pool: Pool<ProxyDriver<D>>,
+}
+
+impl<D: Device> Blocks<D> {
+    pub(crate) fn new(pool: Pool<ProxyDriver<D>>, settings: &Settings) -> Result<Self> {
+        let mut blocks = Self {
+            live: FxHashMap::default(),
+            deferred: Vec::new(),
+            quarantine: Quarantine::new(),
+            private: FxHashMap::default(),
+            routes: Routes::default(),
+            lanes: Lanes::new(&pool, settings.capacities.streams)?,
+            ledger: Ledger::default(),
+            scratch_bytes: 0,
+            waits: 0,
+            may_wait_early: settings.may_steal,
+            hands_out_idle: matches!(pool.backing(), Backing::Pinned | Backing::Managed),
+            pool,
+        };
+        blocks.catch_up();
+        Ok(blocks)
+    }
+
+    /// Acts on what the inner pool has done with the driver. It must follow each call that may have
+    /// reached the driver, before anything more is freed: a wait covers only the frees before it.
+    pub(crate) fn catch_up(&mut self) {
+        let changes = self.pool.driver().mappings().take_changes();
+        for change in &changes {
+            let bytes = change.range.end - change.range.start;
+            self.ledger.count_reserved(bytes, if change.is_gain { 1 } else { -1 });
+        }
+        if let Some(observer) = self.ledger.watcher() {
+            let runs =
+                changes.chunk_by(|a, b| a.is_gain == b.is_gain && a.range.end == b.range.start);
+            for run in runs {
+                let range = run[0].range.start..run[run.len() - 1].range.end;
+                observer.see(&Event::mapping(run[0].is_gain, range));
+            }
+        }
+        let waits = self.pool.driver().waits();
+        if waits != self.waits {
+            self.ledger.usage.waits += (waits - std::mem::replace(&mut self.waits, waits)) as i64;
+            self.quarantine.clear().into_iter().for_each(|allocation| self.complete(allocation));
+            (self.scratch_bytes, self.lanes.abandoned_bytes) = (0, 0);
+        }
+    }
+
+    /// Makes a call that may reach the driver through the inner pool.
+    pub(crate) fn calling<T>(&mut self, call: impl FnOnce(&mut Self) -> T) -> T {
+        let output = call(self);
+        self.catch_up();
+        output
+    }
+
+    /// Waits for the device, after which every freed byte can go anywhere.
+    pub(crate) fn wait(&mut self) -> Result {
+        self.end_deferrals(None);
+        Ok(self.calling(|it| it.pool.driver().wait()).map_err(cupool::Error::from)?)
+    }
+
+    /// Waits for the device, but leaves each open stream's free memory with it.
+    pub(crate) fn wait_for_closed(&mut self) -> Result {
+        self.end_deferrals(None);
+        self.calling(|it| it.lanes.wait_for_closed(it.pool.driver()))
+    }
+
+    /// Finds out what a stream is doing, and takes the chance to fence it.
+    ///
+    /// # Safety
+    /// The stream is alive.
+    #[inline]
+    pub(crate) unsafe fn meet(&mut self, stream: RawStream) -> Result<Met> {
+        let device = &self.pool.driver().device;
+        // SAFETY: the caller's promise.
+        let key = match unsafe { activity_of(device, stream)? } {
+            Activity::Eager(id) => {
+                // SAFETY: the caller's promise, and the id is the stream's.
+                unsafe { self.quarantine.fence(device, stream, id) };
+                Key::Stream(id)
+            }
+            Activity::Unknown => Key::Unknown,
+            Activity::Capturing(id) => Key::Capture(Name::of(stream), id),
+        };
+        Ok(Met { stream, key })
+    }
+
+    /// Meets a stream that is about to allocate, and takes back the blocks whose users have finished.
+    ///
+    /// # Safety
+    /// The stream is alive.
+    #[inline]
+    pub(crate) unsafe fn prepare(&mut self, stream: RawStream) -> Result<Met> {
+        // SAFETY: the caller's promise.
+        let met = unsafe { self.meet(stream)? };
+        if !self.deferred.is_empty() {
+            self.end_deferrals(met.capture());
+        }
+        if self.quarantine.has_events() {
+            let finished = self.quarantine.poll(&self.pool.driver().device);
+            finished.into_iter().for_each(|allocation| self.complete(allocation));
+        }
+        Ok(met)
+    }
+
+    /// Passes on the blocks whose capture has ended. One may be known to be `under_way`.
+    pub(crate) fn end_deferrals(&mut self, under_way: Option<u64>) {
+        let has_ended = |it: &mut Allocation<D>| {
+            it.capture != under_way && !it.capture.is_some_and(|id| self.routes.serves(id))
+        };
+        let ended: Vec<_> = self.deferred.extract_if(.., has_ended).collect();
+        ended.into_iter().for_each(|allocation| self.give_back(allocation));
+    }
+
+    /// Runs `action` on a stream's lane, where the pool can reach the stream if it is in a capture.
+    fn on_lane<T>(
+        &mut self,
+        met: Met,
+        action: impl FnOnce(&mut Lane<ProxyDriver<D>>) -> std::result::Result<T, cupool::Error>,
+    ) -> Result<T> {
+        self.calling(|Self { lanes, pool, .. }| {
+            let entry = lanes.find_or_open(pool, met.key, met.stream)?;
+            let Some(id) = met.capture() else { return Ok(action(&mut entry.lane)?) };
+            let capturing = Capturing { proxy: entry.proxy, stream: met.stream, id };
+            Ok(pool.driver().while_capturing(capturing, || action(&mut entry.lane))?)
+        })
+    }
+
+    /// Allocates from what a stream's lane has at hand, with no wait.
+    #[inline]
+    pub(crate) fn alloc_warm(&mut self, met: Met, bytes: usize) -> Option<u64> {
+        let taken = self.lanes.take_warm(met.key, bytes)?;
+        Some(self.hand_out_of_lane(met, taken, bytes))
+    }
+
+    /// Allocates on a stream's lane, which may have to find the memory.
+    #[cold]
+    pub(crate) fn alloc_cold(&mut self, met: Met, bytes: usize) -> Result<u64> {
+        let stranded_bytes =
+            self.quarantine.unfenced_bytes + self.lanes.abandoned_bytes + self.scratch_bytes;
+        let live_bytes = self.ledger.usage.allocated_bytes.all.current as u64;
+        // A capture that is under way reuses what it has freed.
+        let is_miss = !met.key.is_captured() || self.lanes.get(met.key).is_none();
+        if self.may_wait_early && is_miss && stranded_bytes > live_bytes.max(STRANDED_BYTES) {
+            self.wait_for_closed()?;
+        }
+        let is_filled_for_replays = met.key.is_captured() && self.hands_out_idle;
+        let taken = self.on_lane(met, |lane| take(lane, bytes))?;
+        if is_filled_for_replays {
+            // The host may fill it for the replays to read. A use outside keeps it from being scratch.
+            let outside = Proxy { handle: RawStream::LEGACY, is_captured: false };
+            self.calling(|_| taken.1.declare(&outside))?;
+        }
+        Ok(self.hand_out_of_lane(met, taken, bytes))
+    }
+
+    #[inline]
+    fn hand_out_of_lane(
+        &mut self,
+        met: Met,
+        (address, block): (u64, Block<D>),
+        bytes: usize,
+    ) -> u64 {
+        let range = address..address + block.bytes();
+        let memory = Memory::Lane(block, met.key);
+        let mut allocation = Allocation::new(memory, range, bytes as u64, Name::of(met.stream));
+        match met.key {
+            Key::Unknown => allocation.add_user(User::DEVICE),
+            Key::Stream(id) if self.hands_out_idle => {
+                allocation.add_user(User { id: Some(id), lasting: None });
+            }
+            _ => {}
+        }
+        self.hand_out(allocation)
+    }
+
+    /// Makes a block live, and returns its address.
+    #[inline]
+    pub(crate) fn hand_out(&mut self, allocation: Allocation<D>) -> u64 {
+        self.ledger.count_live(allocation.size, 1);
+        self.ledger.count_active(allocation.size, 1);
+        if let Some(observer) = self.ledger.watcher() {
+            if let Memory::Lane(..) = allocation.memory {
+                self.report_view(allocation.range(), true);
+            }
+            observer.see(&allocation.event(Action::Allocate));
+        }
+        let address = allocation.address;
+        self.live.insert(address, allocation);
+        address
+    }
+
+    /// If a block of the inner pool is in a view, tells the observer that its memory has gone there
+    /// from its own addresses, or has come back.
+    pub(crate) fn report_view(&self, block: Range<u64>, is_entering: bool) {
+        let Some(observer) = self.ledger.watcher() else { return };
+        let parts = self.pool.driver().mappings().parts(block.clone());
+        if !parts.is_empty() {
+            let (from, to) = if is_entering { (parts, vec![block]) } else { (vec![block], parts) };
+            from.into_iter().for_each(|range| observer.see(&Event::mapping(false, range)));
+            to.into_iter().for_each(|range| observer.see(&Event::mapping(true, range)));
+        }
+    }
+
+    #[inline]
+    pub(crate) fn free(&mut self, address: u64) -> Result {
+        let allocation = self.live.remove(&address).ok_or(Error::UnknownAddress(address))?;
+        self.ledger.count_live(allocation.size, -1);
+        self.ledger.watcher().inspect(|it| it.see(&allocation.event(Action::Free)));
+        match allocation.capture {
+            Some(_) => self.deferred.push(allocation),
+            None => self.give_back(allocation),
+        }
+        Ok(())
+    }
+
+    /// Lets a freed block be reused, or puts it where it must wait for its users first.
+    #[inline]
+    fn give_back(&mut self, mut allocation: Allocation<D>) {
+        let driver = self.pool.driver();
+        if let Memory::Lane(block, key) = &allocation.memory {
+            let proxy = block.stream().handle;
+            match self.lanes.get(*key).filter(|entry| entry.proxy == proxy) {
+                _ if key.is_captured() => {
+                    driver.mark_busy(proxy);
+                    self.scratch_bytes += block.bytes();
+                }
+                Some(entry) => {
+                    if entry.busy_since.replace(self.waits) != Some(self.waits) {
+                        driver.mark_busy(proxy);
+                    }
+                }
+                // Its proxy may stand for another stream by now.
+                None => allocation.users = vec![User::DEVICE],
+            }
+        }
+        if allocation.may_have_travelled {
+            driver.involve_other_devices();
+        }
+        if allocation.users.is_empty() {
+            return self.complete(allocation);
+        }
+        let (users, range) = (std::mem::take(&mut allocation.users), allocation.range());
+        self.quarantine.add(allocation, range, users.iter().map(|user| user.id));
+        for stream in users.iter().filter_map(|user| user.lasting) {
+            // SAFETY: the stream is never destroyed. After a failure the block just waits longer.
+            _ = unsafe { self.meet(stream) };
+        }
+    }
+
+    /// Returns a block to its lane or its private pool.
+    #[inline]
+    fn complete(&mut self, allocation: Allocation<D>) {
+        self.ledger.count_active(allocation.size, -1);
+        self.ledger.watcher().inspect(|it| it.see(&allocation.event(Action::Complete)));
+        match allocation.memory {
+            Memory::Lane(..) => self.report_view(allocation.range(), false),
+            Memory::Private(place) => {
+                let pool = self.private.get_mut(&place.pool).expect("its segment keeps the pool");
+                pool.give(place, allocation.range());
+            }
+        }
+    }
+
+    /// See [`FrameworkPool::record_stream`](crate::FrameworkPool::record_stream).
+    ///
+    /// # Safety
+    /// The stream is alive, and if it `is_lasting` it stays so.
+    pub(crate) unsafe fn record(&mut self, address: u64, handle: u64, is_lasting: bool) -> Result {
+        let (stream, device) = (raw(handle), &self.pool.driver().device);
+        let has_company = !device.others_in_use().map_err(cupool::Error::from)?.is_empty();
+        // SAFETY: the caller's promise.
+        let is_ours = !has_company || unsafe { device.surely_owns(stream) };
+        // SAFETY: the caller's promise.
+        let met = unsafe { self.meet(stream)? };
+        // SAFETY: the caller's promise.
+        let is_routed = met.key.is_captured()
+            && unsafe { self.routes.find(&self.pool.driver().device, handle, met.capture())? }
+                .is_some();
+        let mut allocation = self.live.remove(&address).ok_or(Error::UnknownAddress(address))?;
+        let (is_home, mut result) = (Name::of(stream) == allocation.home, Ok(()));
+        match (met.key, &allocation.memory) {
+            (Key::Capture(..), Memory::Lane(block, _)) if !is_routed => {
+                result = self.on_lane(met, |lane| block.declare(lane.stream()));
+            }
+            (Key::Capture(_, id), _) if !is_home => allocation.capture = Some(id),
+            (Key::Unknown, _) => allocation.add_user(User::DEVICE),
+            (key @ Key::Stream(_), Memory::Lane(_, home)) if key == *home => {}
+            (Key::Stream(_), Memory::Private(_)) if is_home => {}
+            (Key::Stream(id), _) => {
+                allocation.add_user(User { id: Some(id), lasting: is_lasting.then_some(stream) });
+            }
+            (Key::Capture(..), _) => {}
+        }
+        if !is_ours {
+            (allocation.users, allocation.may_have_travelled) = (vec![User::DEVICE], true);
+        }
+        self.live.insert(address, allocation);
+        result
+    }
+}
+
+/// A framework's handle, for which zero is the legacy stream.
+#[inline]
+pub(crate) fn raw(stream: u64) -> RawStream {
+    RawStream(stream.max(RawStream::LEGACY.0))
+}
