@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 import gc
 from ctypes import c_char_p, c_void_p, py_object
 from typing import Any
@@ -29,43 +30,25 @@ def _current_stream_function() -> int:
     return address
 
 
-class Allocator(_Unique):
-    """A CuPy allocator that takes memory from `pool`, in the order of the current stream.
-
-    Each other device gets a pool with the same settings when it is first used.
-    """
+class _Pools:
+    """An allocator's pool on each device, and the native object through which CuPy reaches them."""
 
     def __init__(self, pool: Pool) -> None:
-        if not isinstance(pool, Pool):
-            raise TypeError(f"pool must be a cupool.Pool, not {type(pool).__name__}")
-        if pool.memory == "host":
-            raise ValueError("the GPU cannot reach a pool of host memory")
-        self.pool = pool
-        self._pools = {pool.device: pool}
-        self._handle = library.cupool_cupy_create(
+        self.first, self.by_device = pool, {pool.device: pool}
+        self.handle = library.cupool_cupy_create(
             _current_stream_function(),
             _address(ctypes.pythonapi.PyEval_SaveThread),
             _address(ctypes.pythonapi.PyEval_RestoreThread),
         )
-        _on_collection(self, library.cupool_cupy_release, self._handle)
-        functions = map(_address, (library.cupool_cupy_try_alloc, library.cupool_cupy_free))
-        self._try = cupy.cuda.CFunctionAllocator(self._handle, *functions, None).malloc
+        _on_collection(self, library.cupool_cupy_release, self.handle)
 
-    def __call__(self, nbytes: int) -> cupy.cuda.MemoryPointer:
-        """Allocates, or raises `cupy.cuda.memory.OutOfMemoryError`."""
-        pointer = self._try(nbytes)
-        if pointer.ptr or not nbytes:
-            return pointer
-        # The memory object frees whichever address it has when it goes.
-        pointer.ptr = pointer.mem.ptr = self._allocate(pointer.device_id, nbytes)
-        return pointer
-
-    def _allocate(self, device: int, nbytes: int) -> int:
-        pool = self._pools.get(device) or self._pools.setdefault(
-            device, self.pool._counterpart(device)
+    def allocate(self, device: int, nbytes: int) -> int:
+        """Lets other threads run, since it may wait for the driver or the device."""
+        pool = self.by_device.get(device) or self.by_device.setdefault(
+            device, self.first._counterpart(device)
         )
         stream, address = cupy.cuda.get_current_stream(device).ptr, ctypes.c_uint64()
-        arguments = (self._handle, pool._handle, device, address, nbytes, stream)
+        arguments = (self.handle, pool._handle, device, address, nbytes, stream)
         try:
             library.cupool_cupy_alloc(*arguments)
         except Error:
@@ -80,12 +63,46 @@ class Allocator(_Unique):
                 ) from error
         return address.value
 
+
+# A `partial` is called from C. A `__call__` method would add a tenth to a warm allocation's time.
+class Allocator(_Unique, functools.partial["cupy.cuda.MemoryPointer"]):
+    """A CuPy allocator that takes memory from `pool`, in the order of the current stream.
+
+    Called with a size, it allocates, or raises `cupy.cuda.memory.OutOfMemoryError`. Each other
+    device gets a pool with the same settings when it is first used.
+    """
+
+    pool: Pool
+    _pools: _Pools
+
+    def __new__(cls, pool: Pool) -> Allocator:
+        if not isinstance(pool, Pool):
+            raise TypeError(f"pool must be a cupool.Pool, not {type(pool).__name__}")
+        if pool.memory == "host":
+            raise ValueError("the GPU cannot reach a pool of host memory")
+        pools = _Pools(pool)
+        functions = map(_address, (library.cupool_cupy_try_alloc, library.cupool_cupy_free))
+        try_allocate = cupy.cuda.CFunctionAllocator(pools.handle, *functions, pools).malloc
+
+        def allocate(nbytes: int) -> cupy.cuda.MemoryPointer:
+            pointer = try_allocate(nbytes)
+            if pointer.ptr or not nbytes:
+                return pointer
+            # The memory object frees whichever address it has when it goes.
+            pointer.mem.ptr = pools.allocate(pointer.device_id, nbytes)
+            return cupy.cuda.MemoryPointer(pointer.mem, 0)
+
+        self = super().__new__(cls, allocate)
+        self.pool, self._pools = pool, pools
+        return self
+
     def record_stream(self, array: cupy.ndarray, stream: cupy.cuda.Stream) -> None:
         """Says that `stream` also uses an array, as `torch.Tensor.record_stream` does."""
         memory, handle = array.data.mem, unsigned("stream", stream.ptr)
-        pool = self._pools.get(memory.device_id)
-        if not memory.ptr:
-            return
-        if pool is None:
+        if pool := self._pools.by_device.get(memory.device_id):
+            library.cupool_python_record_stream(pool._handle, memory.ptr, handle)
+        elif memory.ptr:
             raise ValueError("the array's memory is not from this allocator's pool")
-        library.cupool_python_record_stream(pool._handle, memory.ptr, handle)
+
+    def __repr__(self) -> str:
+        return f"<cupool.cupy.Allocator of {self.pool!r}>"

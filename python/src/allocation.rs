@@ -28,17 +28,32 @@ impl User {
     pub(crate) const DEVICE: Self = Self { id: None, lasting: None };
 }
 
+/// What keeps a freed block from being reused at once.
+#[derive(Default)]
+pub(crate) struct Holds {
+    pub(crate) users: Vec<User>,
+    /// Whether one of them may be a stream of another device.
+    pub(crate) may_have_travelled: bool,
+    /// The last of PyTorch's captures in which another stream has used it.
+    pub(crate) capture: Option<u64>,
+}
+
+impl Holds {
+    pub(crate) fn add_user(&mut self, user: User) {
+        if self.users.iter().all(|known| known.id != user.id) {
+            self.users.push(user);
+        }
+    }
+}
+
 pub(crate) struct Allocation<D: Device> {
     pub(crate) memory: Memory<D>,
     pub(crate) address: u64,
     pub(crate) size: Size,
     /// The stream that allocated it.
     pub(crate) home: Name,
-    pub(crate) users: Vec<User>,
-    /// Whether one of them may be a stream of another device.
-    pub(crate) may_have_travelled: bool,
-    /// The last of PyTorch's captures in which another stream has used it.
-    pub(crate) capture: Option<u64>,
+    /// Most blocks have none.
+    pub(crate) holds: Option<Box<Holds>>,
 }
 
 impl<D: Device> Allocation<D> {
@@ -54,9 +69,7 @@ impl<D: Device> Allocation<D> {
             address: range.start,
             size: Size { bytes: range.end - range.start, requested_bytes },
             home,
-            users: Vec::new(),
-            may_have_travelled: false,
-            capture: None,
+            holds: None,
         }
     }
 
@@ -68,10 +81,12 @@ impl<D: Device> Allocation<D> {
         if let Memory::Private(place) = self.memory { place.pool } else { PrivateId::NONE }
     }
 
-    pub(crate) fn add_user(&mut self, user: User) {
-        if self.users.iter().all(|known| known.id != user.id) {
-            self.users.push(user);
-        }
+    pub(crate) fn hold(&mut self) -> &mut Holds {
+        self.holds.get_or_insert_default()
+    }
+
+    pub(crate) fn capture(&self) -> Option<u64> {
+        self.holds.as_ref()?.capture
     }
 
     pub(crate) fn event(&self, action: Action) -> Event {

@@ -7,7 +7,7 @@ use cupool::{Backing, Lane, MIB, Pool};
 use cupool_capi::{Error, Result, Settings};
 use rustc_hash::FxHashMap;
 
-use crate::allocation::{Allocation, Memory, User};
+use crate::allocation::{Allocation, Holds, Memory, User};
 use crate::device::{Activity, Device, activity_of};
 use crate::lanes::{Block, Key, Lanes, Name, take};
 use crate::ledger::{Action, Event, Ledger};
@@ -158,7 +158,7 @@ impl<D: Device> Blocks<D> {
     /// Passes on the blocks whose capture has ended. One may be known to be `under_way`.
     pub(crate) fn end_deferrals(&mut self, under_way: Option<u64>) {
         let has_ended = |it: &mut Allocation<D>| {
-            it.capture != under_way && !it.capture.is_some_and(|id| self.routes.serves(id))
+            it.capture() != under_way && !it.capture().is_some_and(|id| self.routes.serves(id))
         };
         let ended: Vec<_> = self.deferred.extract_if(.., has_ended).collect();
         ended.into_iter().for_each(|allocation| self.give_back(allocation));
@@ -217,9 +217,9 @@ impl<D: Device> Blocks<D> {
         let memory = Memory::Lane(block, met.key);
         let mut allocation = Allocation::new(memory, range, bytes as u64, Name::of(met.stream));
         match met.key {
-            Key::Unknown => allocation.add_user(User::DEVICE),
+            Key::Unknown => allocation.hold().add_user(User::DEVICE),
             Key::Stream(id) if self.hands_out_idle => {
-                allocation.add_user(User { id: Some(id), lasting: None });
+                allocation.hold().add_user(User { id: Some(id), lasting: None });
             }
             _ => {}
         }
@@ -259,7 +259,7 @@ impl<D: Device> Blocks<D> {
         let allocation = self.live.remove(&address).ok_or(Error::UnknownAddress(address))?;
         self.ledger.count_live(allocation.size, -1);
         self.ledger.watcher().inspect(|it| it.see(&allocation.event(Action::Free)));
-        match allocation.capture {
+        match allocation.capture() {
             Some(_) => self.deferred.push(allocation),
             None => self.give_back(allocation),
         }
@@ -283,16 +283,21 @@ impl<D: Device> Blocks<D> {
                     }
                 }
                 // Its proxy may stand for another stream by now.
-                None => allocation.users = vec![User::DEVICE],
+                None => allocation.hold().users = vec![User::DEVICE],
             }
         }
-        if allocation.may_have_travelled {
-            driver.involve_other_devices();
+        match allocation.holds.take() {
+            Some(holds) if !holds.users.is_empty() => self.put_in_quarantine(allocation, &holds),
+            _ => self.complete(allocation),
         }
-        if allocation.users.is_empty() {
-            return self.complete(allocation);
+    }
+
+    #[cold]
+    fn put_in_quarantine(&mut self, allocation: Allocation<D>, holds: &Holds) {
+        if holds.may_have_travelled {
+            self.pool.driver().involve_other_devices();
         }
-        let (users, range) = (std::mem::take(&mut allocation.users), allocation.range());
+        let (users, range) = (&holds.users, allocation.range());
         self.quarantine.add(allocation, range, users.iter().map(|user| user.id));
         for stream in users.iter().filter_map(|user| user.lasting) {
             // SAFETY: the stream is never destroyed. After a failure the block just waits longer.
@@ -304,13 +309,15 @@ impl<D: Device> Blocks<D> {
     #[inline]
     fn complete(&mut self, allocation: Allocation<D>) {
         self.ledger.count_active(allocation.size, -1);
-        self.ledger.watcher().inspect(|it| it.see(&allocation.event(Action::Complete)));
-        match allocation.memory {
-            Memory::Lane(..) => self.report_view(allocation.range(), false),
-            Memory::Private(place) => {
-                let pool = self.private.get_mut(&place.pool).expect("its segment keeps the pool");
-                pool.give(place, allocation.range());
+        if let Some(observer) = self.ledger.watcher() {
+            observer.see(&allocation.event(Action::Complete));
+            if let Memory::Lane(..) = allocation.memory {
+                self.report_view(allocation.range(), false);
             }
+        }
+        if let Memory::Private(place) = allocation.memory {
+            let pool = self.private.get_mut(&place.pool).expect("its segment keeps the pool");
+            pool.give(place, allocation.range());
         }
     }
 
@@ -335,17 +342,20 @@ impl<D: Device> Blocks<D> {
             (Key::Capture(..), Memory::Lane(block, _)) if !is_routed => {
                 result = self.on_lane(met, |lane| block.declare(lane.stream()));
             }
-            (Key::Capture(_, id), _) if !is_home => allocation.capture = Some(id),
-            (Key::Unknown, _) => allocation.add_user(User::DEVICE),
+            (Key::Capture(_, id), _) if !is_home => allocation.hold().capture = Some(id),
+            (Key::Unknown, _) => allocation.hold().add_user(User::DEVICE),
             (key @ Key::Stream(_), Memory::Lane(_, home)) if key == *home => {}
             (Key::Stream(_), Memory::Private(_)) if is_home => {}
             (Key::Stream(id), _) => {
-                allocation.add_user(User { id: Some(id), lasting: is_lasting.then_some(stream) });
+                allocation
+                    .hold()
+                    .add_user(User { id: Some(id), lasting: is_lasting.then_some(stream) });
             }
             (Key::Capture(..), _) => {}
         }
         if !is_ours {
-            (allocation.users, allocation.may_have_travelled) = (vec![User::DEVICE], true);
+            let holds = allocation.hold();
+            (holds.users, holds.may_have_travelled) = (vec![User::DEVICE], true);
         }
         self.live.insert(address, allocation);
         result

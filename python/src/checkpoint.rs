@@ -52,23 +52,24 @@ pub(crate) fn restore<D: Device>(
             "the checkpoint's pool has given back memory since it was taken",
         ));
     }
-    // Its blocks may be reused at once only if no other stream can still be at work on them.
-    let is_held = |it: &Allocation<D>| it.pool() == id && !it.users.is_empty();
     blocks.end_deferrals(None);
     if blocks.deferred.iter().any(|it| it.pool() == id) {
         return Err(Error::Invalid("a checkpoint cannot be restored during a capture in its pool"));
     }
     let in_pool = || blocks.live.values().filter(|it| it.pool() == id);
-    if in_pool().any(|it| it.may_have_travelled) {
+    let holds = || in_pool().filter_map(|it| it.holds.as_ref());
+    if holds().any(|it| it.may_have_travelled) {
         blocks.pool.driver().involve_other_devices();
     }
     let freed: Vec<_> = in_pool().map(|it| it.address).collect();
-    if in_pool().any(is_held) || blocks.quarantine.blocks().any(|it| it.pool() == id) {
+    // Its blocks may be reused at once only if no other stream can still be at work on them.
+    if holds().any(|it| !it.users.is_empty())
+        || blocks.quarantine.blocks().any(|it| it.pool() == id)
+    {
         blocks.wait_for_closed()?;
     }
     for address in &freed {
-        let allocation = blocks.live.get_mut(address).expect("it has just been listed");
-        (allocation.users, allocation.capture) = (Vec::new(), None);
+        blocks.live.get_mut(address).expect("it has just been listed").holds = None;
         blocks.free(*address)?;
     }
     for (shelf, range, requested_bytes) in checkpoint.blocks.iter().cloned() {

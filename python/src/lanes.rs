@@ -21,6 +21,7 @@ pub(crate) type Block<D> = Buffer<u8, ProxyDriver<D>>;
 pub(crate) struct Name(RawStream, usize);
 
 impl Name {
+    #[inline]
     pub(crate) fn of(stream: RawStream) -> Self {
         // SAFETY: the call has no conditions.
         let thread = (stream == RawStream::PER_THREAD).then(|| unsafe { libc::pthread_self() });

@@ -27,7 +27,7 @@ pub struct Gauge {
 }
 
 impl Gauge {
-    #[inline]
+    #[inline(always)]
     fn add(&mut self, change: i64) {
         self.current += change;
         if change > 0 {
@@ -50,7 +50,7 @@ pub struct Gauges {
 }
 
 impl Gauges {
-    #[inline]
+    #[inline(always)]
     pub(crate) fn add(&mut self, is_small: bool, change: i64) {
         self.all.add(change);
         if is_small { &mut self.small } else { &mut self.large }.add(change);
@@ -177,7 +177,7 @@ impl Ledger {
     }
 
     /// Counts a block as live, or with a `sign` of -1 as no longer so.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn count_live(&mut self, Size { bytes, requested_bytes }: Size, sign: i64) {
         self.usage.allocated.add(is_small(bytes), sign);
         self.usage.allocated_bytes.add(is_small(bytes), sign * bytes as i64);
@@ -187,7 +187,7 @@ impl Ledger {
     }
 
     /// The same for an active block.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn count_active(&mut self, Size { bytes, requested_bytes }: Size, sign: i64) {
         let (usage, is_small, bytes) = (&mut self.usage, is_small(bytes), sign * bytes as i64);
         usage.active.add(is_small, sign);

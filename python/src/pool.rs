@@ -109,14 +109,19 @@ impl<D: Device> FrameworkPool<D> {
     #[inline]
     fn with_late_frees<'a>(&self, mut blocks: Guard<'a, D>) -> Guard<'a, D> {
         if self.has_late_frees.load(Ordering::Relaxed) {
-            let addresses = {
-                let mut late_frees = lock(&self.late_frees);
-                self.has_late_frees.store(false, Ordering::Relaxed);
-                std::mem::take(&mut *late_frees)
-            };
-            addresses.into_iter().for_each(|address| _ = blocks.free(address));
+            self.make_late_frees(&mut blocks);
         }
         blocks
+    }
+
+    #[cold]
+    fn make_late_frees(&self, blocks: &mut Blocks<D>) {
+        let mut late_frees = lock(&self.late_frees);
+        self.has_late_frees.store(false, Ordering::Relaxed);
+        let addresses = std::mem::take(&mut *late_frees);
+        // A free may call the driver, and the next late one must not wait for that.
+        drop(late_frees);
+        addresses.into_iter().for_each(|address| _ = blocks.free(address));
     }
 
     /// Allocates for work queued on `stream` from now on. Zero bytes give address zero. If the stream
