@@ -6,6 +6,8 @@ from ._native import Config, unsigned
 
 _MEMORY = {"device": 0, "device_plain": 1, "managed": 2, "pinned": 3, "host": 4}
 _FLAGS = {"grow": 1, "steal": 2}
+# The frameworks have no limit, and an entry takes the host's memory only once it is used.
+_MOST_ALLOCATIONS = 4_000_000
 # Each count's width in bits and least value. The C interface reads zero as "the default".
 _COUNTS = {
     "budget_bytes": (64, 1),
@@ -49,7 +51,7 @@ def to_config(settings: Settings) -> Config:
     memory = settings.get("memory", "device")
     if memory not in _MEMORY:
         raise ValueError(f"memory must be one of {', '.join(_MEMORY)}, not {memory!r}")
-    config = Config(memory=_MEMORY[memory])
+    config = Config(memory=_MEMORY[memory], max_allocations=_MOST_ALLOCATIONS)
     config.flags = sum(bit for flag, bit in _FLAGS.items() if not settings.get(flag, True))
     for key, value in settings.items():
         if key in _COUNTS:

@@ -34,8 +34,9 @@ pub(crate) struct Holds {
     pub(crate) users: Vec<User>,
     /// Whether one of them may be a stream of another device.
     pub(crate) may_have_travelled: bool,
-    /// The last of PyTorch's captures in which another stream has used it.
-    pub(crate) capture: Option<u64>,
+    /// Other streams that were recorded while they were capturing, each with whether it lasts. They
+    /// are users too, unless the block is freed during a capture.
+    pub(crate) captured: Vec<(RawStream, bool)>,
 }
 
 impl Holds {
@@ -83,10 +84,6 @@ impl<D: Device> Allocation<D> {
 
     pub(crate) fn hold(&mut self) -> &mut Holds {
         self.holds.get_or_insert_default()
-    }
-
-    pub(crate) fn capture(&self) -> Option<u64> {
-        self.holds.as_ref()?.capture
     }
 
     pub(crate) fn event(&self, action: Action) -> Event {

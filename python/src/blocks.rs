@@ -107,13 +107,13 @@ impl<D: Device> Blocks<D> {
 
     /// Waits for the device, after which every freed byte can go anywhere.
     pub(crate) fn wait(&mut self) -> Result {
-        self.end_deferrals(None);
+        self.end_deferrals();
         Ok(self.calling(|it| it.pool.driver().wait()).map_err(cupool::Error::from)?)
     }
 
     /// Waits for the device, but leaves each open stream's free memory with it.
     pub(crate) fn wait_for_closed(&mut self) -> Result {
-        self.end_deferrals(None);
+        self.end_deferrals();
         self.calling(|it| it.lanes.wait_for_closed(it.pool.driver()))
     }
 
@@ -145,8 +145,8 @@ impl<D: Device> Blocks<D> {
     pub(crate) unsafe fn prepare(&mut self, stream: RawStream) -> Result<Met> {
         // SAFETY: the caller's promise.
         let met = unsafe { self.meet(stream)? };
-        if !self.deferred.is_empty() {
-            self.end_deferrals(met.capture());
+        if !self.deferred.is_empty() && !met.key.is_captured() {
+            self.end_deferrals();
         }
         if self.quarantine.has_events() {
             let finished = self.quarantine.poll(&self.pool.driver().device);
@@ -155,13 +155,12 @@ impl<D: Device> Blocks<D> {
         Ok(met)
     }
 
-    /// Passes on the blocks whose capture has ended. One may be known to be `under_way`.
-    pub(crate) fn end_deferrals(&mut self, under_way: Option<u64>) {
-        let has_ended = |it: &mut Allocation<D>| {
-            it.capture() != under_way && !it.capture().is_some_and(|id| self.routes.serves(id))
-        };
-        let ended: Vec<_> = self.deferred.extract_if(.., has_ended).collect();
-        ended.into_iter().for_each(|allocation| self.give_back(allocation));
+    /// Passes on the deferred blocks if every capture has ended. A route can end and begin again in
+    /// the middle of one, so the caller must be outside them.
+    pub(crate) fn end_deferrals(&mut self) {
+        if !self.routes.has_capture() {
+            std::mem::take(&mut self.deferred).into_iter().for_each(|it| self.give_back(it));
+        }
     }
 
     /// Runs `action` on a stream's lane, where the pool can reach the stream if it is in a capture.
@@ -185,16 +184,23 @@ impl<D: Device> Blocks<D> {
         Some(self.hand_out_of_lane(met, taken, bytes))
     }
 
-    /// Allocates on a stream's lane, which may have to find the memory.
-    #[cold]
-    pub(crate) fn alloc_cold(&mut self, met: Met, bytes: usize) -> Result<u64> {
+    /// Waits for the device, before more memory is taken, if too much is stranded.
+    pub(crate) fn take_back_stranded(&mut self) -> Result {
         let stranded_bytes =
             self.quarantine.unfenced_bytes + self.lanes.abandoned_bytes + self.scratch_bytes;
         let live_bytes = self.ledger.usage.allocated_bytes.all.current as u64;
-        // A capture that is under way reuses what it has freed.
-        let is_miss = !met.key.is_captured() || self.lanes.get(met.key).is_none();
-        if self.may_wait_early && is_miss && stranded_bytes > live_bytes.max(STRANDED_BYTES) {
+        if self.may_wait_early && stranded_bytes > live_bytes.max(STRANDED_BYTES) {
             self.wait_for_closed()?;
+        }
+        Ok(())
+    }
+
+    /// Allocates on a stream's lane, which may have to find the memory.
+    #[cold]
+    pub(crate) fn alloc_cold(&mut self, met: Met, bytes: usize) -> Result<u64> {
+        // A capture that is under way reuses what it has freed.
+        if !met.key.is_captured() || self.lanes.get(met.key).is_none() {
+            self.take_back_stranded()?;
         }
         let is_filled_for_replays = met.key.is_captured() && self.hands_out_idle;
         let taken = self.on_lane(met, |lane| take(lane, bytes))?;
@@ -259,11 +265,31 @@ impl<D: Device> Blocks<D> {
         let allocation = self.live.remove(&address).ok_or(Error::UnknownAddress(address))?;
         self.ledger.count_live(allocation.size, -1);
         self.ledger.watcher().inspect(|it| it.see(&allocation.event(Action::Free)));
-        match allocation.capture() {
-            Some(_) => self.deferred.push(allocation),
+        match allocation.holds {
+            Some(_) => self.hold_back(allocation),
             None => self.give_back(allocation),
         }
         Ok(())
+    }
+
+    /// Takes a freed block that other streams have used. As in PyTorch, any of them may be a branch
+    /// of a capture that is under way, and after one it may be running the graph.
+    #[cold]
+    fn hold_back(&mut self, mut allocation: Allocation<D>) {
+        if self.routes.has_capture() {
+            return self.deferred.push(allocation);
+        }
+        for (stream, is_lasting) in std::mem::take(&mut allocation.hold().captured) {
+            // SAFETY: a lasting stream is never destroyed.
+            let user = match is_lasting.then(|| unsafe { self.meet(stream) }) {
+                Some(Ok(Met { key: Key::Stream(id), .. })) => {
+                    User { id: Some(id), lasting: Some(stream) }
+                }
+                _ => User::DEVICE,
+            };
+            allocation.hold().add_user(user);
+        }
+        self.give_back(allocation);
     }
 
     /// Lets a freed block be reused, or puts it where it must wait for its users first.
@@ -324,12 +350,13 @@ impl<D: Device> Blocks<D> {
     /// See [`FrameworkPool::record_stream`](crate::FrameworkPool::record_stream).
     ///
     /// # Safety
-    /// The stream is alive, and if it `is_lasting` it stays so.
+    /// The stream is alive, and if it `is_lasting` it stays so, and is of the pool's device.
     pub(crate) unsafe fn record(&mut self, address: u64, handle: u64, is_lasting: bool) -> Result {
         let (stream, device) = (raw(handle), &self.pool.driver().device);
-        let has_company = !device.others_in_use().map_err(cupool::Error::from)?.is_empty();
         // SAFETY: the caller's promise.
-        let is_ours = !has_company || unsafe { device.surely_owns(stream) };
+        let is_ours = is_lasting
+            || device.others_in_use().map_err(cupool::Error::from)?.is_empty()
+            || unsafe { device.surely_owns(stream) };
         // SAFETY: the caller's promise.
         let met = unsafe { self.meet(stream)? };
         // SAFETY: the caller's promise.
@@ -342,7 +369,12 @@ impl<D: Device> Blocks<D> {
             (Key::Capture(..), Memory::Lane(block, _)) if !is_routed => {
                 result = self.on_lane(met, |lane| block.declare(lane.stream()));
             }
-            (Key::Capture(_, id), _) if !is_home => allocation.hold().capture = Some(id),
+            (Key::Capture(..), _) if !is_home => {
+                let captured = &mut allocation.hold().captured;
+                captured.extend(
+                    (!captured.contains(&(stream, is_lasting))).then_some((stream, is_lasting)),
+                );
+            }
             (Key::Unknown, _) => allocation.hold().add_user(User::DEVICE),
             (key @ Key::Stream(_), Memory::Lane(_, home)) if key == *home => {}
             (Key::Stream(_), Memory::Private(_)) if is_home => {}

@@ -52,7 +52,7 @@ pub(crate) fn restore<D: Device>(
             "the checkpoint's pool has given back memory since it was taken",
         ));
     }
-    blocks.end_deferrals(None);
+    blocks.end_deferrals();
     if blocks.deferred.iter().any(|it| it.pool() == id) {
         return Err(Error::Invalid("a checkpoint cannot be restored during a capture in its pool"));
     }
@@ -63,9 +63,7 @@ pub(crate) fn restore<D: Device>(
     }
     let freed: Vec<_> = in_pool().map(|it| it.address).collect();
     // Its blocks may be reused at once only if no other stream can still be at work on them.
-    if holds().any(|it| !it.users.is_empty())
-        || blocks.quarantine.blocks().any(|it| it.pool() == id)
-    {
+    if holds().next().is_some() || blocks.quarantine.blocks().any(|it| it.pool() == id) {
         blocks.wait_for_closed()?;
     }
     for address in &freed {

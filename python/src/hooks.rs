@@ -334,15 +334,16 @@ extern "C" fn cupool_torch_forbid_splits(
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn cupool_torch_begin_route(
+unsafe extern "C" fn cupool_torch_begin_route(
     device: c_int,
     id: PrivateId,
     filter: CppFilter,
-    is_for_capture: bool,
+    stream: u64,
     failure: &mut Failure,
 ) -> bool {
     let filter = Box::new(move |stream| filter.accepts(stream));
-    failure.on(device, |pool| pool.begin_route(id, filter, is_for_capture))
+    // SAFETY: the stream is alive, and is the current one.
+    failure.on(device, |pool| unsafe { pool.begin_route(id, filter, stream) })
 }
 
 #[unsafe(no_mangle)]

@@ -135,8 +135,8 @@ impl<D: Device> FrameworkPool<D> {
         unsafe { self.alloc_for(bytes, stream, None) }
     }
 
-    /// As [`alloc`](Self::alloc), but for PyTorch, whose routes may send it to a private pool. In a
-    /// shortage it first calls `relieve`, with no lock held.
+    /// As [`alloc`](Self::alloc), but for PyTorch, whose routes may send it to a private pool. Before
+    /// it looks for more memory it calls `relieve`, with no lock held.
     ///
     /// # Safety
     /// As for `alloc`.
@@ -199,9 +199,10 @@ impl<D: Device> FrameworkPool<D> {
             None => blocks.alloc_cold(met, bytes),
             Some(request) => self.alloc_private(blocks, request),
         };
-        let mut result = attempt(blocks);
+        drop(blocks);
+        torch.inspect(|relieve| relieve());
+        let mut result = self.lock().and_then(attempt);
         if result.as_ref().is_err_and(is_shortage) {
-            torch.inspect(|relieve| relieve());
             let mut blocks = self.lock()?;
             blocks.ledger.usage.retries += 1;
             result = self.gather(blocks, Blocks::wait).and_then(|mut blocks| {
@@ -231,6 +232,7 @@ impl<D: Device> FrameworkPool<D> {
 
     /// Allocates in a private pool, which may need a new segment.
     fn alloc_private(&self, mut blocks: Guard<D>, request: Routed) -> Result<u64> {
+        blocks.take_back_stranded()?;
         if let Some(address) = segments::alloc(&mut blocks, request) {
             return Ok(address);
         }
@@ -291,11 +293,12 @@ impl<D: Device> FrameworkPool<D> {
     }
 
     /// Holds back the allocation's reuse until all that is queued on `stream` before its free has
-    /// finished. If `stream` is capturing, that is until the graph is gone, or as in PyTorch until the
-    /// capture ends, if it has a route.
+    /// finished. If `stream` is capturing, that is until the graph is gone, but a capture with a
+    /// route follows PyTorch: a block that is freed during it waits only for its end.
     ///
     /// # Safety
-    /// `stream` is alive during the call, and for good if it `is_lasting`. It may be of any device.
+    /// `stream` is alive during the call, and may be of any device. If it `is_lasting`, it is of the
+    /// pool's device and is never destroyed.
     pub unsafe fn record_stream(&self, address: u64, stream: u64, is_lasting: bool) -> Result {
         // SAFETY: the caller's promise.
         unsafe { self.lock()?.record(address, stream, is_lasting) }
@@ -411,12 +414,16 @@ impl<D: Device> FrameworkPool<D> {
         self.with_private(id, |pool| pool.never_splits = true)
     }
 
-    /// Adds a use to a private pool, and sends it the allocations that `filter` accepts. A route that
-    /// `is_for_capture` accepts only the streams of one capture.
-    pub fn begin_route(&self, id: PrivateId, filter: Filter, is_for_capture: bool) -> Result {
+    /// Adds a use to a private pool, and sends it the allocations that `filter` accepts.
+    ///
+    /// # Safety
+    /// `stream` is the caller's current one, and is alive during the call.
+    pub unsafe fn begin_route(&self, id: PrivateId, filter: Filter, stream: u64) -> Result {
         let blocks = &mut *self.lock()?;
+        // SAFETY: the caller's promise.
+        let met = unsafe { blocks.prepare(raw(stream))? };
         segments::retain(blocks, id, None);
-        blocks.routes.begin(id, filter, is_for_capture);
+        blocks.routes.begin(id, filter, stream, met.capture());
         Ok(())
     }
 

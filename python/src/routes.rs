@@ -18,7 +18,7 @@ struct Route {
     thread: ThreadId,
     /// Whether it serves one capture, and should end with it.
     is_for_capture: bool,
-    /// The last capture that it has served, with a watch on the graph if that is its one capture.
+    /// The last capture that it began in or has served, with a watch on the graph if that is its one capture.
     capture: Option<(u64, Arc<GraphWatch>)>,
 }
 
@@ -34,9 +34,18 @@ impl Route {
 pub(crate) struct Routes(Vec<Route>);
 
 impl Routes {
-    pub(crate) fn begin(&mut self, pool: PrivateId, filter: Filter, is_for_capture: bool) {
-        let thread = thread::current().id();
-        self.0.push(Route { pool, filter, thread, is_for_capture, capture: None });
+    /// PyTorch begins a capture's route before the capture, so only that refuses the current `stream`.
+    /// That may be in a `capture` already.
+    pub(crate) fn begin(
+        &mut self,
+        pool: PrivateId,
+        filter: Filter,
+        stream: u64,
+        capture: Option<u64>,
+    ) {
+        let (thread, is_for_capture) = (thread::current().id(), !filter(stream));
+        let capture = capture.map(|id| (id, Arc::default()));
+        self.0.push(Route { pool, filter, thread, is_for_capture, capture });
     }
 
     /// Ends the newest route to a pool, and the calling thread's if it has one.
@@ -75,10 +84,9 @@ impl Routes {
         Ok(Some(route.pool))
     }
 
-    /// Whether a route is known to serve the capture `id`, which is then still under way.
-    pub(crate) fn serves(&self, id: u64) -> bool {
-        let serves = |it: &Route| it.capture.as_ref().is_some_and(|capture| capture.0 == id);
-        self.0.iter().any(|route| serves(route) && !route.has_failed())
+    /// Whether a route is known to serve a capture, which is then under way.
+    pub(crate) fn has_capture(&self) -> bool {
+        self.0.iter().any(|it| (it.is_for_capture || it.capture.is_some()) && !it.has_failed())
     }
 
     /// How many of a pool's uses are those of captures that failed.

@@ -95,6 +95,10 @@ def test_spawned_processes_have_it_and_may_choose_settings(
     code = """
         import multiprocessing, sys
 
+        if __name__ != "__main__" and len(sys.argv) > 1:
+            import torch
+            torch.cuda.init()
+
         def child(settings, tensor=None):
             import cupool.torch, torch
             if settings:
@@ -113,12 +117,13 @@ def test_spawned_processes_have_it_and_may_choose_settings(
             import cupool.torch, torch, torch.multiprocessing
             cupool.torch.install(memory="device_plain", budget_bytes=64 << 20)
             tensors = [torch.tensor([n]).cuda() for n in range(3)]
-            spawn({}, tensors[2])
             spawn({"budget_bytes": 32 << 20})
+            sys.argv.append("The next child uses CUDA as soon as it imports this.")
+            spawn({}, tensors[2])
     """
     (tmp_path / "spawning.py").write_text(textwrap.dedent(code))
     lines = output(python(tmp_path / "spawning.py", **device)).splitlines()
-    assert lines[:3] == ["cupool 999", "[2]", "cupool 32"]
+    assert lines[:3] == ["cupool 32", "cupool 999", "[2]"]
 
 
 @with_torch

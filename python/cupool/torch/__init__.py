@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import ctypes
-import multiprocessing
+import functools
+import multiprocessing.spawn
+import site
 import threading
 from collections.abc import Callable
 from pathlib import Path
@@ -36,15 +38,18 @@ class _TorchPool(Pool):
         return pool(device)
 
 
-class _Heir:
-    """Installs cupool in the process that unpickles it, which must have it to receive a tensor."""
+class _Call:
+    """Makes a call in the process that unpickles it."""
 
-    def __reduce__(self) -> tuple[Callable[[], _Heir], tuple[()]]:
-        return _install_by_default, ()
+    def __init__(self, function: Callable[..., object], *arguments: object) -> None:
+        self._call = function, arguments
+
+    def __reduce__(self) -> tuple[Callable[..., object], tuple[object, ...]]:
+        return self._call
 
 
-def _install_by_default() -> _Heir:
-    """Installs with default settings, once PyTorch is imported, unless it is too late."""
+def _install_by_default() -> None:
+    """Installs with default settings once PyTorch is imported, unless it is too late."""
 
     def install_if_unused() -> None:
         import torch
@@ -52,14 +57,19 @@ def _install_by_default() -> _Heir:
         if _settings is None and not torch.cuda.is_initialized():
             _install({}, is_default=True)
 
+    _pass_to_children()
     after_import(install_if_unused)
-    return _bequeath()
 
 
-def _bequeath() -> _Heir:
-    """multiprocessing gives each new process this table, and unpickles it before any tensor."""
-    heir = multiprocessing.current_process()._config["cupool"] = _Heir()  # type: ignore[attr-defined]
-    return heir
+@functools.cache
+def _pass_to_children() -> None:
+    """A spawned process needs cupool to receive a tensor, and before its main module uses CUDA.
+
+    The first thing that it unpickles is this data, and it does not have its parent's path yet.
+    """
+    prepare = multiprocessing.spawn.get_preparation_data
+    calls = _Call(site.addsitedir, str(Path(__file__).parents[2])), _Call(_install_by_default)
+    multiprocessing.spawn.get_preparation_data = lambda name: prepare(name) | {"cupool": calls}
 
 
 def _target() -> Target:
@@ -89,7 +99,7 @@ def _install(settings: Settings, is_default: bool) -> None:
             hook.restype = ctypes.c_bool
             if not hook():
                 raise Error(_TOO_LATE)
-            _bequeath()
+            _pass_to_children()
         _settings, _is_default = settings, is_default
 
 

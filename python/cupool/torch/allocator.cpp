@@ -25,7 +25,8 @@ constexpr std::string_view kTicketPrefix = "cupool1:";
 // Never destroyed: tensors are freed up to the very end of a process.
 History &history = *new History;
 
-// What a caller's function threw during this thread's hook, through which nothing may unwind.
+// What a caller's function threw during this thread's hook, through which nothing may unwind. It
+// is raised only if the call that it was part of fails.
 thread_local std::exception_ptr thrown;
 
 template <class Body>
@@ -41,7 +42,11 @@ auto caught(Body body) noexcept -> decltype(body()) {
 PrivateId id_of(MempoolId_t id) { return {id.first, id.second}; }
 
 void see(int device, const Event *event) noexcept {
-  caught([&] { history.see(device, *event); });
+  try {
+    history.see(device, *event);
+  } catch (const std::exception &error) {
+    TORCH_WARN("cupool: a tracker of allocations failed: ", error.what());
+  }
 }
 
 // Frees the tensors that other processes have finished with.
@@ -134,7 +139,8 @@ class Allocator final : public CUDAAllocator {
     if (data.get() == nullptr || data.get_deleter() != free_block) return;
     // An external stream's id is its handle. PyTorch never destroys one of its own.
     auto handle = uint64_t(stream.stream());
-    call(cupool_torch_record_stream, data.get(), handle, handle == 0 || uint64_t(stream.id()) != handle);
+    bool is_own = handle == 0 || uint64_t(stream.id()) != handle;
+    call(cupool_torch_record_stream, data.get(), handle, is_own && stream.device() == data.device());
   }
 
   void emptyCache(MempoolId_t id) override { call(cupool_torch_empty_cache, id_of(id)); }
@@ -178,13 +184,11 @@ class Allocator final : public CUDAAllocator {
   }
 
   void beginAllocateToPool(DeviceIndex device, MempoolId_t id, Filter filter) override {
-    // A capture has not begun yet, so only a capture's filter refuses the current stream.
-    bool is_for_capture = !filter(c10::cuda::getCurrentCUDAStream(checked(device)));
+    auto current = uint64_t(c10::cuda::getCurrentCUDAStream(checked(device)).stream());
     auto accepts = [](void *it, uint64_t stream) {
       return caught([&] { return (*static_cast<Filter *>(it))(cudaStream_t(stream)); });
     };
-    call(cupool_torch_begin_route, device, id_of(id), CppFilter{own(std::move(filter)), accepts},
-         is_for_capture);
+    call(cupool_torch_begin_route, device, id_of(id), CppFilter{own(std::move(filter)), accepts}, current);
   }
 
   void endAllocateToPool(DeviceIndex device, MempoolId_t id) override {
@@ -272,6 +276,7 @@ class Allocator final : public CUDAAllocator {
   SnapshotInfo snapshot(MempoolId_t id, bool has_traces) override {
     SnapshotInfo out{};
     out.device_traces.resize(devices_);
+    thrown = nullptr;
     for (int device = 0; device < devices_; ++device) {
       auto take = [&](const std::vector<Piece> &pieces) {
         caught([&] { history.add_device(out, device, pieces, has_traces); });
@@ -433,13 +438,11 @@ class Allocator final : public CUDAAllocator {
     Allocating allocating;
     Failure failure;
     void *address = nullptr;
-    bool is_served = cupool_torch_alloc(device, bytes, uint64_t(stream), relieve, &address, &failure);
-    if (thrown) {
-      Failure ignored;
-      if (is_served) cupool_torch_free(address, &ignored);
+    thrown = nullptr;
+    if (!cupool_torch_alloc(device, bytes, uint64_t(stream), relieve, &address, &failure)) {
       rethrow();
+      refuse(device, bytes, stream, failure);
     }
-    if (!is_served) refuse(device, bytes, stream, failure);
     if (c10::memoryProfilingEnabled()) {
       Description block = describe(address);
       report_to_profiler(address, int64_t(block.bytes), block);

@@ -112,7 +112,7 @@ bool cupool_torch_release(int device, PrivateId, Failure *);
 bool cupool_torch_uses(int device, PrivateId, int *, Failure *);
 bool cupool_torch_set_last_resort(int device, PrivateId, bool, Failure *);
 bool cupool_torch_forbid_splits(int device, PrivateId, Failure *);
-bool cupool_torch_begin_route(int device, PrivateId, CppFilter, bool is_for_capture, Failure *);
+bool cupool_torch_begin_route(int device, PrivateId, CppFilter, uint64_t stream, Failure *);
 bool cupool_torch_end_route(int device, PrivateId, Failure *);
 bool cupool_torch_checkpoint(int device, PrivateId, Checkpoint **, Sink<void *>, Failure *);
 bool cupool_torch_restore(int device, const Checkpoint *, Sink<void *>, Failure *);

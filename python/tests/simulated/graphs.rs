@@ -5,7 +5,7 @@ use cupool_capi::Capacities;
 use cupool_capi::ffi::{CUPOOL_MEMORY_PINNED, Config};
 use cupool_python::PrivateId;
 
-use crate::rig::{LARGE, MIB, Rig, tight};
+use crate::rig::{LARGE, MIB, Rig, begin_route, tight};
 
 #[test]
 fn graphs_of_one_graph_pool_share_scratch_until_the_last_is_gone() {
@@ -142,11 +142,78 @@ fn a_route_that_is_paused_in_its_capture_still_holds_back_a_forks_block() {
             rig.free(block);
             rig.pool.end_route(PrivateId(1, 0)).unwrap();
             rig.routed(PrivateId(0, 1), || rig.filled(origin, 512, 2));
-            rig.pool.begin_route(PrivateId(1, 0), Box::new(|_| true), false).unwrap();
+            begin_route(&rig.pool, PrivateId(1, 0), Box::new(|_| true), origin);
             assert_ne!(rig.filled(origin, LARGE, 3), block);
             origin.wait_for(&rig.side);
         });
         graph.launch(&rig.main);
+    });
+}
+
+#[test]
+fn a_conditional_body_is_another_capture_and_does_not_end_its_parents() {
+    Rig::run(Config::default(), |rig| {
+        let (id, body) = (PrivateId(1, 0), rig.sim.stream());
+        let (graph, _body) = rig.capture(id, |origin| {
+            let block = rig.filled(origin, LARGE, 1);
+            rig.side.wait_for(origin);
+            rig.record(block, &rig.side);
+            rig.side.check(block, LARGE, 1);
+            rig.free(block);
+            let route_to = |stream: &SimStream| {
+                let handle = stream.raw().0;
+                rig.pool.end_route(id).unwrap();
+                begin_route(&rig.pool, id, Box::new(move |it| it == handle), origin);
+            };
+            route_to(&body);
+            body.begin_capture(CaptureMode::Relaxed);
+            rig.filled(&body, 512, 2);
+            let body = body.end_capture().unwrap();
+            route_to(origin);
+            assert_ne!(rig.filled(origin, LARGE, 3), block);
+            origin.wait_for(&rig.side);
+            body
+        });
+        graph.launch(&rig.main);
+    });
+}
+
+#[test]
+fn a_stream_that_was_recorded_in_a_capture_is_waited_for_after_it() {
+    for is_lasting in [false, true] {
+        Rig::run(Config::default(), |rig| {
+            let input = rig.filled(&rig.main, LARGE, 1);
+            rig.main.synchronize();
+            let (graph, ()) = rig.capture(PrivateId(1, 0), |stream| {
+                // SAFETY: the stream outlives the block.
+                unsafe { rig.pool.record_stream(input, stream.raw().0, is_lasting) }.unwrap();
+                stream.check(input, LARGE, 1);
+            });
+            graph.launch(&rig.capturing);
+            rig.free(input);
+            rig.filled(&rig.main, LARGE, 2);
+        });
+    }
+}
+
+#[test]
+fn a_stream_that_was_recorded_in_one_capture_is_spared_in_the_next() {
+    Rig::run(Config::default(), |rig| {
+        let (forward, saved) = rig.capture(PrivateId(1, 0), |origin| {
+            let saved = rig.filled(origin, LARGE, 1);
+            rig.side.wait_for(origin);
+            rig.record(saved, &rig.side);
+            origin.wait_for(&rig.side);
+            saved
+        });
+        let (backward, ()) = rig.capture(PrivateId(1, 0), |origin| {
+            rig.side.wait_for(origin);
+            rig.side.check(saved, LARGE, 1);
+            rig.free(saved);
+            rig.filled(origin, LARGE, 2);
+            origin.wait_for(&rig.side);
+        });
+        [forward, backward].iter().for_each(|graph| graph.launch(&rig.main));
     });
 }
 

@@ -12,7 +12,7 @@ use cupool_capi::ffi::*;
 use cupool_python::{ALIGN, Checkpoint, FrameworkPool, PrivateId};
 
 use crate::input::Input;
-use crate::rig::{MIB, in_capture, open, source};
+use crate::rig::{MIB, begin_route, in_capture, open, source};
 use crate::witness::Witness;
 
 const PAGE_BYTES: u64 = 2 * MIB;
@@ -247,7 +247,7 @@ impl Program<'_> {
             }
             (_, known) => {
                 self.mem_pools[index] = known;
-                self.pool.begin_route(id, Box::new(|_| true), false).unwrap();
+                begin_route(&self.pool, id, Box::new(|_| true), &self.streams[0].queue);
                 self.allocate(home, false, Some(index));
                 self.pool.end_route(id).and(self.pool.release_private(id)).unwrap();
             }
@@ -285,7 +285,9 @@ impl Program<'_> {
         // SAFETY: the program holds the stream, and never replaces a default one.
         let record =
             |handle| unsafe { self.pool.record_stream(tensor.address, handle, stream.is_default) };
-        if self.input.one_in(2) || stream.with_handle(record).is_err() {
+        // In a private pool PyTorch cannot tell a green context's default stream from the other.
+        let is_confused = tensor.mem_pool.is_some() && reader == 1;
+        if self.input.one_in(2) || is_confused || stream.with_handle(record).is_err() {
             self.debts.extend(tensor.home.map(|home| (home, reader)));
         }
     }
@@ -327,7 +329,7 @@ impl Program<'_> {
         let graph_pool = self.has_hooks.then(|| PrivateId(self.input.pick(&[1, 1, 2]), 0));
         let branches = [self.streams[4].clone(), self.streams[5].clone()];
         if let Some(id) = graph_pool {
-            self.pool.begin_route(id, in_capture(&self.sim), true).unwrap();
+            begin_route(&self.pool, id, in_capture(&self.sim), &branches[0].queue);
         }
         branches[0].queue.begin_capture(CaptureMode::Global);
         branches[1].queue.wait_for(&branches[0].queue);

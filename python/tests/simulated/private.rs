@@ -40,6 +40,20 @@ fn a_private_block_waits_for_the_streams_that_were_recorded() {
 }
 
 #[test]
+fn a_private_pool_whose_readers_are_never_named_again_levels_off() {
+    Rig::run(Config::default(), |rig| {
+        rig.routed(POOL, || {
+            for _ in 0..50 {
+                let block = rig.filled(&rig.main, LARGE, 1);
+                rig.record(block, &rig.sim.stream());
+                rig.free(block);
+            }
+        });
+        assert!(rig.pool.stats().unwrap().reserved_bytes < 9 * LARGE);
+    });
+}
+
+#[test]
 fn rising_sizes_lengthen_a_private_pools_one_hole() {
     Rig::run(Config::default(), |rig| {
         rig.routed(POOL, || {

@@ -72,6 +72,19 @@ pub fn in_capture(sim: &Sim) -> Filter {
     })
 }
 
+pub fn begin_route(pool: &FrameworkPool<Sim>, id: PrivateId, filter: Filter, current: &SimStream) {
+    let filter: Arc<Mutex<Filter>> = Arc::new(filter.into());
+    let begin = || {
+        let filter = filter.clone();
+        // SAFETY: the stream is borrowed.
+        unsafe {
+            pool.begin_route(id, Box::new(move |it| filter.lock().unwrap()(it)), current.raw().0)
+        }
+    };
+    // A staged fault strikes only once.
+    begin().or_else(|_| begin()).unwrap();
+}
+
 impl Rig {
     pub fn new(sim: &Sim, config: Config) -> Self {
         let (main, side, capturing) = (sim.legacy_stream(), sim.stream(), sim.stream());
@@ -131,14 +144,14 @@ impl Rig {
 
     /// As `torch.cuda.use_mem_pool`.
     pub fn routed<T>(&self, id: PrivateId, body: impl FnOnce() -> T) -> T {
-        self.pool.begin_route(id, Box::new(|_| true), false).unwrap();
+        begin_route(&self.pool, id, Box::new(|_| true), &self.capturing);
         let output = body();
         self.pool.end_route(id).and(self.pool.release_private(id)).unwrap();
         output
     }
 
     pub fn begin(&self, id: PrivateId) {
-        self.pool.begin_route(id, in_capture(&self.sim), true).unwrap();
+        begin_route(&self.pool, id, in_capture(&self.sim), &self.capturing);
         self.capturing.begin_capture(CaptureMode::Global);
     }
 
