@@ -176,6 +176,12 @@ impl<D: Driver> Builder<D> {
         Self { lanes, ..self }
     }
 
+    /// Raises [`lanes`](Self::lanes) to this. It is for an adapter whose host has no such limit.
+    #[doc(hidden)]
+    pub fn at_least_lanes(self, lanes: u32) -> Self {
+        Self { lanes: self.lanes.max(lanes), ..self }
+    }
+
     /// The number of live CUDA graphs that use the pool's memory. The default is 8,192.
     pub fn graphs(self, graphs: u32) -> Self {
         Self { graphs, ..self }

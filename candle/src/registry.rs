@@ -1,0 +1,201 @@
+//! The process's pools, streams, lanes and live blocks.
+//!
+//! Its lock is held only to look things up. Under it no pool or driver is called, and nothing that
+//! reaches a pool is dropped, since a pool may call back here: through a handler that frees tensors,
+//! or by dropping a stream.
+
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+
+use cudarc::driver::sys::{self, CUstream};
+use cudarc::driver::{CudaContext, CudaStream};
+use cupool::{Buffer, Lane, Pool};
+use rustc_hash::{FxBuildHasher, FxHashMap};
+
+/// The driver's functions have no context argument, so this has to be a static. It is never dropped:
+/// tensors are freed up to the very end of a process, and the driver then takes all back.
+static REGISTRY: Mutex<Registry> = Mutex::new(Registry {
+    devices: Vec::new(),
+    streams: FxHashMap::with_hasher(FxBuildHasher),
+    lanes: FxHashMap::with_hasher(FxBuildHasher),
+    blocks: FxHashMap::with_hasher(FxBuildHasher),
+    retired: Vec::new(),
+    destroyed: Vec::new(),
+    last_number: 0,
+});
+
+#[inline]
+pub(crate) fn lock() -> MutexGuard<'static, Registry> {
+    REGISTRY.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Closes the lanes that are of no more use. The caller is not inside a pool's lock.
+pub(crate) fn close_retired() {
+    let lanes = std::mem::take(&mut lock().retired);
+    drop(lanes);
+}
+
+/// A context's handle.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) struct Context(usize);
+
+impl Context {
+    pub(crate) fn of(pool: &Pool) -> Self {
+        Self(pool.driver().context().cu_ctx().addr())
+    }
+
+    #[inline]
+    pub(crate) fn current() -> Option<Self> {
+        let mut context = std::ptr::null_mut();
+        // SAFETY: it writes only the local, and nothing if it fails.
+        unsafe { sys::cuCtxGetCurrent(&mut context) };
+        (!context.is_null()).then_some(Self(context.addr()))
+    }
+}
+
+/// One stream of a context. Unlike a handle, it is never given to another.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(crate) struct Queue(u64);
+
+impl Queue {
+    pub(crate) const LEGACY: Self = Self(0);
+}
+
+/// A pool that tensors go to. It lasts for as long as its scopes and its blocks.
+pub(crate) struct Source {
+    number: u64,
+    pub(crate) pool: Pool,
+}
+
+impl Drop for Source {
+    fn drop(&mut self) {
+        lock().retire(|source, _| source == self.number);
+        close_retired();
+    }
+}
+
+pub(crate) struct Device {
+    context: Context,
+    pub(crate) source: Arc<Source>,
+    /// A stream of our own, which can be made to follow one that the pool cannot fence.
+    pub(crate) relay: usize,
+}
+
+/// A stream that the binary has created, and whose destruction will therefore be seen.
+struct Created {
+    queue: Queue,
+    context: Context,
+    /// What every pool knows it by. A pool holds this for as long as it may use the stream.
+    object: Option<Arc<CudaStream>>,
+}
+
+pub(crate) struct Block {
+    // It goes before its source, whose end may wait for it.
+    pub(crate) buffer: Buffer<u8>,
+    pub(crate) queue: Queue,
+    pub(crate) source: Arc<Source>,
+}
+
+pub(crate) struct Registry {
+    devices: Vec<Device>,
+    /// By their handles.
+    streams: FxHashMap<usize, Created>,
+    /// The lanes that no thread is using, by source and queue. Threads that share a stream each take one.
+    lanes: FxHashMap<(u64, Queue), Vec<Lane>>,
+    /// By their addresses.
+    pub(crate) blocks: FxHashMap<u64, Block>,
+    /// Lanes that are to be closed outside the lock.
+    retired: Vec<Lane>,
+    /// Streams that their owners have destroyed, and that the driver keeps until no pool holds them.
+    destroyed: Vec<(usize, Weak<CudaStream>)>,
+    last_number: u64,
+}
+
+impl Registry {
+    fn next_number(&mut self) -> u64 {
+        self.last_number += 1;
+        self.last_number
+    }
+
+    pub(crate) fn new_queue(&mut self) -> Queue {
+        Queue(self.next_number())
+    }
+
+    pub(crate) fn new_source(&mut self, pool: &Pool) -> Arc<Source> {
+        Arc::new(Source { number: self.next_number(), pool: pool.clone() })
+    }
+
+    #[inline]
+    pub(crate) fn device(&self, context: Context) -> Option<&Device> {
+        self.devices.iter().find(|device| device.context == context)
+    }
+
+    pub(crate) fn add_device(&mut self, pool: &Pool, relay: usize) {
+        let (context, source) = (Context::of(pool), self.new_source(pool));
+        self.add_stream(relay, context);
+        self.devices.push(Device { context, source, relay });
+    }
+
+    pub(crate) fn add_stream(&mut self, handle: usize, context: Context) {
+        let queue = self.new_queue();
+        self.streams.insert(handle, Created { queue, context, object: None });
+    }
+
+    #[inline]
+    pub(crate) fn stream(&self, handle: usize) -> Option<(Context, Queue)> {
+        self.streams.get(&handle).map(|stream| (stream.context, stream.queue))
+    }
+
+    /// The object on which to open a lane for a stream of `context`.
+    ///
+    /// # Safety
+    /// The handle is a default stream's, or a created one's that is in the registry.
+    pub(crate) unsafe fn object(
+        &mut self,
+        context: &Arc<CudaContext>,
+        handle: usize,
+    ) -> Arc<CudaStream> {
+        // SAFETY: a default stream lasts, and `remove_stream` keeps a created one while this is held.
+        let wrap = || unsafe { context.wrap_borrowed_stream(handle as CUstream) };
+        match self.streams.get_mut(&handle) {
+            Some(stream) => stream.object.get_or_insert_with(wrap).clone(),
+            None => wrap(),
+        }
+    }
+
+    /// Forgets a stream that its owner is destroying, and says whether a pool may still use it.
+    pub(crate) fn remove_stream(&mut self, handle: usize) -> bool {
+        let Some(Created { queue, object: Some(object), .. }) = self.streams.remove(&handle) else {
+            return false;
+        };
+        self.retire(|_, other| other == queue);
+        self.destroyed.push((handle, Arc::downgrade(&object)));
+        true
+    }
+
+    /// The destroyed streams that the driver may now have.
+    pub(crate) fn take_unheld_streams(&mut self) -> Vec<usize> {
+        let unheld = self.destroyed.extract_if(.., |(_, object)| object.strong_count() == 0);
+        unheld.map(|(handle, _)| handle).collect()
+    }
+
+    #[inline]
+    pub(crate) fn take_lane(&mut self, source: &Source, queue: Queue) -> Option<Lane> {
+        self.lanes.get_mut(&(source.number, queue))?.pop()
+    }
+
+    #[inline]
+    pub(crate) fn return_lane(&mut self, source: &Source, queue: Queue, lane: Lane) {
+        self.lanes.entry((source.number, queue)).or_default().push(lane);
+    }
+
+    /// Sets lanes aside for [`close_retired`], by their source's number and their queue.
+    pub(crate) fn retire(&mut self, is_chosen: impl Fn(u64, Queue) -> bool) {
+        let chosen = self.lanes.extract_if(|&(source, queue), _| is_chosen(source, queue));
+        self.retired.extend(chosen.flat_map(|(_, lanes)| lanes));
+    }
+
+    #[inline]
+    pub(crate) fn has_retired(&self) -> bool {
+        !self.retired.is_empty()
+    }
+}

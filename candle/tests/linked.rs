@@ -1,0 +1,397 @@
+//! The driver's contract, through cudarc's own slices and streams, which are what candle uses.
+//!
+//! These need a driver that is linked: a GPU's, or the stand-in, whose judge fails `synchronize` after
+//! any unordered use. candle/check builds and runs them. Each has a process to itself.
+#![cfg(target_os = "linux")]
+
+use std::process::Command;
+use std::ptr::null_mut;
+use std::sync::{Arc, Barrier, Mutex};
+
+use cudarc::driver::sys::{self, CUgraphInstantiate_flags, CUresult, CUstreamCaptureMode};
+use cudarc::driver::{CudaContext, CudaGraph, CudaSlice, CudaStream, DevicePtr};
+use cupool::{Builder, Cuda, MIB, Pool, Recorder};
+use cupool_candle::{Error, Scope, install, last_error};
+
+const BUDGET: u64 = 64 * MIB;
+/// More than half of the budget.
+const LARGE: u64 = 40 * MIB;
+
+type Stream = Arc<CudaStream>;
+
+/// Defines tests that each run again in a new process, and end with the judge's verdict.
+macro_rules! alone {
+    ($(fn $name:ident($context:ident) $body:block)*) => {$(
+        #[test]
+        #[ignore = "needs a linked driver: run candle/check"]
+        fn $name() {
+            if std::env::var_os("CUPOOL_TEST_ALONE").is_none() {
+                let mut command = Command::new(std::env::current_exe().unwrap());
+                let arguments = ["--exact", stringify!($name), "--ignored", "--nocapture"];
+                let output = command.args(arguments).env("CUPOOL_TEST_ALONE", "").output().unwrap();
+                return assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+            }
+            let $context = &untracked(0);
+            $body;
+            $context.synchronize().unwrap();
+        }
+    )*};
+}
+
+/// With tracking, cudarc would order the streams itself.
+fn untracked(ordinal: usize) -> Arc<CudaContext> {
+    let context = cupool::context(ordinal).unwrap();
+    // SAFETY: the tests order their streams as the driver asks.
+    unsafe { context.disable_event_tracking() };
+    context
+}
+
+fn tight(context: &Arc<CudaContext>) -> Builder<Cuda> {
+    Pool::device(context).name("tight").budget(BUDGET)
+}
+
+fn address(slice: &CudaSlice<u8>) -> u64 {
+    slice.device_ptr(slice.stream()).0
+}
+
+fn fill(stream: &Stream, address: u64, bytes: u64, value: u8) {
+    // SAFETY: the callers pass a live allocation.
+    unsafe { sys::cuMemsetD8Async(address, value, bytes as _, stream.cu_stream()) }
+        .result()
+        .unwrap();
+}
+
+fn filled(stream: &Stream, bytes: u64, value: u8) -> CudaSlice<u8> {
+    // SAFETY: it is filled next.
+    let slice = unsafe { stream.alloc(bytes as _) }.unwrap();
+    fill(stream, address(&slice), bytes, value);
+    slice
+}
+
+fn last_byte(stream: &Stream, slice: &CudaSlice<u8>) -> u8 {
+    let bytes = stream.clone_dtoh(&slice.slice(slice.len() - 1..)).unwrap();
+    stream.synchronize().map(|()| bytes[0]).unwrap()
+}
+
+/// Keeps a stream writing a block for some milliseconds, and then has it copy the block's last byte.
+fn read_late(stream: &Stream, block: &CudaSlice<u8>, seen: &mut CudaSlice<u8>) {
+    (0..200).for_each(|_| fill(stream, address(block), block.len() as u64 - 256, 0));
+    stream.memcpy_dtod(&block.slice(block.len() - 1..), seen).unwrap();
+}
+
+fn free_on(stream: sys::CUstream, slice: CudaSlice<u8>) -> CUresult {
+    // SAFETY: the address has been given up, and the stream is alive.
+    unsafe { sys::cuMemFreeAsync(slice.leak(), stream) }
+}
+
+fn capture<T>(stream: &Stream, body: impl FnOnce() -> T) -> (CudaGraph, T) {
+    stream.begin_capture(CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_GLOBAL).unwrap();
+    let output = body();
+    (stream.end_capture(CUgraphInstantiate_flags(0)).unwrap().unwrap(), output)
+}
+
+fn is_full(stream: &Stream) -> bool {
+    stream.alloc_zeros::<u8>(LARGE as _).is_err()
+}
+
+/// The driver's own function, as another library would reach it.
+fn from_the_process<F>(name: &std::ffi::CStr) -> F {
+    // SAFETY: the callers give the function's type.
+    unsafe { std::mem::transmute_copy(&libc::dlsym(libc::RTLD_DEFAULT, name.as_ptr())) }
+}
+
+alone! {
+    fn slices_come_from_the_pool_and_earlier_ones_go_back_to_the_driver(context) {
+        let stream = context.new_stream().unwrap();
+        let earlier = filled(&stream, MIB, 1);
+        let pool = install(tight(context)).unwrap();
+        for stream in [&stream, &context.default_stream(), &context.per_thread_stream()] {
+            let later = filled(stream, 1000, 2);
+            assert_eq!((pool.stats().requested_bytes, last_byte(stream, &later)), (1000, 2));
+        }
+        assert_eq!(last_byte(&stream, &earlier), 1);
+        drop((earlier, stream.null::<u8>().unwrap()));
+        assert_eq!((pool.stats().allocations, pool.stats().frees), (3, 3));
+        assert_eq!(install(tight(context)).unwrap_err(), Error::AlreadyInstalled);
+    }
+
+    fn cudarcs_own_event_tracking_works(context) {
+        install(tight(context)).unwrap();
+        let tracked = cupool::context(0).unwrap();
+        let (main, side) = (tracked.new_stream().unwrap(), tracked.new_stream().unwrap());
+        let (block, mut seen) = (main.alloc_zeros::<u8>(LARGE as _).unwrap(), filled(&side, 1, 9));
+        side.memcpy_dtod(&block.slice(block.len() - 1..), &mut seen).unwrap();
+        drop(block);
+        filled(&main, LARGE, 2);
+        assert_eq!(last_byte(&side, &seen), 0);
+    }
+
+    fn a_free_on_another_stream_waits_for_that_stream(context) {
+        install(tight(context)).unwrap();
+        let (main, side) = (context.new_stream().unwrap(), context.new_stream().unwrap());
+        let (block, mut seen) = (filled(&main, LARGE, 1), filled(&side, 1, 0));
+        side.join(&main).unwrap();
+        read_late(&side, &block, &mut seen);
+        free_on(side.cu_stream(), block).result().unwrap();
+        filled(&main, LARGE, 2);
+        assert_eq!(last_byte(&side, &seen), 1);
+    }
+
+    fn a_free_on_another_thread_waits_for_its_default_stream(context) {
+        install(tight(context)).unwrap();
+        let stream = context.per_thread_stream();
+        let (block, mut seen) = (filled(&stream, LARGE, 1), filled(&stream, 1, 0));
+        stream.synchronize().unwrap();
+        std::thread::scope(|scope| {
+            scope.spawn(|| {
+                context.bind_to_thread().unwrap();
+                read_late(&stream, &block, &mut seen);
+                drop(block);
+            });
+        });
+        filled(&stream, LARGE, 2);
+        context.synchronize().unwrap();
+        assert_eq!(last_byte(&stream, &seen), 1);
+    }
+
+    fn a_thread_with_no_context_and_the_synchronous_call_can_free(context) {
+        let pool = install(tight(context)).unwrap();
+        for stream in [context.per_thread_stream(), context.new_stream().unwrap()] {
+            let (first, second) = (filled(&stream, MIB, 1), filled(&stream, MIB, 2));
+            stream.synchronize().unwrap();
+            std::thread::spawn(move || drop(first)).join().unwrap();
+            // SAFETY: the address has been given up, and its work has finished.
+            unsafe { sys::cuMemFree_v2(second.leak()) }.result().unwrap();
+        }
+        assert_eq!(pool.stats().live_buffers(), 0);
+    }
+
+    fn results_outlive_more_threads_than_a_pool_has_lanes_by_default(context) {
+        let pool = install(tight(context)).unwrap();
+        let stream = context.per_thread_stream();
+        let work = |value: usize| {
+            let scratch = filled(&stream, 3 * MIB, value as u8);
+            let mut result = filled(&stream, 1, 0);
+            stream.memcpy_dtod(&scratch.slice(..1), &mut result).map(|()| result).unwrap()
+        };
+        let mut results = Vec::new();
+        for round in 0..50 {
+            std::thread::scope(|scope| {
+                let threads: Vec<_> = (0..6).map(|it| scope.spawn(move || work(6 * round + it))).collect();
+                results.extend(threads.into_iter().map(|thread| thread.join().unwrap()));
+            });
+        }
+        context.synchronize().unwrap();
+        assert!(results.iter().enumerate().all(|(value, it)| last_byte(&stream, it) == value as u8));
+        drop(results);
+        assert!(pool.stats().live_buffers() == 0 && !is_full(&stream));
+    }
+
+    fn threads_share_a_created_stream(context) {
+        install(tight(context)).unwrap();
+        let (stream, start) = (&context.new_stream().unwrap(), &Barrier::new(4));
+        std::thread::scope(|scope| {
+            for value in 0..4 {
+                scope.spawn(move || {
+                    start.wait();
+                    assert!((1..100).all(|it| last_byte(stream, &filled(stream, 9999 * it, value)) == value));
+                });
+            }
+        });
+    }
+
+    fn streams_are_destroyed_under_their_work(context) {
+        install(tight(context)).unwrap();
+        let (main, mut handles) = (context.new_stream().unwrap(), std::collections::HashSet::new());
+        for value in 1..=60 {
+            let stream = context.new_stream().unwrap();
+            handles.insert(stream.cu_stream());
+            let (block, mut seen) = (filled(&stream, LARGE, value), filled(&stream, 1, 0));
+            read_late(&stream, &block, &mut seen);
+            main.join(&stream).unwrap();
+            let seen = seen.leak();
+            drop((block, stream));
+            filled(&context.new_stream().unwrap(), LARGE, 0);
+            // SAFETY: the address was given up, and this stream is behind its last use.
+            assert_eq!(last_byte(&main, &unsafe { main.upgrade_device_ptr(seen, 1) }), value);
+        }
+        // The driver gives a handle again once it has had it back.
+        assert!(handles.len() < 30, "{} streams were kept", handles.len());
+    }
+
+    fn a_pool_may_drop_a_stream_that_it_was_given_directly(context) {
+        let pool = install(tight(context)).unwrap();
+        for _ in 0..3 {
+            let stream = context.new_stream().unwrap();
+            let lane = pool.lane(&stream).unwrap();
+            filled(&stream, LARGE, 1);
+            drop((stream, lane));
+            context.synchronize().unwrap();
+            pool.trim().unwrap();
+        }
+        assert_eq!(pool.stats().reserved_bytes, 0);
+    }
+
+    fn another_librarys_calls_and_streams_stay_with_the_driver(context) {
+        let pool = install(tight(context)).unwrap();
+        let create: unsafe extern "C" fn(*mut sys::CUstream, u32) -> u32 = from_the_process(c"cuStreamCreate");
+        let destroy: unsafe extern "C" fn(sys::CUstream) -> u32 = from_the_process(c"cuStreamDestroy_v2");
+        let allocate: unsafe extern "C" fn(*mut u64, usize, usize) -> u32 = from_the_process(c"cuMemAllocAsync");
+        let (main, mut handle, mut theirs) = (context.new_stream().unwrap(), null_mut(), 0);
+        // SAFETY: the pointers are to locals, and the stream is destroyed after its last use.
+        unsafe {
+            assert_eq!((create(&mut handle, 1), allocate(&mut theirs, 1000, 0)), (0, 0));
+            let foreign = context.wrap_borrowed_stream(handle);
+            let mut seen = filled(&foreign, 1, 0);
+            assert_eq!(pool.stats().allocations, 0);
+
+            let block = filled(&main, LARGE, 1);
+            foreign.join(&main).unwrap();
+            read_late(&foreign, &block, &mut seen);
+            free_on(handle, block).result().unwrap();
+            let seen = main.upgrade_device_ptr(seen.leak(), 1);
+            assert_eq!(destroy(handle), 0);
+            filled(&main, LARGE, 2);
+            assert_eq!(last_byte(&main, &seen), 1);
+        }
+    }
+
+    fn each_of_two_devices_has_its_own_pool_or_none(context) {
+        let (first, other) = (install(tight(context)).unwrap(), untracked(1));
+        let [near, far] = [context, &other].map(|it| it.per_thread_stream());
+        let drivers = filled(&far, MIB, 1);
+        let second = install(tight(&other)).unwrap();
+        let (ours, theirs) = (filled(&near, 1000, 2), filled(&far, 2000, 3));
+        assert_eq!([&first, &second].map(|it| it.stats().requested_bytes), [1000, 2000]);
+        // cudarc frees in whichever context is current, which is the other device's.
+        drop((ours, theirs, drivers));
+        assert_eq!([&first, &second].map(|it| it.stats().live_buffers()), [0, 0]);
+        other.synchronize().unwrap();
+        assert!(!is_full(&near) && !is_full(&far));
+    }
+
+    fn running_out_is_cudarcs_error_and_can_be_explained(context) {
+        let (_pool, stream) = (install(tight(context)).unwrap(), context.per_thread_stream());
+        let held = filled(&stream, LARGE, 1);
+        assert_eq!(last_error(), None);
+        for bytes in [LARGE as usize, usize::MAX / 2] {
+            assert_eq!(stream.alloc_zeros::<u8>(bytes).unwrap_err().0, CUresult::CUDA_ERROR_OUT_OF_MEMORY);
+            assert!(bytes > LARGE as usize || last_error().unwrap().to_string().contains("\"tight\""));
+        }
+        assert_eq!(last_byte(&stream, &held), 1);
+        drop(held);
+        assert!(!is_full(&stream));
+    }
+
+    fn a_handler_may_drop_slices_of_any_stream(context) {
+        let cache = Arc::new(Mutex::new(Vec::new()));
+        let evicting = cache.clone();
+        install(tight(context).on_out_of_memory(move |_| evicting.lock().unwrap().pop().is_some())).unwrap();
+        let (main, side) = (context.new_stream().unwrap(), context.new_stream().unwrap());
+        let slices = [&main, &side, &main].map(|stream| filled(stream, 20 * MIB, 1));
+        cache.lock().unwrap().extend(slices);
+        assert!(!is_full(&main));
+        assert_eq!(cache.lock().unwrap().len(), 1);
+    }
+
+    fn scopes_give_budgets_and_labels_on_their_own_thread(context) {
+        let unrelated = tight(context).build().unwrap();
+        assert_eq!(Scope::pool(&unrelated).unwrap_err(), Error::NotInstalled);
+        let (pool, stream) = (install(tight(context)).unwrap(), context.per_thread_stream());
+        let child = pool.child("weights", LARGE).build().unwrap();
+        let (weights, cache) = (Scope::pool(&child).unwrap(), Scope::label(&pool, "cache").unwrap());
+        let inside = weights.run(|| {
+            let elsewhere = || filled(&stream, 10, 1);
+            let elsewhere = std::thread::scope(|scope| scope.spawn(elsewhere).join().unwrap());
+            let (plain, labelled) = (filled(&stream, 100, 2), cache.run(|| filled(&stream, 1000, 3)));
+            assert!(is_full(&stream) && last_error().unwrap().to_string().contains("\"weights\""));
+            (elsewhere, plain, labelled)
+        });
+        let outside = filled(&stream, 10_000, 4);
+        let holders = |pool: &Pool| {
+            let holders = pool.dump().unwrap().live_by_label().into_iter();
+            holders.map(|it| (it.label, it.bytes)).collect::<Vec<_>>()
+        };
+        assert_eq!(holders(&child), [(Some("cache".into()), 1000), (None, 100)]);
+        assert_eq!(holders(&pool), [(None, 10_010)]);
+
+        drop((weights, child));
+        assert!(last_byte(&stream, &inside.2) == 3 && is_full(&stream));
+        context.synchronize().unwrap();
+        drop((inside, outside));
+        assert!(!is_full(&stream));
+    }
+
+    fn a_graph_holds_its_slices_until_it_is_gone(context) {
+        let pool = install(tight(context)).unwrap();
+        for stream in [context.new_stream().unwrap(), context.per_thread_stream()] {
+            let input = filled(&stream, 1, 0);
+            let (graph, output) = capture(&stream, || {
+                filled(&stream, LARGE, 9);
+                let (mut scratch, mut output) = (filled(&stream, LARGE, 8), filled(&stream, 1, 7));
+                stream.memcpy_dtod(&input, &mut scratch).unwrap();
+                stream.memcpy_dtod(&scratch.slice(..1), &mut output).map(|()| output).unwrap()
+            });
+            let bystander = filled(&stream, 16 * MIB, 5);
+            for value in 1..4 {
+                fill(&stream, address(&input), 1, value);
+                graph.launch().unwrap();
+                assert_eq!((last_byte(&stream, &output), last_byte(&stream, &bystander)), (value, 5));
+            }
+            drop(output);
+            assert!(is_full(&stream));
+            drop(graph);
+            context.synchronize().unwrap();
+            while pool.live_graphs().unwrap() > 0 {
+                std::thread::yield_now();
+            }
+            assert!(!is_full(&stream));
+        }
+    }
+
+    fn captures_on_default_streams_survive_another_threads_misses(context) {
+        install(tight(context)).unwrap();
+        let (stream, start) = (context.per_thread_stream(), Barrier::new(2));
+        std::thread::scope(|scope| {
+            let capturer = scope.spawn(|| {
+                let slice = filled(&stream, 4 * MIB, 0);
+                start.wait();
+                for value in 0..200 {
+                    filled(&stream, 20 * MIB, 0);
+                    let (graph, ()) = capture(&stream, || fill(&stream, address(&slice), 4 * MIB, value));
+                    graph.launch().unwrap();
+                    assert_eq!(last_byte(&stream, &slice), value);
+                }
+            });
+            start.wait();
+            while !capturer.is_finished() {
+                filled(&stream, 30 * MIB, 1);
+            }
+        });
+    }
+
+    fn the_recorder_sees_slices(context) {
+        let (recorder, mut log) = (Arc::new(Recorder::new(16)), Vec::new());
+        install(tight(context).recorder(recorder.clone())).unwrap();
+        filled(&context.per_thread_stream(), 12_345, 1);
+        assert_eq!(recorder.drain_csv(&mut log).unwrap(), 2);
+        assert_eq!(String::from_utf8(log).unwrap().matches(",12345,").count(), 2);
+    }
+
+    fn slices_may_be_dropped_as_a_thread_or_the_process_ends(context) {
+        static LAST: Mutex<Option<CudaSlice<u8>>> = Mutex::new(None);
+        thread_local!(static KEPT: Mutex<Option<CudaSlice<u8>>> = const { Mutex::new(None) });
+        extern "C" fn at_exit() {
+            LAST.lock().unwrap().take();
+        }
+        let (pool, stream) = (install(tight(context)).unwrap(), context.per_thread_stream());
+        let on_thread = stream.clone();
+        // This variable is used first, and so is destroyed after the crate's own.
+        let keep = move || KEPT.with(|kept| *kept.lock().unwrap() = Some(filled(&on_thread, LARGE, 1)));
+        std::thread::spawn(keep).join().unwrap();
+        assert_eq!(pool.stats().live_buffers(), 0);
+        *LAST.lock().unwrap() = Some(filled(&stream, LARGE, 2));
+        // SAFETY: the function does not unwind.
+        assert_eq!(unsafe { libc::atexit(at_exit) }, 0);
+    }
+}
