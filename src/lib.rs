@@ -83,6 +83,7 @@ pub use {
     inspect::{BlockInfo, BlockState, Dump, Holder},
     meter::{Action, Label, Record, Recorder, Stats},
     pool::Event,
+    stream::CaptureGate,
 };
 
 /// 2^10 bytes.

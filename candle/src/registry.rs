@@ -4,22 +4,30 @@
 //! reaches a pool is dropped, since a pool may call back here: through a handler that frees tensors,
 //! or by dropping a stream.
 
+use std::mem::take;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 
 use cudarc::driver::sys::{self, CUstream};
 use cudarc::driver::{CudaContext, CudaStream};
-use cupool::{Buffer, Lane, Pool};
-use rustc_hash::{FxBuildHasher, FxHashMap};
+use cupool::{Buffer, CaptureGate, Lane, Pool};
+use rustc_hash::{FxBuildHasher, FxHashMap, FxHashSet};
+
+/// After this many new streams, all created streams' idle lanes are closed. A pool keeps a stream that
+/// it was given directly for as long as any lane is on it, so ours must not wait for that stream's end.
+const STREAMS_PER_SWEEP: u64 = 64;
 
 /// The driver's functions have no context argument, so this has to be a static. It is never dropped:
 /// tensors are freed up to the very end of a process, and the driver then takes all back.
 static REGISTRY: Mutex<Registry> = Mutex::new(Registry {
     devices: Vec::new(),
+    sources: Vec::new(),
     streams: FxHashMap::with_hasher(FxBuildHasher),
     lanes: FxHashMap::with_hasher(FxBuildHasher),
     blocks: FxHashMap::with_hasher(FxBuildHasher),
     retired: Vec::new(),
+    to_forget: Vec::new(),
     destroyed: Vec::new(),
+    streams_created: 0,
     last_number: 0,
 });
 
@@ -28,10 +36,20 @@ pub(crate) fn lock() -> MutexGuard<'static, Registry> {
     REGISTRY.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-/// Closes the lanes that are of no more use. The caller is not inside a pool's lock.
+/// Closes the lanes that are of no more use, and has every pool let go of the destroyed streams. Two
+/// pools that hold one would otherwise wait for each other. The caller is not inside a pool's lock.
 pub(crate) fn close_retired() {
-    let lanes = std::mem::take(&mut lock().retired);
+    let mut registry = lock();
+    let (lanes, streams) = (take(&mut registry.retired), take(&mut registry.to_forget));
+    let sources: Vec<_> = registry.sources.iter().map(|(source, _)| source.clone()).collect();
+    drop(registry);
     drop(lanes);
+    for stream in streams {
+        for source in sources.iter().filter_map(Weak::upgrade) {
+            // SAFETY: its owner has destroyed it. A pool that fails here only holds it for longer.
+            _ = unsafe { source.pool.forget_stream(&stream) };
+        }
+    }
 }
 
 /// A context's handle.
@@ -68,7 +86,10 @@ pub(crate) struct Source {
 
 impl Drop for Source {
     fn drop(&mut self) {
-        lock().retire(|source, _| source == self.number);
+        let mut registry = lock();
+        registry.sources.retain(|(source, _)| source.strong_count() > 0);
+        registry.retire(|source, _| source == self.number);
+        drop(registry);
         close_retired();
     }
 }
@@ -97,6 +118,7 @@ pub(crate) struct Block {
 
 pub(crate) struct Registry {
     devices: Vec<Device>,
+    sources: Vec<(Weak<Source>, Arc<CaptureGate>)>,
     /// By their handles.
     streams: FxHashMap<usize, Created>,
     /// The lanes that no thread is using, by source and queue. Threads that share a stream each take one.
@@ -105,8 +127,11 @@ pub(crate) struct Registry {
     pub(crate) blocks: FxHashMap<u64, Block>,
     /// Lanes that are to be closed outside the lock.
     retired: Vec<Lane>,
-    /// Streams that their owners have destroyed, and that the driver keeps until no pool holds them.
+    /// Streams that their owners have destroyed, and whose pools have yet to hear of it.
+    to_forget: Vec<Arc<CudaStream>>,
+    /// Those streams, which the driver keeps until no pool holds them.
     destroyed: Vec<(usize, Weak<CudaStream>)>,
+    streams_created: u64,
     last_number: u64,
 }
 
@@ -121,7 +146,17 @@ impl Registry {
     }
 
     pub(crate) fn new_source(&mut self, pool: &Pool) -> Arc<Source> {
-        Arc::new(Source { number: self.next_number(), pool: pool.clone() })
+        let source = Arc::new(Source { number: self.next_number(), pool: pool.clone() });
+        self.sources.push((Arc::downgrade(&source), pool.capture_gate()));
+        source
+    }
+
+    /// The gate of each family of pools that tensors go to.
+    pub(crate) fn gates(&self) -> Vec<Arc<CaptureGate>> {
+        let mut gates: Vec<_> = self.sources.iter().map(|(_, gate)| gate.clone()).collect();
+        gates.sort_by_key(Arc::as_ptr);
+        gates.dedup_by_key(|gate| Arc::as_ptr(gate));
+        gates
     }
 
     #[inline]
@@ -136,6 +171,11 @@ impl Registry {
     }
 
     pub(crate) fn add_stream(&mut self, handle: usize, context: Context) {
+        self.streams_created += 1;
+        if self.streams_created.is_multiple_of(STREAMS_PER_SWEEP) {
+            let created: FxHashSet<_> = self.streams.values().map(|stream| stream.queue).collect();
+            self.retire(|_, queue| created.contains(&queue));
+        }
         let queue = self.new_queue();
         self.streams.insert(handle, Created { queue, context, object: None });
     }
@@ -169,6 +209,7 @@ impl Registry {
         };
         self.retire(|_, other| other == queue);
         self.destroyed.push((handle, Arc::downgrade(&object)));
+        self.to_forget.push(object);
         true
     }
 
@@ -196,6 +237,6 @@ impl Registry {
 
     #[inline]
     pub(crate) fn has_retired(&self) -> bool {
-        !self.retired.is_empty()
+        !self.retired.is_empty() || !self.to_forget.is_empty()
     }
 }

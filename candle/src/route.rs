@@ -1,14 +1,13 @@
 //! The driver's contract for stream-ordered memory, kept with pools. A function that gives `None`
 //! leaves the call to the driver.
 
-use std::cell::Cell;
 use std::ptr::null_mut;
-use std::sync::{PoisonError, RwLock};
+use std::sync::Arc;
 use std::time::Duration;
 
 use cudarc::driver::sys::{self, CUresult, CUstream};
 use cupool::driver::RawStream;
-use cupool::{Driver, DriverError, Lane, Pool};
+use cupool::{CaptureGate, Driver, DriverError, Lane, Pool};
 
 use crate::registry::{self, Block, Context, Queue, Registry, Source};
 use crate::symbols::{Code, SUCCESS, driver};
@@ -17,10 +16,6 @@ use crate::{Error, scope};
 
 /// How long an allocation waits for freed memory that is still in use, where its stream cannot wait.
 const PATIENCE: Duration = Duration::from_secs(10);
-
-/// A pool that fences another thread's stream checks it for capture, and then records an event. A
-/// capture that began or ended in between would be spoiled, so its two ends take this for writing.
-static CAPTURES: RwLock<()> = RwLock::new(());
 
 pub(crate) fn install(pool: &Pool) -> Result<(), Error> {
     let cuda = pool.driver();
@@ -68,29 +63,45 @@ fn identify(
     }
 }
 
-/// Runs a pool's calls while no capture begins or ends.
-#[inline]
-fn in_pool<T>(thread: &Thread, calls: impl FnOnce() -> T) -> T {
-    /// Lowers the flag even if a handler panics.
-    struct Inside<'a>(&'a Cell<bool>);
-    impl Drop for Inside<'_> {
-        fn drop(&mut self) {
-            self.0.set(false);
-        }
-    }
-    if thread.is_in_pool.replace(true) {
-        return calls();
-    }
-    let _inside = Inside(&thread.is_in_pool);
-    let _captures = CAPTURES.read().unwrap_or_else(PoisonError::into_inner);
-    calls()
+/// Runs the driver's call that begins a capture, once the stream's earlier work has finished.
+///
+/// The graph's tensors may lie where that work is still busy. A launch on this stream would come
+/// after it, but the driver lets a graph be launched on any.
+///
+/// # Safety
+/// The stream is alive.
+pub(crate) unsafe fn begin_capture(stream: CUstream, begin: impl FnOnce() -> Code) -> Code {
+    let (handle, default_context) = (stream.addr(), default_context(stream.addr()));
+    let source = thread::with(|thread| {
+        let mut registry = registry::lock();
+        let (context, queue) = identify(&mut registry, Some(thread), handle, default_context)?;
+        // The driver refuses to capture the legacy stream.
+        registry.device(context).filter(|_| queue != Queue::LEGACY).map(|it| it.source.clone())
+    });
+    let Some(source) = source.flatten() else { return through_gates(begin) };
+    let (cuda, stream) = (source.pool.driver(), RawStream(handle as u64));
+    let finished = cuda.enter().and_then(|token| {
+        // SAFETY: the caller's promise, and `identify` has found it in this context.
+        let finished = unsafe {
+            let is_capturing = cuda.is_capturing(stream);
+            is_capturing.and_then(|it| if it { Ok(()) } else { cuda.synchronize_stream(stream) })
+        };
+        cuda.leave(token);
+        finished
+    });
+    finished.map_or_else(|error| fail(error.into()), |()| through_gates(begin))
 }
 
-/// Runs the driver's call that begins or ends a capture.
-pub(crate) fn apart_from_pools(call: impl FnOnce() -> Code) -> Code {
-    let is_in_pool = thread::with(|thread| thread.is_in_pool.get()) == Some(true);
-    let _captures = (!is_in_pool).then(|| CAPTURES.write().unwrap_or_else(PoisonError::into_inner));
-    call()
+/// Runs the driver's call that begins or ends a capture, so that no pool spoils it with an event.
+pub(crate) fn through_gates(call: impl FnOnce() -> Code) -> Code {
+    fn through(gates: &[Arc<CaptureGate>], call: impl FnOnce() -> Code) -> Code {
+        match gates.split_first() {
+            Some((gate, rest)) => gate.around(|| through(rest, call)),
+            None => call(),
+        }
+    }
+    let gates = registry::lock().gates();
+    through(&gates, call)
 }
 
 /// # Safety
@@ -140,10 +151,10 @@ pub(crate) fn allocate(bytes: usize, stream: CUstream) -> Option<Result<u64, Cod
         let (mut lane, has_retired) = (registry.take_lane(&source, queue), registry.has_retired());
         drop(registry);
 
-        let served = in_pool(thread, || {
-            if has_retired {
-                registry::close_retired();
-            }
+        if has_retired {
+            registry::close_retired();
+        }
+        let mut serve = || {
             let lane = match &mut lane {
                 Some(lane) => lane,
                 // SAFETY: it has just been identified.
@@ -153,7 +164,8 @@ pub(crate) fn allocate(bytes: usize, stream: CUstream) -> Option<Result<u64, Cod
             let mut buffer = lane.alloc_wait::<u8>(bytes, PATIENCE)?;
             // This is the only use that the pool will see, and so its only chance to notice a capture.
             buffer.address_mut(lane.stream()).map(|address| (address, buffer))
-        });
+        };
+        let served = serve();
         let mut registry = registry::lock();
         lane.into_iter().for_each(|lane| registry.return_lane(&source, queue, lane));
         let (address, buffer) = match served {
@@ -186,8 +198,14 @@ pub(crate) fn free(address: u64, stream: Option<CUstream>) -> Option<Code> {
     // SAFETY: the driver's contract keeps the stream alive, and `identify` has said which it is.
     let declared = unsafe {
         match queue.filter(|&(context, _)| context == Context::of(&block.source.pool)) {
-            // If the stream is capturing, this has the graph hold the block.
-            Some((_, queue)) if queue == block.queue => block.buffer.declare(block.buffer.stream()),
+            // If the stream is capturing, this has the graph hold the block. A capture that has been
+            // invalidated refuses that, but it will give no graph.
+            Some((_, queue)) if queue == block.queue => {
+                match block.buffer.declare(block.buffer.stream()) {
+                    Err(cupool::Error::Capturing) => Ok(()),
+                    declared => declared,
+                }
+            }
             Some((_, queue)) => declare(&block, handle, queue),
             // With no context a default handle names no stream, and so no work.
             None if is_default(handle) && default_context.is_none() => Ok(()),
@@ -212,11 +230,7 @@ pub(crate) fn free(address: u64, stream: Option<CUstream>) -> Option<Code> {
 unsafe fn declare(block: &Block, handle: usize, queue: Queue) -> Result<(), cupool::Error> {
     let lane = registry::lock().take_lane(&block.source, queue);
     // SAFETY: the caller's promise.
-    let open = || unsafe { open_lane(&block.source, handle) };
-    let lane = match lane {
-        Some(lane) => lane,
-        None => thread::with(|thread| in_pool(thread, open)).unwrap_or_else(open)?,
-    };
+    let lane = lane.map_or_else(|| unsafe { open_lane(&block.source, handle) }, Ok)?;
     let declared = block.buffer.declare(lane.stream());
     registry::lock().return_lane(&block.source, queue, lane);
     declared

@@ -111,10 +111,10 @@ define! {
     }
 
     fn cuStreamBeginCapture_v2(stream: CUstream, mode: u32) {
-        route::apart_from_pools(|| driver::cuStreamBeginCapture_v2(stream, mode))
+        route::begin_capture(stream, || driver::cuStreamBeginCapture_v2(stream, mode))
     }
 
     fn cuStreamEndCapture(stream: CUstream, graph: *mut *mut c_void) {
-        route::apart_from_pools(|| driver::cuStreamEndCapture(stream, graph))
+        route::through_gates(|| driver::cuStreamEndCapture(stream, graph))
     }
 }

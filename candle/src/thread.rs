@@ -12,8 +12,6 @@ pub(crate) struct Thread {
     /// The innermost comes last.
     pub(crate) scopes: RefCell<Vec<Scope>>,
     pub(crate) last_error: Cell<Option<cupool::Error>>,
-    /// Whether it is inside a pool, as it is when that calls an out-of-memory handler.
-    pub(crate) is_in_pool: Cell<bool>,
     /// Set by an empty allocation, which is how `install` learns that calls come here.
     pub(crate) has_been_asked: Cell<bool>,
 }

@@ -13,6 +13,7 @@ use crate::inspect::{self, Dump};
 use crate::meter::{Label, Stats};
 use crate::policy::Aim;
 use crate::pool::{self, Core, Handle, Handlers, HeldBlock};
+use crate::stream::CaptureGate;
 use crate::sync::lock;
 
 /// A budget of one device's memory. Clones share it, and it lives until they, its lanes, its
@@ -201,6 +202,11 @@ impl<D: Driver> Pool<D> {
     /// own from a thread of its own, so such a graph can count for a moment after it is gone and idle.
     pub fn live_graphs(&self) -> Result<usize, Error> {
         self.handle.locked(|pool| pool::forget_graphs(pool).map(|()| pool.state.graphs().count()))
+    }
+
+    /// The gate that it shares with its parents and their children, for captures that no lane runs.
+    pub fn capture_gate(&self) -> Arc<CaptureGate> {
+        self.handle.config.capture_gate.clone()
     }
 
     /// Lets the device of `peer` use the pool's memory, present and future. Children that are built

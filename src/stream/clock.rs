@@ -28,9 +28,34 @@ impl Tick {
 ///
 /// To fence a stream, a pool checks it for capture and then records an event, and CUDA cannot make
 /// the two one step. So each record passes this gate, and whoever captures can wait until all that
-/// have passed are over. It holds the number of captures that the family's lanes are running.
-#[derive(Default)]
-pub(crate) struct CaptureGate(RwLock<u32>);
+/// have passed are over.
+#[derive(Debug, Default)]
+pub struct CaptureGate(
+    /// How many captures the family's lanes are running, plus the calls inside `around`.
+    RwLock<u32>,
+);
+
+impl CaptureGate {
+    /// Runs a call that begins or ends a capture of your own, which the family's pools then cannot
+    /// spoil from another thread. They go on allocating meanwhile, and calls may nest.
+    pub fn around<R>(&self, call: impl FnOnce() -> R) -> R {
+        /// Takes the count back even if `call` panics.
+        struct Counted<'a>(&'a CaptureGate);
+        impl Drop for Counted<'_> {
+            fn drop(&mut self) {
+                self.0.clear(-1);
+            }
+        }
+        self.clear(1);
+        let _counted = Counted(self);
+        call()
+    }
+
+    fn clear(&self, change: i32) {
+        let mut captures = self.0.write().unwrap_or_else(PoisonError::into_inner);
+        *captures = captures.wrapping_add_signed(change);
+    }
+}
 
 pub(super) struct Clock {
     ticks: AtomicU64,
@@ -61,7 +86,6 @@ impl Clock {
 
     /// Waits out the records that are under way, and changes the number of captures.
     pub(super) fn clear_gate(&self, change: i32) {
-        let mut captures = self.gate.0.write().unwrap_or_else(PoisonError::into_inner);
-        *captures = captures.wrapping_add_signed(change);
+        self.gate.clear(change);
     }
 }

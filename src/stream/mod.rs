@@ -11,7 +11,8 @@ mod table;
 mod timeline;
 mod waiter;
 
-pub(crate) use self::clock::{CaptureGate, Tick};
+pub use self::clock::CaptureGate;
+pub(crate) use self::clock::Tick;
 pub(crate) use self::fence::{
     AtomicFence, Awaited, Fence, Progress, SharedSet, StreamId, StreamSet,
 };
