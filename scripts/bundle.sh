@@ -43,9 +43,11 @@ gpu_test_options() {
         done
 }
 
+# cupool-candle's tests need a linked driver, and candle/check builds those.
 targets=(--lib --bins)
 $bench_only || mapfile -t -O 2 targets < <(echo --examples && gpu_test_options | sort -u)
-artifacts=$(cargo build --release --workspace "${targets[@]}" --message-format json-render-diagnostics |
+artifacts=$(cargo build --release --workspace --exclude cupool-candle --exclude cuda-stand-in \
+    "${targets[@]}" --message-format json-render-diagnostics |
     jq -r 'select(.executable) | [
         if .profile.test then "tests" elif .target.kind == ["example"] then "examples" else "bin" end,
         .executable] | @tsv')
