@@ -1,6 +1,7 @@
 //! A BERT embedding server, whose batches vary in size and length.
 
 use std::path::Path;
+use std::time::Instant;
 
 use anyhow::Result;
 use candle_core::{DType, Device, Tensor};
@@ -8,7 +9,7 @@ use candle_transformers::models::bert::{BertModel, Config};
 use fastrand::Rng;
 use serde_json::json;
 
-use crate::{Server, ids, weights};
+use crate::{Served, Server, ids, weights};
 
 pub struct Bert {
     model: BertModel,
@@ -36,11 +37,13 @@ impl Bert {
 }
 
 impl Server for Bert {
-    fn serve(&mut self, random: &mut Rng) -> Result<(usize, Vec<f32>)> {
+    fn serve(&mut self, random: &mut Rng) -> Result<Served> {
         // Most texts are short, and a few fill the model.
         let length = 2f32.powf(3.0 + 6.0 * random.f32()) as usize;
         let shape = (random.usize(1..=32), length.min(self.config.max_position_embeddings));
+        let start = Instant::now();
         let ids = ids(random, shape, self.config.vocab_size, &self.model.device)?;
-        Ok((ids.elem_count(), self.embed(&ids)?.flatten_all()?.to_vec1()?))
+        let output = self.embed(&ids)?.flatten_all()?.to_vec1()?;
+        Ok(Served { tokens: ids.elem_count(), time: start.elapsed(), output })
     }
 }

@@ -1,6 +1,7 @@
 //! Llama in bf16, and greedy generation at batch 1.
 
 use std::path::Path;
+use std::time::Instant;
 
 use anyhow::Result;
 use candle_core::{D, DType, Device, Tensor};
@@ -8,7 +9,7 @@ use candle_transformers::models::llama::{Cache, Llama, LlamaConfig};
 use fastrand::Rng;
 use serde_json::json;
 
-use crate::{Server, ids, weights};
+use crate::{Served, Server, ids, weights};
 
 /// Gives the logits after some tokens, which stand at this position. Position 0 begins a request.
 type Forward = Box<dyn FnMut(&Tensor, usize) -> candle_core::Result<Tensor>>;
@@ -21,18 +22,22 @@ pub struct Generator {
 }
 
 impl Server for Generator {
-    /// Its output is the tokens, and then the last logits.
-    fn serve(&mut self, random: &mut Rng) -> Result<(usize, Vec<f32>)> {
+    /// Only decoding is timed, from the first token on. Its output is the tokens, and then the last logits.
+    fn serve(&mut self, random: &mut Rng) -> Result<Served> {
+        let choose = |logits: &Tensor| logits.argmax(D::Minus1)?.to_vec1::<u32>().map(|it| it[0]);
         let length = random.usize(16..=256);
         let prompt = ids(random, (1, length), self.vocabulary, &self.device)?;
-        let (mut logits, mut output) = ((self.forward)(&prompt, 0)?, Vec::new());
-        for position in length..length + self.tokens - 1 {
-            let token = logits.argmax(D::Minus1)?.to_vec1::<u32>()?[0];
-            output.push(token as f32);
+        let mut logits = (self.forward)(&prompt, 0)?;
+        let mut token = choose(&logits)?;
+        let (mut output, start) = (vec![token as f32], Instant::now());
+        for position in length..length + self.tokens {
             logits = (self.forward)(&Tensor::new(&[[token]], &self.device)?, position)?;
+            token = choose(&logits)?;
+            output.push(token as f32);
         }
+        let time = start.elapsed();
         output.extend(logits.flatten_all()?.to_vec1::<f32>()?);
-        Ok((self.tokens, output))
+        Ok(Served { tokens: self.tokens, time, output })
     }
 }
 

@@ -13,7 +13,7 @@ use std::hash::{DefaultHasher, Hasher};
 use std::io::{BufWriter, Write};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use candle_core::{Device, Tensor};
@@ -64,7 +64,7 @@ struct Work {
     /// Requests in each pass
     #[arg(long, default_value_t = 2, value_parser = clap::value_parser!(u32).range(1..))]
     requests: u32,
-    /// Tokens that a language model generates for each
+    /// Tokens that a language model generates for each, after the one that follows the prompt
     #[arg(long, default_value_t = 64, value_parser = clap::value_parser!(u32).range(1..=1024))]
     tokens: u32,
 }
@@ -78,8 +78,15 @@ enum Kind {
 
 /// A model that is ready for requests.
 trait Server {
-    /// Makes up a request and serves it. Returns the tokens that count as its work, and its output.
-    fn serve(&mut self, random: &mut Rng) -> Result<(usize, Vec<f32>)>;
+    /// Makes up a request and serves it.
+    fn serve(&mut self, random: &mut Rng) -> Result<Served>;
+}
+
+struct Served {
+    /// The tokens that count as its work, and how long those took.
+    tokens: usize,
+    time: Duration,
+    output: Vec<f32>,
 }
 
 /// A batch of random token ids.
@@ -117,9 +124,8 @@ fn run(work: &Work, setup: Setup, record: Option<&Path>, is_paced: bool) -> Resu
         }
         let (mut tokens, mut seconds, mut hash) = (0, 0.0, DefaultHasher::new());
         for _ in 0..work.requests {
-            let start = Instant::now();
-            let (count, output) = server.serve(&mut random)?;
-            (tokens, seconds) = (tokens + count, seconds + start.elapsed().as_secs_f64());
+            let Served { tokens: count, time, output } = server.serve(&mut random)?;
+            (tokens, seconds) = (tokens + count, seconds + time.as_secs_f64());
             ensure!(output.iter().all(|it| it.is_finite()), "an output has overflowed");
             output.iter().for_each(|value| hash.write_u32(value.to_bits()));
             if let Some((recorder, log)) = recorder.as_ref().zip(log.as_mut()) {
