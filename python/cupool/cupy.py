@@ -64,7 +64,7 @@ class _Pools:
         return address.value
 
 
-# A `partial` is called from C. A `__call__` method would add a tenth to a warm allocation's time.
+# A `partial` is called from C. A `__call__` method would add about 45 ns to each allocation.
 class Allocator(_Unique, functools.partial["cupy.cuda.MemoryPointer"]):
     """A CuPy allocator that takes memory from `pool`, in the order of the current stream.
 
