@@ -249,6 +249,21 @@ fn a_graph_with_no_route_holds_an_earlier_block_that_is_recorded_on_its_stream()
 }
 
 #[test]
+fn an_output_of_a_graph_with_no_route_is_safe_under_an_unrecorded_read() {
+    Rig::run(tight(), |rig| {
+        rig.capturing.begin_capture(CaptureMode::Global);
+        let output = rig.filled(&rig.capturing, LARGE, 1);
+        rig.capturing.end_capture().unwrap().launch(&rig.main);
+        rig.sim.synchronize();
+        // The pool has seen the graph's end, and has waited for the device since.
+        (0..2).for_each(|_| _ = rig.pool.trim(0).unwrap());
+        rig.main.check(output, LARGE, 1);
+        rig.free(output);
+        assert!(!rig.is_full(&rig.side));
+    });
+}
+
+#[test]
 fn captures_without_end_level_off() {
     Rig::run(Config { max_streams: 4, ..Config::default() }, |rig| {
         for _ in 0..200 {
