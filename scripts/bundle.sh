@@ -32,7 +32,8 @@ cuda=$site/nvidia/cu13
 # Prints cargo's options for the test programs that have ignored tests, to spare compiling the rest.
 gpu_test_options() {
     local kind name source module sources
-    jq -r '.packages[].targets[] | select(.test) | [.kind[0], .name, .src_path] | @tsv' <<<"$metadata" |
+    jq -r '.packages[] | select(.name != "cupool-candle") | .targets[] | select(.test)
+        | [.kind[0], .name, .src_path] | @tsv' <<<"$metadata" |
         while IFS=$'\t' read -r kind name source; do
             sources=("$source")
             while read -r module; do

@@ -256,7 +256,7 @@ fn an_output_of_a_graph_with_no_route_is_safe_under_an_unrecorded_read() {
         rig.capturing.end_capture().unwrap().launch(&rig.main);
         rig.sim.synchronize();
         // The pool has seen the graph's end, and has waited for the device since.
-        (0..2).for_each(|_| _ = rig.pool.trim(0).unwrap());
+        (0..2).try_for_each(|_| rig.pool.trim(0)).unwrap();
         rig.main.check(output, LARGE, 1);
         rig.free(output);
         assert!(!rig.is_full(&rig.side));
