@@ -243,7 +243,10 @@ extern "C" fn cupool_torch_fraction(
     fraction: &mut f64,
     failure: &mut Failure,
 ) -> bool {
-    failure.of(|| ADAPTER.pool(device).map(|pool| *fraction = pool.fraction()))
+    failure.on(device, |pool| {
+        *fraction = pool.fraction();
+        Ok(())
+    })
 }
 
 #[unsafe(no_mangle)]
