@@ -52,7 +52,7 @@ fn simulated(criterion: &mut Criterion) {
 fn slab(criterion: &mut Criterion) {
     let device = Simulated::default();
     let pool = device.pool().build().unwrap();
-    let slab = Slab::<u8, _>::new(&mut pool.lane(&device.streams()[0]).unwrap(), 64, 256).unwrap();
+    let slab = Slab::<u8, _>::new(&pool.lane(&device.streams()[0]).unwrap(), 64, 256).unwrap();
     criterion.bench_function("slab/take and return", |bencher| {
         bencher.iter(|| slab.take().unwrap().index());
     });

@@ -16,7 +16,7 @@ fn main() -> Result<()> {
     matrix.fill(&stream, 7)?;
 
     // Activations leak until their pool refuses, with an error that names it.
-    let (mut lane, mut leaked) = (activations.lane(&stream)?, Vec::new());
+    let (lane, mut leaked) = (activations.lane(&stream)?, Vec::new());
     let shortage = loop {
         match lane.alloc_zeros::<u8>(16 << 20) {
             Ok(buffer) => leaked.push(buffer),
@@ -28,7 +28,7 @@ fn main() -> Result<()> {
     ensure!(leaked.len() == 4, "64 MiB held {} buffers of 16 MiB", leaked.len());
 
     // The KV cache still gets all of its share, here as 256 blocks that are known by index.
-    let slab = Slab::<u8>::new(&mut kv_cache.lane(&stream)?, 256, 256 << 10)?;
+    let slab = Slab::<u8>::new(&kv_cache.lane(&stream)?, 256, 256 << 10)?;
     let request = slab.take_batch(256);
     ensure!(request.is_some() && slab.take().is_none(), "the slab does not have 256 blocks");
     ensure!(matrix.to_vec(&stream)?.iter().all(|&byte| byte == 7), "the weights changed");

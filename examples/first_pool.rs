@@ -8,7 +8,7 @@ fn main() -> Result<()> {
     let stream = context.new_stream()?;
     let pool = Pool::device(&context).budget(256 * MIB).build()?;
     // A lane allocates for one stream.
-    let mut lane = pool.lane(&stream)?;
+    let lane = pool.lane(&stream)?;
 
     let values: Vec<f32> = (0..1 << 20).map(|i| i as f32).collect();
     let mut x = lane.alloc::<f32>(values.len())?;

@@ -13,7 +13,7 @@ extern "C" __global__ void twice(unsigned* y, const unsigned* x, unsigned len) {
     if (i < len) y[i] = 2 * x[i];
 }"#;
 
-fn twice(lane: &mut Lane, kernel: &CudaFunction, x: &Buffer<u32>) -> Result<Buffer<u32>> {
+fn twice(lane: &Lane, kernel: &CudaFunction, x: &Buffer<u32>) -> Result<Buffer<u32>> {
     let (mut y, len) = (lane.alloc(x.len())?, x.len() as u32);
     let config = LaunchConfig::for_num_elems(len);
     // SAFETY: these are the kernel's arguments, and it stays below `len`.

@@ -6,7 +6,7 @@ use cupool::{Bytes, KIB, Pool};
 fn main() -> Result<()> {
     let region = vec![0u8; 64 * KIB as usize];
     let pool = Pool::region(region).name("region").build()?;
-    let mut lane = pool.host_lane()?;
+    let lane = pool.host_lane()?;
 
     let mut squares = lane.alloc_host::<u32>(1000)?;
     squares.write()?.iter_mut().zip(0..).for_each(|(square, i)| *square = i * i);

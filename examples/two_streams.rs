@@ -15,8 +15,8 @@ fn main() -> Result<()> {
     let device = Pool::device(&context).budget(128 * MIB).build()?;
     // Far less than passes through it, so its memory is recycled while copies are in flight.
     let pinned = Pool::pinned(&context).budget(4 * MIB).build()?;
-    let mut staging_lane = pinned.lane(&copy)?;
-    let (mut copy_lane, mut compute_lane) = (device.lane(&copy)?, device.lane(&compute)?);
+    let staging_lane = pinned.lane(&copy)?;
+    let (copy_lane, compute_lane) = (device.lane(&copy)?, device.lane(&compute)?);
 
     let mut result = compute_lane.alloc::<u32>(CHUNKS * CHUNK_LEN)?;
     for start in (0..result.len()).step_by(CHUNK_LEN) {

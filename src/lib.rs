@@ -11,7 +11,7 @@
 //! let context = cupool::context(0)?;
 //! let stream = context.new_stream()?;
 //! let pool = Pool::device(&context).budget(8 * GIB).build()?;
-//! let mut lane = pool.lane(&stream)?;
+//! let lane = pool.lane(&stream)?;
 //! let mut x = lane.alloc::<f32>(3)?;
 //! x.upload(&stream, &[1.0, 2.0, 3.0])?;
 //! assert_eq!(x.to_vec(&stream)?, [1.0, 2.0, 3.0]);

@@ -130,8 +130,7 @@ fn churn<D: Driver>(lanes: &mut [Lane<D>], rounds: u64) {
             .rotate_left(29)
             .wrapping_mul(0xBF58_476D_1CE4_E5B9);
         let [slot, lane, kind, user, scale, ..] = (random >> 24).to_le_bytes().map(usize::from);
-        let (lane, len) =
-            (&mut lanes[lane % lanes.len()], (random >> 40) as usize >> (scale % 4 * 5));
+        let (lane, len) = (&lanes[lane % lanes.len()], (random >> 40) as usize >> (scale % 4 * 5));
         let buffer = match kind % 16 {
             0 => lane.alloc_aligned::<u8>(len, 1 << 16),
             1 => lane.try_alloc(len),
@@ -217,7 +216,7 @@ fn in_captures_and_with_faults_and_full_capacities() {
 
 #[test]
 fn on_the_warm_path_and_on_another_thread() {
-    let mut lane = Pool::host().budget(64 * MIB).build().unwrap().host_lane().unwrap();
+    let lane = Pool::host().budget(64 * MIB).build().unwrap().host_lane().unwrap();
     let mut buffers = Vec::with_capacity(2000);
     assert_eq!(
         host_allocations(|| buffers.extend((0..2000).map(|len| lane.alloc::<u8>(len).unwrap()))),
@@ -239,8 +238,8 @@ fn gpu_on_device_memory() {
 fn a_slabs_tokens_and_loans() {
     let sim = Sim::new(GIB);
     let streams = [sim.stream(), sim.stream()];
-    let mut lanes = labelled_lanes(Pool::builder(Quiet(sim.clone())), &streams);
-    let slab = cupool::Slab::<u8, _>::new(&mut lanes[0], 8, 256).unwrap();
+    let lanes = labelled_lanes(Pool::builder(Quiet(sim.clone())), &streams);
+    let slab = cupool::Slab::<u8, _>::new(&lanes[0], 8, 256).unwrap();
     let count = host_allocations(|| {
         let (shared, mut batch) = (slab.take().unwrap().share(), slab.take_batch(6).unwrap());
         batch.append(slab.take().unwrap()).unwrap();

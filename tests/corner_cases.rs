@@ -13,7 +13,7 @@ fn pages(count: u64) -> usize {
 fn a_device_with_no_room_for_a_large_page_gives_small_ones() {
     let sim = Sim::new(3 * PAGE);
     let pool = Pool::builder(sim.clone()).budget(8 * PAGE).page_size(2 * PAGE).build().unwrap();
-    let mut lane = pool.lane(&sim.stream()).unwrap();
+    let lane = pool.lane(&sim.stream()).unwrap();
     let first = lane.alloc::<u8>(pages(1)).unwrap();
     drop((first, lane.alloc::<u8>(pages(1)).unwrap()));
     lane.alloc_growable::<u8>(pages(3), pages(3)).unwrap();
@@ -24,7 +24,7 @@ fn a_device_with_no_room_for_a_large_page_gives_small_ones() {
 fn a_free_page_moves_to_meet_a_large_alignment() {
     let sim = Sim::new(8 * PAGE);
     let pool = Pool::builder(sim.clone()).budget(4 * PAGE).build().unwrap();
-    let mut lane = pool.lane(&sim.stream()).unwrap();
+    let lane = pool.lane(&sim.stream()).unwrap();
     let misaligned = lane.alloc::<u8>(pages(1)).unwrap().address(lane.stream()).unwrap();
     assert_ne!(misaligned % (2 * PAGE), 0);
     lane.alloc_aligned::<u8>(pages(4), 2 * PAGE).unwrap();
@@ -35,7 +35,7 @@ fn a_free_page_moves_to_meet_a_large_alignment() {
 fn a_growable_buffer_and_a_reservation_leave_each_other_alone() {
     let sim = Sim::new(8 * PAGE);
     let pool = Pool::builder(sim.clone()).budget(4 * PAGE).build().unwrap();
-    let mut lane = pool.lane(&sim.stream()).unwrap();
+    let lane = pool.lane(&sim.stream()).unwrap();
     let mut growable = lane.alloc_growable::<u8>(pages(3), pages(4)).unwrap();
     lane.reserve(PAGE).unwrap();
     growable.grow_to(pages(4)).unwrap_err();
@@ -68,7 +68,7 @@ fn memory_that_finishes_during_a_miss_is_found_or_called_pending() {
         let sim = Sim::new(PAGE).with_seed(seed);
         let builder = Pool::builder(sim.clone()).backing(Backing::Pinned);
         let pool = builder.budget(PAGE).reserve(PAGE).build().unwrap();
-        let mut lane = pool.lane(&sim.stream()).unwrap();
+        let lane = pool.lane(&sim.stream()).unwrap();
         let _kept = lane.alloc::<u8>(pages(1) / 2).unwrap();
         drop(lane.alloc_zeros::<u8>(pages(1) / 2).unwrap());
         let again = lane.alloc::<u8>(pages(1) / 2);
@@ -83,7 +83,7 @@ fn what_a_lane_keeps_leaves_the_rest_aligned() {
     let sim = Sim::new(2 * bytes);
     let builder = Pool::builder(sim.clone()).backing(Backing::Plain).budget(bytes);
     let pool = builder.fixed().build().unwrap();
-    let mut lanes = [(); 2].map(|()| pool.lane(&sim.stream()).unwrap());
+    let lanes = [(); 2].map(|()| pool.lane(&sim.stream()).unwrap());
     drop(lanes[0].alloc::<u8>(bytes as usize).unwrap());
     for turn in 1..4 {
         let _live = lanes[turn % 2].alloc::<u8>(pages(24)).unwrap();
@@ -96,7 +96,7 @@ fn guard_zones_that_could_not_be_waited_for_keep_their_pages_mapped() {
     for trims in [true, false] {
         let sim = Sim::new(PAGE);
         let pool = Pool::builder(sim.clone()).checking(Checking::Guards).build().unwrap();
-        let mut lane = pool.lane(&sim.stream()).unwrap();
+        let lane = pool.lane(&sim.stream()).unwrap();
         sim.inject(Fault::nth(0).of("synchronize_stream").for_good());
         lane.alloc::<u8>(1).unwrap_err();
         sim.heal();
@@ -127,7 +127,7 @@ fn a_branch_writes_reused_scratch_after_its_last_owner() {
 fn a_larger_reservation_that_fails_leaves_the_old_one_whole() {
     let sim = Sim::new(8 * PAGE);
     let pool = Pool::builder(sim.clone()).budget(7 * PAGE).build().unwrap();
-    let mut lane = pool.lane(&sim.stream()).unwrap();
+    let lane = pool.lane(&sim.stream()).unwrap();
     lane.reserve(6 * PAGE).unwrap();
     let [first, _kept, second, _last] =
         [2, 1, 2, 1].map(|count| lane.alloc::<u8>(pages(count)).unwrap());
@@ -163,7 +163,7 @@ fn busy_scratch_of_a_group_that_lives_on_is_not_called_pending() {
 fn a_growable_buffer_grows_after_a_growth_that_failed_halfway() {
     let builder = Pool::builder(Sim::new(32 * PAGE)).page_size(4 * PAGE).blocks(64);
     let pool = builder.budget(32 * PAGE).build().unwrap();
-    let mut lane = pool.lane(&pool.driver().stream()).unwrap();
+    let lane = pool.lane(&pool.driver().stream()).unwrap();
     lane.alloc::<u8>(pages(32)).unwrap();
     let mut growable = lane.alloc_growable::<u8>(0, pages(32)).unwrap();
     let every_slot: Vec<_> = std::iter::from_fn(|| lane.alloc::<u8>(pages(1) / 8).ok()).collect();
@@ -180,7 +180,7 @@ fn a_growable_buffer_grows_after_a_growth_that_failed_halfway() {
 fn a_view_that_fails_in_a_capture_leaves_the_graph_its_scratch() {
     let sim = Sim::new(64 * PAGE);
     let pool = Pool::builder(sim.clone()).budget(64 * PAGE).page_size(PAGE).build().unwrap();
-    let [mut lane, mut other] = [(); 2].map(|()| pool.lane(&sim.stream()).unwrap());
+    let [mut lane, other] = [(); 2].map(|()| pool.lane(&sim.stream()).unwrap());
     let mut all: Vec<_> = (0..64).map(|_| lane.alloc::<u8>(pages(1)).unwrap()).collect();
     all.sort_by_key(|it| it.address(lane.stream()).unwrap());
     all.remove(1);
@@ -201,7 +201,7 @@ fn a_view_that_fails_in_a_capture_leaves_the_graph_its_scratch() {
 fn a_hole_between_pending_blocks_counts_once() {
     let sim = Sim::new(64 * MIB);
     let pool = Pool::builder(sim.clone()).budget(64 * MIB).thrifty(false).build().unwrap();
-    let [mut lane, mut other, reader] = [(); 3].map(|()| pool.lane(&sim.stream()).unwrap());
+    let [lane, other, reader] = [(); 3].map(|()| pool.lane(&sim.stream()).unwrap());
     lane.alloc::<u8>(pages(32)).unwrap();
     let buffers = [2, 50, 1, 1, 10].map(|size| lane.alloc::<u8>(size << 20).unwrap());
     let _gate = reader.stream().hold();
@@ -216,7 +216,7 @@ fn a_hole_between_pending_blocks_counts_once() {
 fn a_growable_buffer_that_got_no_page_leaves_nothing_to_wait_for() {
     let sim = Sim::new(8 * PAGE);
     let pool = Pool::builder(sim.clone()).budget(4 * PAGE).pages(1).build().unwrap();
-    let mut lane = pool.lane(&sim.stream()).unwrap();
+    let lane = pool.lane(&sim.stream()).unwrap();
     let gate = lane.stream().hold();
     let _on_the_only_page = lane.alloc_zeros::<u8>(1).unwrap();
     for _ in 0..3 {

@@ -39,7 +39,7 @@ fn assert_whole(sim: &Sim, pool: Pool<Sim>, bytes: usize) {
 /// Goes down every road that calls the driver, and stops at the first error.
 fn tour(sim: &Sim, pool: &Pool<Sim>, can_move: bool) -> Result<(), Error> {
     let (a, b) = (sim.stream(), sim.stream());
-    let (mut on_a, mut on_b) = (pool.lane(&a)?, pool.lane(&b)?);
+    let (on_a, on_b) = (pool.lane(&a)?, pool.lane(&b)?);
     pool.enable_peer(&sim.new_device(MIB))?;
     let mut kept = on_a.alloc::<u8>(3)?;
     kept.upload(&a, &[1, 2, 3])?;
@@ -178,7 +178,7 @@ fn assert_names(error: Error, setting: &str) {
 
 /// Allocates until the pool refuses, and frees. Returns how many it got, and the refusal.
 fn exhaust(sim: &Sim, pool: &Pool<Sim>, bytes: usize) -> (usize, Error) {
-    let (mut lane, mut buffers) = (pool.lane(&sim.stream()).unwrap(), Vec::new());
+    let (lane, mut buffers) = (pool.lane(&sim.stream()).unwrap(), Vec::new());
     loop {
         match lane.alloc_zeros::<u8>(bytes) {
             Ok(buffer) => buffers.push(buffer),
@@ -233,8 +233,8 @@ fn running_out_of_lanes_names_the_setting_and_loses_nothing() {
 fn running_out_of_graphs_names_the_setting_and_loses_nothing() {
     let (sim, mut graphs) = (device(), Vec::new());
     let (pool, stream) = (builder(&sim).graphs(2).build().unwrap(), sim.stream());
-    let mut lane = pool.lane(&stream).unwrap();
-    let mut capture = |graphs: &mut Vec<_>| {
+    let lane = pool.lane(&stream).unwrap();
+    let capture = |graphs: &mut Vec<_>| {
         stream.begin_capture(CaptureMode::Global);
         let result = lane.alloc_zeros::<u8>(PAGE).map(drop);
         graphs.push(stream.end_capture().unwrap());
@@ -268,7 +268,7 @@ fn a_panic_in_the_out_of_memory_handler_loses_nothing() {
         false
     };
     let pool = builder(&sim).on_out_of_memory(handler).build().unwrap();
-    let mut lane = pool.lane(&sim.stream()).unwrap();
+    let lane = pool.lane(&sim.stream()).unwrap();
     let mut growable = lane.alloc_growable::<u8>(PAGE, 2 * BUDGET).unwrap();
     spring(&trap, || lane.alloc::<u8>(BUDGET));
     spring(&trap, || growable.grow_to(2 * BUDGET));
@@ -281,7 +281,7 @@ fn a_panic_in_the_out_of_memory_handler_loses_nothing() {
 fn a_panic_in_the_event_handler_loses_nothing() {
     let (sim, (trap, body)) = (device(), trap());
     let pool = builder(&sim).on_event(move |_| body()).build().unwrap();
-    let mut lane = pool.lane(&sim.stream()).unwrap();
+    let lane = pool.lane(&sim.stream()).unwrap();
     spring(&trap, || lane.alloc::<u8>(BUDGET));
     spring(&trap, || pool.child("child", PAGE as u64).build());
     spring(&trap, || pool.trim_to(0));

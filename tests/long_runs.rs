@@ -24,7 +24,7 @@ fn within(budget_bytes: u64) -> Pool<Sim> {
 }
 
 #[track_caller]
-fn take(lane: &mut Lane<Sim>, bytes: u64) -> Bytes {
+fn take(lane: &Lane<Sim>, bytes: u64) -> Bytes {
     lane.alloc(bytes as usize).unwrap()
 }
 
@@ -35,11 +35,11 @@ fn pipeline(backing: Backing, earlier_bytes: u64) -> (u64, u64) {
     let pool = Pool::builder(sim.clone()).backing(backing).build().unwrap();
     let (mut lanes, mut gates, mut random) = (lanes(&pool, 2), VecDeque::new(), Rng::with_seed(1));
     let (reader, mut failures) = (lanes[1].stream().clone(), 0);
-    take(&mut lanes[0], earlier_bytes);
+    take(&lanes[0], earlier_bytes);
     for _ in 0..1_000_000 / SHARE {
         let bytes = random.u64(1..=16) * MIB;
         let buffer = lanes[0].try_alloc::<u8>(bytes as usize).inspect_err(|_| failures += 1);
-        let buffer = buffer.unwrap_or_else(|_| take(&mut lanes[0], bytes));
+        let buffer = buffer.unwrap_or_else(|_| take(&lanes[0], bytes));
         let address = buffer.address(&reader).unwrap();
         gates.push_back(reader.hold());
         reader.read(address, bytes);
@@ -78,7 +78,7 @@ fn a_steady_pipeline_all_but_stops_missing() {
         let [_, late] = [(); 2].map(|()| {
             let before = pool.stats().misses;
             for _ in 0..5000 {
-                let buffer = take(&mut lane, bytes);
+                let buffer = take(&lane, bytes);
                 gates.push_back(reader.stream().hold());
                 reader.stream().read(buffer.address(reader.stream()).unwrap(), bytes);
                 if gates.len() > 4 {
@@ -96,7 +96,7 @@ fn a_steady_pipeline_all_but_stops_missing() {
 fn try_alloc_takes_back_what_another_stream_has_finished_with() {
     let pool = unbounded();
     let mut lanes = lanes(&pool, 2);
-    take(&mut lanes[0], 8 * MIB);
+    take(&lanes[0], 8 * MIB);
     for _ in 0..100 {
         lanes[0].try_alloc::<u8>(8 << 20).unwrap().declare(lanes[1].stream()).unwrap();
         pool.driver().synchronize();
@@ -111,7 +111,7 @@ fn a_stalled_reader_holds_up_only_its_own_buffers() {
     let _gate = lanes[1].stream().hold();
     for round in 0..2000 {
         let reader = lanes[if round == 0 { 1 } else { 2 + round % 7 }].stream().clone();
-        take(&mut lanes[0], 4 * MIB).declare(&reader).unwrap();
+        take(&lanes[0], 4 * MIB).declare(&reader).unwrap();
     }
     assert!(pool.stats().reserved_bytes <= 16 * MIB);
     assert_eq!(pool.driver().calls("wait_event"), 0);
@@ -127,7 +127,7 @@ fn take_turns(pool: &Pool<Sim>, streams: usize, is_busy: bool) -> f64 {
             gates = lanes.iter().map(|lane| lane.stream().hold()).collect();
             pool.driver().run_unheld();
         }
-        let lane = &mut lanes[request % streams];
+        let lane = &lanes[request % streams];
         let live: Vec<_> = (0..8).map(|_| take(lane, random.u64(1..128 * MIB))).collect();
         peak_bytes = live.iter().map(Bytes::bytes).sum::<u64>().max(peak_bytes);
     }
@@ -160,7 +160,7 @@ fn lanes_with_reservations_share_what_they_use_beyond_them() {
     let mut lanes = lanes(&pool, 16);
     lanes.iter_mut().for_each(|lane| lane.reserve(8 * MIB).unwrap());
     for turn in 0..200 {
-        take(&mut lanes[turn % 16], 500 * MIB);
+        take(&lanes[turn % 16], 500 * MIB);
     }
     assert!(pool.stats().reserved_bytes <= 2 * 500 * MIB + 16 * 8 * MIB, "{:?}", pool.stats());
     assert!(lanes.iter_mut().all(|lane| lane.try_alloc::<u8>(4 * MIB as usize).is_ok()));
@@ -172,7 +172,7 @@ fn a_lane_for_each_request_on_busy_streams_levels_off() {
     for _ in 0..500 {
         let mut lane = lanes(&pool, 1).remove(0);
         gates.push_back(lane.stream().hold());
-        take(&mut lane, 100 * MIB);
+        take(&lane, 100 * MIB);
         if gates.len() > 3 {
             gates.pop_front();
             pool.driver().run_unheld();
@@ -189,7 +189,7 @@ fn two_busy_streams_with_steady_loads_stop_missing() {
         let before = pool.stats().misses;
         for turn in 0..500 {
             gates.push_back(lanes[turn % 2].stream().hold());
-            take(&mut lanes[turn % 2], 500 * MIB);
+            take(&lanes[turn % 2], 500 * MIB);
             if gates.len() > 2 {
                 gates.pop_front();
                 pool.driver().run_unheld();
@@ -210,7 +210,7 @@ fn a_frozen_pool_serves_the_work_that_needed_views() {
             while live.iter().map(Bytes::bytes).sum::<u64>() + bytes > 60 * MIB {
                 drop(if live.len() % 2 == 1 { live.pop_front() } else { live.pop_back() });
             }
-            live.push_back(take(&mut lane, bytes));
+            live.push_back(take(&lane, bytes));
         }
     };
     (0..3).for_each(|_| work());
@@ -218,7 +218,7 @@ fn a_frozen_pool_serves_the_work_that_needed_views() {
     assert!(pool.stats().page_moves > 0);
     pool.freeze().unwrap();
     work();
-    take(&mut lane, 60 * MIB);
+    take(&lane, 60 * MIB);
     assert_eq!(pool.driver().calls("map"), maps);
 }
 
@@ -230,7 +230,7 @@ fn an_allocation_makes_few_driver_calls_however_many_buffers_are_pending() {
         let _gate = lanes[1].stream().hold();
         let calls = (0..2 * buffers).map(|_| {
             let before = (sim.calls("query_event"), sim.total_calls());
-            let buffer = take(&mut lanes[0], 64 * KIB);
+            let buffer = take(&lanes[0], 64 * KIB);
             let calls = (sim.calls("query_event") - before.0, sim.total_calls() - before.1);
             buffer.declare(lanes[1].stream()).map(|()| calls).unwrap()
         });
@@ -244,11 +244,11 @@ fn an_allocation_makes_few_driver_calls_however_many_buffers_are_pending() {
 fn a_large_request_waits_once_for_thousands_of_pending_buffers() {
     let pool = within(64 * MIB);
     let mut lanes = lanes(&pool, 2);
-    let buffers: Vec<_> = (0..4096).map(|_| take(&mut lanes[0], 16 * KIB)).collect();
+    let buffers: Vec<_> = (0..4096).map(|_| take(&lanes[0], 16 * KIB)).collect();
     let _gate = lanes[1].stream().hold();
     buffers.into_iter().for_each(|buffer| buffer.declare(lanes[1].stream()).unwrap());
     let before = pool.driver().total_calls();
-    take(&mut lanes[0], 64 * MIB);
+    take(&lanes[0], 64 * MIB);
     assert!(pool.driver().total_calls() - before < 40);
     assert_eq!(pool.driver().calls("wait_event"), 1);
 }
@@ -261,7 +261,7 @@ fn thousands_of_small_graphs_need_no_setting_and_hold_little() {
     let graphs: Vec<_> = (0..4000)
         .map(|_| {
             stream.begin_capture(CaptureMode::Global);
-            (0..4).for_each(|_| _ = take(&mut lane, 4 * KIB).address_mut(&stream).unwrap());
+            (0..4).for_each(|_| _ = take(&lane, 4 * KIB).address_mut(&stream).unwrap());
             stream.end_capture().unwrap()
         })
         .collect();
@@ -292,14 +292,14 @@ fn behind_a_stalled_stream_a_request_is_pending_and_never_out_of_addresses_or_en
         assert!(error.is_pending(), "{error}");
         drop(gate);
         sim.synchronize();
-        take(&mut lane, bytes);
+        take(&lane, bytes);
     }
 }
 
 #[test]
 fn a_dump_beside_a_working_lane_lists_each_byte_once() {
     let pool = Pool::host().budget(64 * MIB).build().unwrap();
-    let mut lane = pool.host_lane().unwrap();
+    let lane = pool.host_lane().unwrap();
     let mut live: Vec<_> = (0..4000).map(|_| lane.alloc::<u8>(256).ok()).collect();
     std::thread::scope(|scope| {
         let dumper = scope.spawn(|| {

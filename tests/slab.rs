@@ -31,7 +31,7 @@ fn rig_on(sim: Sim) -> (Rig, Slab<u8, Sim>) {
     let (home, side) = (sim.stream(), sim.stream());
     let pool = Pool::builder(sim.clone()).budget(u64::from(BLOCKS) * BLOCK_BYTES).build().unwrap();
     let (mut lane, _side_lane) = (pool.lane(&home).unwrap(), pool.lane(&side).unwrap());
-    let slab = Slab::new(&mut lane, BLOCKS, BLOCK_BYTES as usize).unwrap();
+    let slab = Slab::new(&lane, BLOCKS, BLOCK_BYTES as usize).unwrap();
     (Rig { sim, home, side, lane, _side_lane }, slab)
 }
 
@@ -107,18 +107,15 @@ fn bad_shapes_are_refused_and_take_no_memory() {
     let (mut rig, slab) = rig();
     drop(slab);
     for (blocks, block_len) in [(0, 1), (1, 0), (MAX_BLOCKS + 1, 1)] {
-        assert!(matches!(
-            Slab::<u8, _>::new(&mut rig.lane, blocks, block_len),
-            Err(Error::Invalid(_))
-        ));
+        assert!(matches!(Slab::<u8, _>::new(&rig.lane, blocks, block_len), Err(Error::Invalid(_))));
     }
-    let wrapping = Slab::<u8, _>::new(&mut rig.lane, 2, usize::MAX / 2 + 2);
+    let wrapping = Slab::<u8, _>::new(&rig.lane, 2, usize::MAX / 2 + 2);
     assert!(matches!(wrapping, Err(Error::TooLarge { .. })));
     for (len, block_len) in [(10, 3), (10, 0), (10, 11), (0, 1)] {
         let buffer = rig.lane.alloc::<u8>(len).unwrap();
         assert!(matches!(Slab::from_buffer(buffer, block_len), Err(Error::Invalid(_))));
     }
-    assert_all_free(&Slab::new(&mut rig.lane, BLOCKS, BLOCK_BYTES as usize).unwrap());
+    assert_all_free(&Slab::new(&rig.lane, BLOCKS, BLOCK_BYTES as usize).unwrap());
 }
 
 #[test]
@@ -263,6 +260,6 @@ fn a_graph_keeps_the_whole_slab() {
     graph.launch(&rig.home);
     drop(graph);
     rig.sim.synchronize();
-    assert_all_free(&Slab::new(&mut rig.lane, BLOCKS, BLOCK_BYTES as usize).unwrap());
+    assert_all_free(&Slab::new(&rig.lane, BLOCKS, BLOCK_BYTES as usize).unwrap());
     rig.sim.assert_clean();
 }

@@ -44,7 +44,7 @@ pub fn costs<V: Device>(device: &V) -> Result {
     })?;
     cost("event record and wait", || device.order(home, other))?;
     let pool = device.pool().build()?;
-    let (mut lane, _other_lane) = (pool.lane(home)?, pool.lane(other)?);
+    let (lane, _other_lane) = (pool.lane(home)?, pool.lane(other)?);
     cost("buffer on one stream", || {
         black_box(lane.alloc::<u8>(BUFFER_BYTES)?.address_mut(home)?);
         Ok(())
@@ -106,7 +106,7 @@ fn contend(name: &str, take_and_return: impl Fn() -> Result + Sync) -> Result {
 /// A slab's throughput, beside a mutex around a `Vec` of indices.
 pub fn slab<V: Device>(device: &V) -> Result {
     let pool = device.pool().build()?;
-    let slab = Slab::<u8, _>::new(&mut pool.lane(&device.streams()[0])?, SLAB_BLOCKS, 4096)?;
+    let slab = Slab::<u8, _>::new(&pool.lane(&device.streams()[0])?, SLAB_BLOCKS, 4096)?;
     contend("slab", || {
         black_box(slab.take().ok_or("the slab is empty")?.index());
         Ok(())

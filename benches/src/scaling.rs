@@ -14,12 +14,7 @@ use crate::workload::Workload;
 const MOST_BYTES: usize = 2048;
 
 /// Replaces `count` live blocks, picked at random, with blocks of random sizes.
-fn churn(
-    lane: &mut Lane<Host>,
-    live: &mut [Buffer<u8, Host>],
-    rng: &mut Rng,
-    count: usize,
-) -> Result {
+fn churn(lane: &Lane<Host>, live: &mut [Buffer<u8, Host>], rng: &mut Rng, count: usize) -> Result {
     for _ in 0..count {
         let mut buffer = lane.alloc(rng.usize(1..=MOST_BYTES))?;
         black_box(buffer.address_mut(&HostStream)?);
@@ -41,12 +36,12 @@ pub fn run(live_blocks: usize, operations: usize) -> Result {
         return Err("LIVE_BLOCKS must be from 1 to 4194304".into());
     }
     let pool = Pool::host().budget(16 << 30).blocks(4 * live_blocks as u32 + 64).build()?;
-    let mut lane = pool.host_lane()?;
+    let lane = pool.host_lane()?;
     let mut rng = Rng::with_seed(1);
     let live = (0..live_blocks).map(|_| Ok(lane.alloc(rng.usize(1..=MOST_BYTES))?));
     let mut live = live.collect::<Result<Vec<_>>>()?;
-    churn(&mut lane, &mut live, &mut rng, live_blocks)?;
-    counted(|| churn(&mut lane, &mut live, &mut rng, operations / 2))?;
+    churn(&lane, &mut live, &mut rng, live_blocks)?;
+    counted(|| churn(&lane, &mut live, &mut rng, operations / 2))?;
     println!("{operations}");
     Ok(())
 }

@@ -104,7 +104,7 @@ impl<D: BorrowStream> Allocator<D> {
         &self,
         bytes: usize,
         stream: u64,
-        alloc: impl FnOnce(&mut Lane<D>) -> std::result::Result<Buffer<u8, D>, cupool::Error>,
+        alloc: impl FnOnce(&Lane<D>) -> std::result::Result<Buffer<u8, D>, cupool::Error>,
     ) -> Result<u64> {
         if bytes == 0 {
             return Ok(0);

@@ -18,7 +18,7 @@ fn record(checking: Checking) -> (Pool<Sim>, Arc<Recorder>, impl Sized) {
     let (sim, recorder) = (Sim::new(GIB), Arc::new(Recorder::new(64)));
     let pool = Pool::builder(sim.clone()).checking(checking).recorder(recorder.clone());
     let pool = pool.build().unwrap();
-    let [mut main, mut side] = [(); 2].map(|()| pool.lane(&sim.stream()).unwrap());
+    let [main, side] = [(); 2].map(|()| pool.lane(&sim.stream()).unwrap());
     let mut weights = main.alloc::<f32>(1000).unwrap();
     weights.set_label(pool.label("weights").unwrap());
     let mut cache = main.alloc_growable::<u8>(1 << 20, 64 << 20).unwrap();

@@ -53,7 +53,7 @@ impl Memory for OnCupool {
     }
 
     fn kv_cache(&mut self) -> Result<Slab<bf16>> {
-        Ok(Slab::new(&mut self.kv, KV_BLOCKS as u32, BLOCK_VALUES)?)
+        Ok(Slab::new(&self.kv, KV_BLOCKS as u32, BLOCK_VALUES)?)
     }
 
     fn kv_address<'a>(&'a self, kv: &'a mut Slab<bf16>) -> Result<(u64, SyncOnDrop<'a>)> {

@@ -98,7 +98,7 @@ pub fn read(buffer: &Bytes, stream: &Stream) {
 
 /// Allocates a buffer, and writes it on the lane's stream.
 #[track_caller]
-pub fn written(lane: &mut Lane<Device>, bytes: usize) -> Bytes {
+pub fn written(lane: &Lane<Device>, bytes: usize) -> Bytes {
     let mut buffer = lane.alloc(bytes).unwrap();
     write(&mut buffer, lane.stream());
     buffer
@@ -106,7 +106,7 @@ pub fn written(lane: &mut Lane<Device>, bytes: usize) -> Bytes {
 
 /// Lets all work finish, and shows that a lane can have the whole budget in one piece.
 #[track_caller]
-pub fn assert_whole(lane: &mut Lane<Device>) {
+pub fn assert_whole(lane: &Lane<Device>) {
     let pool = lane.pool();
     pool.driver().release();
     assert_eq!(pool.stats().live_buffers(), 0);

@@ -8,7 +8,7 @@ use cupool_progress_tests::count_steps;
 fn steps_with(count: usize) -> [u64; 2] {
     let sim = Sim::new(8 * GIB);
     let (pool, stream) = (Pool::builder(sim.clone()).build().unwrap(), sim.stream());
-    let (mut lane, mut graphs, mut buffers) = (pool.lane(&stream).unwrap(), vec![], vec![]);
+    let (lane, mut graphs, mut buffers) = (pool.lane(&stream).unwrap(), vec![], vec![]);
     let capturing = count_steps(|| {
         for _ in 0..count {
             stream.begin_capture(CaptureMode::Global);

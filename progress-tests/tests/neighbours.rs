@@ -7,19 +7,19 @@ use cupool_progress_tests::longest_hold;
 const BUDGET: u64 = 128 * MIB;
 
 /// The most steps in a row of `work` at which a lane with so many holes cannot allocate.
-fn hold_with(holes: usize, work: fn(&Pool<Sim>, &mut Lane<Sim>)) -> u64 {
+fn hold_with(holes: usize, work: fn(&Pool<Sim>, &Lane<Sim>)) -> u64 {
     let sim = Sim::new(2 * BUDGET);
     let pool = Pool::builder(sim.clone()).budget(BUDGET).blocks(1 << 18).build().unwrap();
-    let [mut warm, mut other] = [(); 2].map(|()| pool.lane(&sim.stream()).unwrap());
+    let [warm, other] = [(); 2].map(|()| pool.lane(&sim.stream()).unwrap());
     let buffers: Vec<_> = (0..2 * holes).map(|_| warm.alloc::<u8>(256).unwrap()).collect();
     let _between_holes: Vec<_> = buffers.into_iter().skip(1).step_by(2).collect();
     // The lane has the rest of the budget too, so that a trim or a miss has something to take.
     drop(warm.alloc::<u8>((BUDGET - pool.stats().reserved_bytes) as usize).unwrap());
-    longest_hold(move || warm.try_alloc::<u8>(256).is_err(), || work(&pool, &mut other))
+    longest_hold(move || warm.try_alloc::<u8>(256).is_err(), || work(&pool, &other))
 }
 
 #[track_caller]
-fn assert_holes_do_not_matter(work: fn(&Pool<Sim>, &mut Lane<Sim>)) {
+fn assert_holes_do_not_matter(work: fn(&Pool<Sim>, &Lane<Sim>)) {
     let [few, many] = [1000, 100_000].map(|holes| hold_with(holes, work));
     assert!(few > 0, "the work never took the lane's claim");
     assert!(many <= 2 * few, "{few} steps with few holes, and {many} with many");

@@ -13,7 +13,7 @@ const PAGES: usize = 8;
 
 type Bytes = Buffer<u8, Sim>;
 
-fn written(lane: &mut Lane<Sim>, bytes: usize) -> Bytes {
+fn written(lane: &Lane<Sim>, bytes: usize) -> Bytes {
     lane.alloc_zeros(bytes).unwrap()
 }
 
@@ -34,7 +34,7 @@ struct Hand {
 }
 
 impl Hand {
-    fn lane(&mut self) -> &mut Lane<Sim> {
+    fn lane(&mut self) -> &Lane<Sim> {
         self.lane.as_mut().unwrap()
     }
 }
@@ -42,19 +42,19 @@ impl Hand {
 /// Two warm lanes, of which the first has three free pages.
 fn deal(pool: &Pool<Sim>) -> [Hand; 2] {
     let open = || pool.lane(&pool.driver().stream()).unwrap();
-    let (mut first, mut second, mut closed) = (open(), open(), open());
-    let slab = Arc::new(Slab::new(&mut second, 8, 256).unwrap());
+    let (mut first, mut second, closed) = (open(), open(), open());
+    let slab = Arc::new(Slab::new(&second, 8, 256).unwrap());
     let mut hands = [(); 2].map(|()| {
-        let travelled = written(&mut first, 256);
+        let travelled = written(&first, 256);
         travelled.declare(second.stream()).unwrap();
         Hand {
             pool: pool.clone(),
             lane: None,
-            plain: Some(written(&mut first, 256)),
+            plain: Some(written(&first, 256)),
             travelled: Some(travelled),
             visitor: None,
-            orphan: Some(written(&mut closed, 256)),
-            empty: Some(written(&mut first, 0)),
+            orphan: Some(written(&closed, 256)),
+            empty: Some(written(&first, 0)),
             slab: slab.clone(),
             batch: slab.take_batch(2),
         }
@@ -63,8 +63,8 @@ fn deal(pool: &Pool<Sim>) -> [Hand; 2] {
     own.declare(second.stream()).unwrap();
     other.declare(first.stream()).unwrap();
     (hands[0].visitor, hands[1].visitor) = (Some(own), Some(other));
-    drop(written(&mut first, 3 * PAGE));
-    drop((closed, [written(&mut first, 256), written(&mut second, 256)]));
+    drop(written(&first, 3 * PAGE));
+    drop((closed, [written(&first, 256), written(&second, 256)]));
     (hands[0].lane, hands[1].lane) = (Some(first), Some(second));
     hands
 }
@@ -83,7 +83,7 @@ fn sweep(recorded: bool, here: Here, paused: fn(&mut Hand), other: fn(&mut Hand)
         let outcome = race(step, here, || paused(&mut first), || other(&mut second));
         drop((first, second));
         sim.synchronize();
-        written(&mut pool.lane(&sim.stream()).unwrap(), PAGES * PAGE);
+        written(&pool.lane(&sim.stream()).unwrap(), PAGES * PAGE);
         pool.close().unwrap();
         sim.assert_clean();
         assert_eq!(sim.live(), Live::default());
@@ -177,9 +177,9 @@ fn a_warm_allocation_passes_another_lanes_allocations_and_frees() {
 fn lane_and_buffer() -> (Lane<Sim>, Bytes) {
     let sim = Sim::new(1 << 30);
     let pool = Pool::builder(sim.clone()).blocks(4096).lanes(1).graphs(0).build().unwrap();
-    let mut lane = pool.lane(&sim.stream()).unwrap();
-    drop(written(&mut lane, 1024));
-    let buffer = written(&mut lane, 256);
+    let lane = pool.lane(&sim.stream()).unwrap();
+    drop(written(&lane, 1024));
+    let buffer = written(&lane, 256);
     (lane, buffer)
 }
 
@@ -187,7 +187,7 @@ fn lane_and_buffer() -> (Lane<Sim>, Bytes) {
 fn try_beside_a_free(here: Here) -> usize {
     let mut refusals = 0;
     for step in 0.. {
-        let (mut lane, buffer) = lane_and_buffer();
+        let (lane, buffer) = lane_and_buffer();
         let allocate = || refusals += usize::from(lane.try_alloc::<u8>(256).is_err());
         match race(step, here, || drop(buffer), allocate) {
             Outcome::NeverPaused => break,
@@ -211,7 +211,7 @@ fn a_free_by_the_lanes_last_thread_makes_an_allocation_miss() {
 #[test]
 fn a_warm_allocation_takes_as_many_steps_however_many_frees_have_piled_up() {
     let steps_after = |frees: usize| {
-        let (mut lane, _buffer) = lane_and_buffer();
+        let (lane, _buffer) = lane_and_buffer();
         let buffers: Vec<_> = (0..frees).map(|_| lane.alloc::<u8>(256).unwrap()).collect();
         thread::spawn(move || drop(buffers)).join().unwrap();
         count_steps(|| drop(lane.try_alloc::<u8>(256).unwrap()))

@@ -167,13 +167,13 @@ impl<D: Device> Blocks<D> {
     fn on_lane<T>(
         &mut self,
         met: Met,
-        action: impl FnOnce(&mut Lane<ProxyDriver<D>>) -> std::result::Result<T, cupool::Error>,
+        action: impl FnOnce(&Lane<ProxyDriver<D>>) -> std::result::Result<T, cupool::Error>,
     ) -> Result<T> {
         self.calling(|Self { lanes, pool, .. }| {
             let entry = lanes.find_or_open(pool, met.key, met.stream)?;
-            let Some(id) = met.capture() else { return Ok(action(&mut entry.lane)?) };
+            let Some(id) = met.capture() else { return Ok(action(&entry.lane)?) };
             let capturing = Capturing { proxy: entry.proxy, stream: met.stream, id };
-            Ok(pool.driver().while_capturing(capturing, || action(&mut entry.lane))?)
+            Ok(pool.driver().while_capturing(capturing, || action(&entry.lane))?)
         })
     }
 

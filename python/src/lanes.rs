@@ -95,7 +95,7 @@ impl<D: Device> Lanes<D> {
         })
     }
 
-    pub(crate) fn for_segments(&mut self, is_small: bool) -> &mut Lane<ProxyDriver<D>> {
+    pub(crate) fn for_segments(&mut self, is_small: bool) -> &Lane<ProxyDriver<D>> {
         &mut self.for_segments[usize::from(is_small)]
     }
 
@@ -217,7 +217,7 @@ pub(crate) fn rounded(bytes: usize) -> usize {
 /// Allocates at a multiple of [`ALIGN`]. With every size such a multiple, the first try nearly always
 /// is one, and unlike an aligned search it can use a hole of just that size.
 pub(crate) fn take<D: Device>(
-    lane: &mut Lane<ProxyDriver<D>>,
+    lane: &Lane<ProxyDriver<D>>,
     bytes: usize,
 ) -> std::result::Result<(u64, Block<D>), cupool::Error> {
     let taken = with_address(lane.alloc(rounded(bytes))?);

@@ -1,6 +1,6 @@
 //! The pool's handle for one stream.
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use cudarc::driver::{DeviceRepr, ValidAsZeroBits};
@@ -26,12 +26,13 @@ const MAX_ALIGN: u64 = 1024 * GIB;
 
 /// Allocates for one stream, from a heap of its own.
 ///
-/// A lane is `Send`. Threads or tasks that share a stream each open a lane on it. Its buffers may
-/// outlive it. Opening and dropping a lane take the pool's lock.
+/// It allocates through `&self`, and its clones are the same lane, so any number of threads and tasks
+/// may share one. Those that allocate at the same moment take turns. Its buffers may outlive it.
+/// Opening a lane and dropping its last clone take the pool's lock.
 ///
 /// ```
 /// let pool = cupool::Pool::host().budget(cupool::MIB).build()?;
-/// let mut lane = pool.host_lane()?;
+/// let lane = pool.host_lane()?;
 /// let mut x = lane.alloc::<u32>(3)?;
 /// x.upload(lane.stream(), &[1, 2, 3])?;
 /// assert_eq!(x.to_vec(lane.stream())?, [1, 2, 3]);
@@ -41,10 +42,16 @@ pub struct Lane<D: Driver = Cuda> {
     open: Open<D>,
     label: u64,
     group: Option<GraphGroup>,
-    /// What its entry in the pool had counted before it.
-    start: Box<Stats>,
-    pace: Pace,
+    history: Arc<History>,
     handlers: Arc<Handlers>,
+}
+
+/// What a lane's clones remember together.
+struct History {
+    /// What its entry in the pool had counted before it.
+    start: Stats,
+    /// Nobody waits for it.
+    pace: Mutex<Pace>,
 }
 
 /// How hard an allocation tries.
@@ -66,15 +73,9 @@ pub(super) fn bytes_of(count: usize, element_bytes: usize) -> Result<u64, Error>
 impl<D: Driver> Lane<D> {
     pub(super) fn open(pool: &Pool<D>, stream: &Arc<D::Stream>) -> Result<Self, Error> {
         let open = pool.handle.locked(|pool| pool::open_lane(pool, stream))?;
-        let start = Box::new(lane_stats(open.lane().core()));
-        Ok(Self {
-            open,
-            label: 0,
-            group: None,
-            start,
-            pace: Pace::default(),
-            handlers: pool.handlers.clone(),
-        })
+        let history =
+            Arc::new(History { start: lane_stats(open.lane().core()), pace: Mutex::default() });
+        Ok(Self { open, label: 0, group: None, history, handlers: pool.handlers.clone() })
     }
 
     #[inline(always)]
@@ -103,7 +104,7 @@ impl<D: Driver> Lane<D> {
     /// # Errors
     /// [`Error::OutOfMemory`] says what stood in the way, and whether the memory is only pending.
     #[inline(always)]
-    pub fn alloc<T: Plain>(&mut self, len: usize) -> Result<Buffer<T, D>, Error> {
+    pub fn alloc<T: Plain>(&self, len: usize) -> Result<Buffer<T, D>, Error> {
         // SAFETY: any bits are a valid `T`.
         unsafe { self.alloc_uninit(len) }
     }
@@ -113,10 +114,7 @@ impl<D: Driver> Lane<D> {
     /// # Safety
     /// No element may be copied to the host before it has been given a valid value.
     #[inline(always)]
-    pub unsafe fn alloc_uninit<T: DeviceRepr>(
-        &mut self,
-        len: usize,
-    ) -> Result<Buffer<T, D>, Error> {
+    pub unsafe fn alloc_uninit<T: DeviceRepr>(&self, len: usize) -> Result<Buffer<T, D>, Error> {
         self.allocate(len, 1, NO_WAIT)
     }
 
@@ -126,7 +124,7 @@ impl<D: Driver> Lane<D> {
     /// During a capture, also for a type such as `bool` that has invalid bit patterns: the buffer
     /// could be read before any replay has filled it.
     pub fn alloc_zeros<T: DeviceRepr + ValidAsZeroBits>(
-        &mut self,
+        &self,
         len: usize,
     ) -> Result<Buffer<T, D>, Error> {
         let mut buffer = self.allocate(len, 1, NO_WAIT)?;
@@ -141,11 +139,7 @@ impl<D: Driver> Lane<D> {
     }
 
     /// As [`alloc`](Self::alloc), at a multiple of `align` bytes, a power of two up to 1 TiB.
-    pub fn alloc_aligned<T: Plain>(
-        &mut self,
-        len: usize,
-        align: u64,
-    ) -> Result<Buffer<T, D>, Error> {
+    pub fn alloc_aligned<T: Plain>(&self, len: usize, align: u64) -> Result<Buffer<T, D>, Error> {
         if !align.is_power_of_two() || align > MAX_ALIGN {
             return Err(Error::Invalid("an alignment must be a power of two, of at most 1 TiB"));
         }
@@ -160,28 +154,24 @@ impl<D: Driver> Lane<D> {
     /// # Errors
     /// [`Error::WouldBlock`] where `alloc` would miss.
     #[inline(always)]
-    pub fn try_alloc<T: Plain>(&mut self, len: usize) -> Result<Buffer<T, D>, Error> {
+    pub fn try_alloc<T: Plain>(&self, len: usize) -> Result<Buffer<T, D>, Error> {
         self.allocate(len, 1, Effort::NoLock)
     }
 
     /// As [`alloc`](Self::alloc), and blocks for up to `limit` while the memory is only pending.
-    pub fn alloc_wait<T: Plain>(
-        &mut self,
-        len: usize,
-        limit: Duration,
-    ) -> Result<Buffer<T, D>, Error> {
+    pub fn alloc_wait<T: Plain>(&self, len: usize, limit: Duration) -> Result<Buffer<T, D>, Error> {
         self.allocate(len, 1, Effort::Wait(limit))
     }
 
     /// As [`alloc`](Self::alloc), for a pinned, managed or host pool: the host can use the buffer.
-    pub fn alloc_host<T: Plain>(&mut self, len: usize) -> Result<HostBuffer<T, D>, Error> {
+    pub fn alloc_host<T: Plain>(&self, len: usize) -> Result<HostBuffer<T, D>, Error> {
         check_host_visible(self.open.pool())?;
         self.alloc(len)?.into_host().map_err(|(_, error)| error)
     }
 
     /// Allocates a buffer that another process can open. It is a driver allocation of its own, in
     /// multiples of 2 MiB, and counts against the budget. Reclaiming it waits for the device.
-    pub fn alloc_exportable<T: Plain>(&mut self, len: usize) -> Result<Buffer<T, D>, Error> {
+    pub fn alloc_exportable<T: Plain>(&self, len: usize) -> Result<Buffer<T, D>, Error> {
         let block =
             self.allocate_slowly(len, size_of::<T>(), ALIGN, Placement::Exportable, NO_WAIT)?;
         Ok(Buffer::new(block, len))
@@ -190,7 +180,7 @@ impl<D: Driver> Lane<D> {
     /// Allocates `len` elements that can grow in place to `max_len`. The buffer has whole pages,
     /// and only as many as its length needs. They stay in the pool when it is dropped.
     pub fn alloc_growable<T: Plain>(
-        &mut self,
+        &self,
         len: usize,
         max_len: usize,
     ) -> Result<Growable<T, D>, Error> {
@@ -203,12 +193,7 @@ impl<D: Driver> Lane<D> {
     }
 
     #[inline(always)]
-    fn allocate<T>(
-        &mut self,
-        len: usize,
-        align: u64,
-        effort: Effort,
-    ) -> Result<Buffer<T, D>, Error> {
+    fn allocate<T>(&self, len: usize, align: u64, effort: Effort) -> Result<Buffer<T, D>, Error> {
         let align = align.max(align_of::<T>() as u64).max(ALIGN);
         if let Some(bytes) = (len as u64).checked_mul(size_of::<T>() as u64)
             && align == ALIGN
@@ -238,7 +223,7 @@ impl<D: Driver> Lane<D> {
     #[cold]
     #[inline(never)]
     fn allocate_slowly(
-        &mut self,
+        &self,
         count: usize,
         element_bytes: usize,
         align: u64,
@@ -250,11 +235,16 @@ impl<D: Driver> Lane<D> {
             return Ok(self.open.take_empty(align));
         }
         let mut takes_over = false;
-        if placement == Placement::Heap && self.may_use_heap() {
-            match self.take_from_heap(bytes, align, effort) {
-                Taken { block: Some(block), .. } => return Ok(block),
-                Taken { should_take_over, .. } => takes_over = should_take_over,
+        while placement == Placement::Heap && self.may_use_heap() {
+            let taken = self.take_from_heap(bytes, align, effort);
+            if let Some(block) = taken.block {
+                return Ok(block);
+            } else if !taken.should_retry {
+                takes_over = taken.should_take_over;
+                break;
             }
+            // A miss of its own would send the other threads to theirs in turn, without end.
+            self.open.pool().with_state(|_| ())?;
         }
         let Effort::Wait(limit) = effort else { return Err(Error::WouldBlock) };
         let wanted =
@@ -263,7 +253,7 @@ impl<D: Driver> Lane<D> {
     }
 
     /// Allocates from the lane's own heap, and keeps its quarantine moving.
-    fn take_from_heap(&mut self, bytes: u64, align: u64, effort: Effort) -> Taken<D, Shared<D>> {
+    fn take_from_heap(&self, bytes: u64, align: u64, effort: Effort) -> Taken<D, Shared<D>> {
         let may_wait = matches!(effort, Effort::Wait(_));
         let take = || self.open.take_slowly(bytes, align, self.label, may_wait);
         let first = take();
@@ -272,12 +262,16 @@ impl<D: Driver> Lane<D> {
         }
         let (shared, batch) = (self.open.pool(), pool::reclaim_own(self.open.lane()));
         let taken = if first.block.is_some() { first } else { take() };
-        if let Some(hole) = self.pace.note_batch(batch, shared.config.sizes)
+        let pace = || self.history.pace.try_lock().ok();
+        let hole = pace().and_then(|mut pace| pace.note_batch(batch, shared.config.sizes));
+        if let Some(hole) = hole
             && may_wait
             && taken.block.is_some()
         {
             let added = shared.locked(|pool| pool::lengthen(pool, &self.open, hole));
-            self.pace.note_lengthening(added.unwrap_or(false));
+            if let Some(mut pace) = pace() {
+                pace.note_lengthening(added.unwrap_or(false));
+            }
         }
         taken
     }
@@ -285,13 +279,13 @@ impl<D: Driver> Lane<D> {
     /// Sets aside `bytes` of the pool, in use or free, that no other lane can take from this one.
     /// It replaces any earlier reservation, and ends with the lane. Growable and exportable buffers
     /// do not draw on it.
-    pub fn reserve(&mut self, bytes: u64) -> Result<(), Error> {
+    pub fn reserve(&self, bytes: u64) -> Result<(), Error> {
         while_pending(self.open.pool(), Duration::ZERO, |pool| {
             pool::reserve(pool, &self.open, bytes)
         })
     }
 
-    /// Labels the buffers that it allocates from now on.
+    /// Labels the buffers that this handle allocates from now on. A clone starts with the same label.
     pub fn set_label(&mut self, label: Label) {
         self.label = label.0;
     }
@@ -311,7 +305,14 @@ impl<D: Driver> Lane<D> {
     /// Its figures since it was opened. What it allocates during a capture counts only in the pool's.
     pub fn stats(&self) -> Stats {
         self.lane().refresh();
-        lane_stats(self.lane().core()).since(*self.start)
+        lane_stats(self.lane().core()).since(self.history.start)
+    }
+}
+
+impl<D: Driver> Clone for Lane<D> {
+    fn clone(&self) -> Self {
+        let (history, handlers) = (self.history.clone(), self.handlers.clone());
+        Self { open: self.open.clone(), history, handlers, ..*self }
     }
 }
 

@@ -25,7 +25,7 @@ use crate::sync::lock;
 /// let context = cupool::context(0)?;
 /// let stream = context.new_stream()?;
 /// let pool = Pool::device(&context).budget(8 * GIB).build()?;
-/// let mut lane = pool.lane(&stream)?;
+/// let lane = pool.lane(&stream)?;
 /// let mut x = lane.alloc_zeros::<f32>(1 << 20)?;
 /// x.upload(&stream, &vec![1.0; 1 << 20])?;
 /// std::thread::spawn(move || drop(x));

@@ -42,9 +42,9 @@ pub(super) fn persist<D: Driver, R>(
 ) -> Result<R, Error> {
     let handler = || core.pool().config.handlers.upgrade()?.on_out_of_memory.clone();
     loop {
-        core.set_missing(true);
+        core.count_missing(1);
         let result = while_pending(core.pool(), limit, &mut attempt);
-        core.set_missing(false);
+        core.count_missing(-1);
         match result {
             Err(Error::OutOfMemory(figures))
                 if handler().is_some_and(|handler| handler(&figures)) => {}

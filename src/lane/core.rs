@@ -26,7 +26,7 @@ pub(crate) trait PoolOfLanes<D: Driver>: Teardown {
     fn lane_closed(this: &Counted<Self>, lane: LaneId);
 }
 
-/// A lane is *open* while it has a handle, which holds one reference to the pool for all of its
+/// A lane is *open* while it has a handle, and each holds one reference to the pool for all of its
 /// buffers. While it is *closed*, each buffer that is out holds one of its own. A scratch lane and a
 /// vacant one have no handle, so here they count as closed.
 #[repr(C, align(128))]
@@ -42,13 +42,16 @@ pub(crate) struct LaneCore<D: Driver, P> {
     takes_slow_path: AtomicBool,
     /// Whether the slow path must end at the pool's lock, whose holder is after this lane's memory.
     is_paused: AtomicBool,
+    /// Whether a miss is finding memory for it. Its other handles must then leave the heaps alone.
+    is_being_served: AtomicBool,
     /// Changed only under the claim, together with the flag of `remote_frees`.
     is_closed: AtomicBool,
     id: LaneId,
     /// How many buffers it has ever handed out. Written under the claim.
     handed_out: Word,
-    /// One while its thread is in a miss, or waiting to begin one.
-    is_missing: Word,
+    /// How many of its threads are in a miss, or waiting to begin one.
+    missing: Word,
+    handles: AtomicUsize,
     /// Empty buffers, which need the lane's stream and nothing else.
     empty_buffers: AtomicUsize,
     /// Written only by `bind`.
@@ -85,10 +88,12 @@ impl<D: Driver, P: PoolOfLanes<D>> LaneCore<D, P> {
                 home: Word::default(),
                 takes_slow_path: AtomicBool::new(false),
                 is_paused: AtomicBool::new(false),
+                is_being_served: AtomicBool::new(false),
                 is_closed: AtomicBool::new(true),
                 id: LaneId(number),
                 handed_out: Word::default(),
-                is_missing: Word::default(),
+                missing: Word::default(),
+                handles: AtomicUsize::new(0),
                 counters: LaneCounters::default(),
                 empty_buffers: AtomicUsize::new(0),
                 stream: UnsafeCell::new(None),
@@ -132,11 +137,22 @@ impl<D: Driver, P: PoolOfLanes<D>> LaneCore<D, P> {
 
     /// This is only a hint.
     pub(crate) fn is_missing(&self) -> bool {
-        self.is_missing.get() != 0
+        self.missing.get() != 0
     }
 
-    pub(crate) fn set_missing(&self, is_missing: bool) {
-        self.is_missing.set(is_missing.into());
+    pub(crate) fn count_missing(&self, change: i64) {
+        self.missing.add(change.cast_unsigned());
+    }
+
+    pub(super) fn add_handle(&self) {
+        // Relaxed: another handle, or the pool's lock, keeps the lane from closing meanwhile.
+        self.handles.fetch_add(1, Ordering::Relaxed);
+    }
+
+    /// Says whether it was the last.
+    pub(super) fn remove_handle(&self) -> bool {
+        // AcqRel: pairs with this operation on other threads, so the lane closes after all its allocations.
+        self.handles.fetch_sub(1, Ordering::AcqRel) == 1
     }
 
     /// The buffers that are live, or whose remote frees have not been drained.
@@ -278,6 +294,16 @@ impl<D: Driver, P: PoolOfLanes<D>> LaneCore<D, P> {
         if !self.pool().is_forked() {
             drop(self.heaps.take().disown());
         }
+    }
+
+    pub(crate) fn is_being_served(&self, _claimed: &Heaps) -> bool {
+        // Relaxed: whoever sets it then takes the claim. A stale `true` costs only a wait for the pool's lock.
+        self.is_being_served.load(Ordering::Relaxed)
+    }
+
+    pub(super) fn set_being_served(&self, is_being_served: bool) {
+        // Relaxed: see `is_being_served`.
+        self.is_being_served.store(is_being_served, Ordering::Relaxed);
     }
 
     #[inline(always)]

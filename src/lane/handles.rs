@@ -57,7 +57,7 @@ impl<D: Driver, P> Deref for LaneRef<'_, D, P> {
     }
 }
 
-/// The handle of an open lane. Dropping it closes the lane.
+/// A handle of an open lane. Dropping the last one closes the lane.
 pub(crate) struct OpenLane<D: Driver, P: PoolOfLanes<D>> {
     core: NonNull<LaneCore<D, P>>,
     pool: Kept<P>,
@@ -74,6 +74,13 @@ pub(crate) struct Taken<D: Driver, P: PoolOfLanes<D>> {
     pub(crate) should_reclaim: bool,
     /// Whether the heap was not tried, since the lane should first take its load back.
     pub(crate) should_take_over: bool,
+    /// Whether the heap was not tried, since another handle's miss is at work on it.
+    pub(crate) should_retry: bool,
+}
+
+impl<D: Driver, P: PoolOfLanes<D>> Taken<D, P> {
+    const NOTHING: Self =
+        Self { block: None, should_reclaim: false, should_take_over: false, should_retry: false };
 }
 
 /// What a [`Held`] consists of. It owns nothing.
@@ -96,7 +103,10 @@ impl<D: Driver, P: PoolOfLanes<D>> OpenLane<D, P> {
     /// Opens a lane, unless it is open.
     pub(crate) fn new(core: &LaneCore<D, P>) -> Option<Self> {
         let pool = core.pool().keep();
-        core.set_closed(false).then(|| Self { core: core.into(), pool })
+        core.set_closed(false).then(|| {
+            core.add_handle();
+            Self { core: core.into(), pool }
+        })
     }
 
     #[inline(always)]
@@ -135,10 +145,13 @@ impl<D: Driver, P: PoolOfLanes<D>> OpenLane<D, P> {
         let (core, block_bytes) = (self.lane().0, bytes.next_multiple_of(ALIGN));
         let wait = || (may_wait && !core.pool().is_forked()).then(|| core.claim().take_next());
         let Some(mut heaps) = core.claim().try_take().or_else(wait) else {
-            return Taken { block: None, should_reclaim: false, should_take_over: false };
+            return Taken::NOTHING;
         };
+        if core.is_being_served(&heaps) {
+            return Taken { should_retry: may_wait, ..Taken::NOTHING };
+        }
         if heaps.should_take_over(block_bytes) && may_wait {
-            return Taken { block: None, should_reclaim: false, should_take_over: true };
+            return Taken { should_take_over: true, ..Taken::NOTHING };
         }
         // All frees of a lane on the slow path are remote, and merging them late would scatter its blocks.
         core.drain(&mut heaps, if core.takes_slow_path() { SECOND_DRAIN } else { FIRST_DRAIN });
@@ -159,7 +172,7 @@ impl<D: Driver, P: PoolOfLanes<D>> OpenLane<D, P> {
         Taken {
             block: held.inspect(|held| held.log_allocation(bytes)),
             should_reclaim,
-            should_take_over: false,
+            ..Taken::NOTHING
         }
     }
 
@@ -169,11 +182,25 @@ impl<D: Driver, P: PoolOfLanes<D>> OpenLane<D, P> {
         Held(RawHeld { core: self.core, address: align, block: BlockId::EMPTY }, PhantomData)
     }
 
-    /// Lets the calling thread's frees merge at once again, after [`LaneCore::exclude_frees`].
-    pub(crate) fn admit_frees(&self) {
-        if let Some(heaps) = self.lane().claim().try_take() {
-            self.lane().resume(heaps);
+    /// Runs a miss, whose caller has the pool's lock. The lane's free blocks stay as the miss finds
+    /// them: frees are remote meanwhile, and its other handles allocate nothing.
+    pub(crate) fn while_served<R>(&self, miss: impl FnOnce() -> R) -> R {
+        let lane = self.lane();
+        lane.set_being_served(true);
+        lane.exclude_frees();
+        let result = miss();
+        lane.set_being_served(false);
+        if let Some(heaps) = lane.claim().try_take() {
+            lane.resume(heaps);
         }
+        result
+    }
+}
+
+impl<D: Driver, P: PoolOfLanes<D>> Clone for OpenLane<D, P> {
+    fn clone(&self) -> Self {
+        self.lane().add_handle();
+        Self { core: self.core, pool: self.pool.clone() }
     }
 }
 
@@ -183,8 +210,10 @@ impl<D: Driver, P: PoolOfLanes<D>> Drop for OpenLane<D, P> {
             // The lane stays open, so its buffers have no references, and the pool must outlive them.
             return self.pool.add_references(1);
         }
-        self.lane().set_closed(true);
-        P::lane_closed(&self.pool, self.lane().id());
+        if self.lane().remove_handle() {
+            self.lane().set_closed(true);
+            P::lane_closed(&self.pool, self.lane().id());
+        }
     }
 }
 

@@ -44,20 +44,19 @@ type Served<D> = Result<HeldBlock<D>, Failure>;
 pub(crate) fn serve<D: Driver>(pool: &mut Locked<D>, open: &Open<D>, wanted: &Wanted) -> Served<D> {
     let lane = open.lane();
     lane.counters().count_miss();
-    // The lane's own free blocks must stay as the map finds them.
-    lane.exclude_frees();
-    let attempt = |pool: &mut Locked<D>| serve_once(pool, lane, wanted);
-    let mut served = with_rescue(pool, lane, wanted.placement, attempt);
-    if let Err(Failure::Error(Error::Capacity { setting: "blocks", .. })) = served {
-        served = reclaim_all(pool).map_err(Failure::from).and_then(|()| {
-            pool.shared.cores().iter().for_each(|core| core.edit(Heaps::return_spares));
-            with_rescue(pool, lane, wanted.placement, attempt)
-        });
-    }
-    count_driver_work(pool, lane);
-    reservation::restore(pool, lane);
-    open.admit_frees();
-    served
+    open.while_served(|| {
+        let attempt = |pool: &mut Locked<D>| serve_once(pool, lane, wanted);
+        let mut served = with_rescue(pool, lane, wanted.placement, attempt);
+        if let Err(Failure::Error(Error::Capacity { setting: "blocks", .. })) = served {
+            served = reclaim_all(pool).map_err(Failure::from).and_then(|()| {
+                pool.shared.cores().iter().for_each(|core| core.edit(Heaps::return_spares));
+                with_rescue(pool, lane, wanted.placement, attempt)
+            });
+        }
+        count_driver_work(pool, lane);
+        reservation::restore(pool, lane);
+        served
+    })
 }
 
 pub(super) fn count_driver_work<D: Driver>(pool: &Locked<D>, lane: Lane<D>) {
@@ -131,11 +130,9 @@ pub(crate) fn lengthen<D: Driver>(
     let heap_bytes = pool.state.lanes.heap_bytes(lane.id());
     if config.reuses_in_stream_order() && config.may_steal && recipient.queue.is_some() {
         lane.counters().count_miss();
-        lane.exclude_frees();
         // A request that needs the memory will meet a real failure again.
-        _ = add_hole(pool, recipient, lane.id(), hole);
+        _ = open.while_served(|| add_hole(pool, recipient, lane.id(), hole));
         count_driver_work(pool, lane);
-        open.admit_frees();
     }
     Ok(pool.state.lanes.heap_bytes(lane.id()) > heap_bytes)
 }

@@ -21,12 +21,12 @@ pub(crate) fn reserve<D: Driver>(
         return Err(Failure::refused(bytes, Cause::Oversized));
     }
     let (lane, bytes) = (open.lane(), bytes.next_multiple_of(ALIGN));
-    lane.exclude_frees();
-    let filled = with_rescue(pool, lane, Placement::Heap, |pool| fill(pool, lane, bytes));
-    count_driver_work(pool, lane);
-    restore(pool, lane);
-    open.admit_frees();
-    filled.map(|()| pool.state.lanes.set_reservation_bytes(lane.id(), bytes))
+    open.while_served(|| {
+        let filled = with_rescue(pool, lane, Placement::Heap, |pool| fill(pool, lane, bytes));
+        count_driver_work(pool, lane);
+        restore(pool, lane);
+        filled.map(|()| pool.state.lanes.set_reservation_bytes(lane.id(), bytes))
+    })
 }
 
 /// Adds to a lane's heaps until they own `bytes`.

@@ -51,7 +51,7 @@ impl<'a, D: Driver> Rivals<'a, D> {
         self.allocations.take().is_some_and(|before| before != self.count(lanes))
     }
 
-    /// Each rival finishes at most two allocations once it is paused, so a search ends.
+    /// Each thread of a rival finishes at most two allocations once it is paused, so a search ends.
     pub(super) fn pause(&mut self, lanes: &LaneTable) {
         self.are_paused = true;
         self.cores(lanes).for_each(|core| core.set_paused(true));

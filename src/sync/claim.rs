@@ -24,7 +24,7 @@ const STACK_BYTES: usize = 128 << 10;
 pub(crate) struct Claim<T> {
     word: AtomicUsize,
     value: UnsafeCell<T>,
-    /// One while a thread waits in `take_next`. It is only a hint.
+    /// One from the start of a wait in `take_next` until any such wait ends. It is only a hint.
     is_awaited: Word,
 }
 
@@ -105,7 +105,7 @@ impl<T> Claim<T> {
         }
     }
 
-    /// As `take`, ahead of a thread that calls `give_way`. One thread at a time may call it.
+    /// As `take`, ahead of a thread that calls `give_way`.
     pub(crate) fn take_next(&self) -> Claimed<'_, T> {
         self.is_awaited.set(1);
         let claimed = self.take();

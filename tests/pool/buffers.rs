@@ -11,7 +11,7 @@ fn host_lane() -> Lane<Host> {
 /// CI runs this in a release build too, where arithmetic wraps.
 #[test]
 fn size_wraps() {
-    let mut bench = Bench::new(|builder| builder);
+    let bench = Bench::new(|builder| builder);
     drop(bench.lane.alloc::<u8>(mib(4)).unwrap());
     let before = bench.pool.stats();
     for count in usize::MAX - 511..=usize::MAX {
@@ -29,7 +29,7 @@ fn size_wraps() {
 
 #[test]
 fn every_alignment_is_met() {
-    let mut bench = Bench::new(|builder| builder.budget(256 * MIB));
+    let bench = Bench::new(|builder| builder.budget(256 * MIB));
     let mut held = Vec::new();
     for (shift, bytes) in (0..=32).flat_map(|shift| [(shift, 1), (shift, mib(2) + 1)]) {
         let buffer = bench.lane.alloc_aligned::<u8>(bytes, 1 << shift).unwrap();
@@ -47,7 +47,7 @@ fn every_alignment_is_met() {
 
 #[test]
 fn a_freed_block_is_reused_at_once_with_no_driver_call() {
-    let mut bench = Bench::new(|builder| builder);
+    let bench = Bench::new(|builder| builder);
     assert_eq!(bench.lane.try_alloc::<u8>(mib(2)).map(drop), Err(Error::WouldBlock));
     let address = bench.lane.alloc::<u8>(mib(2)).unwrap().address(&bench.stream).unwrap();
     let calls = bench.sim.total_calls();
@@ -64,7 +64,7 @@ fn a_freed_block_is_reused_at_once_with_no_driver_call() {
 
 #[test]
 fn a_warm_allocation_merges_only_a_few_of_the_frees_that_piled_up() {
-    let mut lane = host_lane();
+    let lane = host_lane();
     let mut blocks: Vec<_> = (0..4096).map(|_| lane.alloc::<u8>(256).unwrap()).collect();
     let last = blocks.pop().unwrap();
     std::thread::spawn(move || drop(blocks)).join().unwrap();
@@ -77,7 +77,7 @@ fn a_warm_allocation_merges_only_a_few_of_the_frees_that_piled_up() {
 
 #[test]
 fn no_copy_or_view_reaches_past_a_buffer() {
-    let mut lane = host_lane();
+    let lane = host_lane();
     let stream = lane.stream().clone();
     let (mut x, y) = (lane.alloc_zeros::<u32>(4).unwrap(), lane.alloc::<u32>(5).unwrap());
     let mismatch = |source, destination| Err(Error::LengthMismatch { source, destination });
@@ -95,7 +95,7 @@ fn no_copy_or_view_reaches_past_a_buffer() {
 
 #[test]
 fn zeroed_buffers_are_zero_on_reused_memory() {
-    let mut lane = host_lane();
+    let lane = host_lane();
     let stream = lane.stream().clone();
     lane.alloc::<u8>(1000).unwrap().fill(&stream, 0xEE).unwrap();
     assert_eq!(lane.alloc::<u8>(1000).unwrap().to_vec(&stream).unwrap(), [0xEE; 1000]);
@@ -104,7 +104,7 @@ fn zeroed_buffers_are_zero_on_reused_memory() {
 
 #[test]
 fn a_buffer_goes_to_a_raw_address_and_back() {
-    let mut lane = host_lane();
+    let lane = host_lane();
     let (pool, stream) = (lane.pool(), lane.stream().clone());
     let mut buffer = lane.alloc::<u16>(3).unwrap();
     buffer.upload(&stream, &[4, 5, 6]).unwrap();

@@ -42,7 +42,7 @@ fn a_card_without_virtual_memory_gets_plain_memory() {
 
 #[test]
 fn a_frozen_pool_neither_grows_nor_moves_nor_trims() {
-    let mut bench = Bench::new(|builder| builder.budget(256 * MIB));
+    let bench = Bench::new(|builder| builder.budget(256 * MIB));
     let mut blocks: Vec<_> = (0..4).map(|_| bench.lane.alloc::<u8>(mib(8)).ok()).collect();
     bench.pool.freeze().unwrap();
     (blocks[0], blocks[2]) = (None, None);
@@ -57,7 +57,7 @@ fn a_frozen_pool_neither_grows_nor_moves_nor_trims() {
 
 #[test]
 fn a_fixed_pool_can_be_filled_to_its_last_byte() {
-    let mut bench = Bench::new(|builder| builder.budget(64 * MIB).fixed());
+    let bench = Bench::new(|builder| builder.budget(64 * MIB).fixed());
     let sizes = [256, mib(3) + 512, 1024, mib(20), 70_144];
     let blocks = sizes.map(|bytes| bench.lane.alloc::<u8>(bytes).unwrap());
     let mut rest = Vec::new();
@@ -72,7 +72,7 @@ fn a_fixed_pool_can_be_filled_to_its_last_byte() {
 
 #[test]
 fn pages_move_when_the_driver_refuses_to_grow() {
-    let mut bench = Bench::new(|builder| builder);
+    let bench = Bench::new(|builder| builder);
     let mut blocks: Vec<_> = (0..4).map(|_| bench.lane.alloc::<u8>(mib(64)).ok()).collect();
     let other = Pool::builder(bench.sim.clone()).budget_fraction(1.0).fixed().build().unwrap();
     (blocks[0], blocks[2]) = (None, None);
@@ -86,7 +86,7 @@ fn pages_move_when_the_driver_refuses_to_grow() {
 #[test]
 fn segments_are_released_to_make_room() {
     for backing in [Backing::Plain, Backing::DriverPool, Backing::Managed, Backing::Pinned] {
-        let mut bench = Bench::new(|builder| builder.backing(backing).budget(64 * MIB));
+        let bench = Bench::new(|builder| builder.backing(backing).budget(64 * MIB));
         drop([(); 3].map(|()| bench.lane.alloc::<u8>(mib(16)).unwrap()));
         drop(bench.lane.alloc_wait::<u8>(mib(60), std::time::Duration::from_secs(5)).unwrap());
         assert!(bench.pool.stats().peak_reserved_bytes <= 64 * MIB, "{backing:?}");
@@ -96,7 +96,7 @@ fn segments_are_released_to_make_room() {
 
 #[test]
 fn the_drivers_pool_is_used_in_stream_order_and_not_in_a_capture() {
-    let mut bench = Bench::new(|builder| {
+    let bench = Bench::new(|builder| {
         builder.backing(Backing::DriverPool).reserve(8 * MIB).release_threshold(32 * MIB)
     });
     assert_eq!((bench.sim.release_threshold(), bench.sim.used_bytes()), (32 * MIB, 8 * MIB));
@@ -128,7 +128,7 @@ fn a_pool_runs_over_the_callers_region_and_drops_it_last() {
     }
     let (sender, sevens) = std::sync::mpsc::channel();
     let pool = Pool::region(Bytes(vec![0; 100_000], sender)).build().unwrap();
-    let mut lane = pool.host_lane().unwrap();
+    let lane = pool.host_lane().unwrap();
     assert_eq!(limit_of(lane.alloc::<u8>(100_001)), Limit::Budget);
     let mut buffer = lane.alloc_host::<u8>(99_000).unwrap();
     drop((pool, lane));
@@ -141,7 +141,7 @@ fn a_pool_runs_over_the_callers_region_and_drops_it_last() {
 
 #[test]
 fn closing_reports_live_buffers_and_driver_errors() {
-    let Bench { sim, pool, mut lane, .. } = Bench::new(|builder| builder);
+    let Bench { sim, pool, lane, .. } = Bench::new(|builder| builder);
     let buffer = lane.alloc::<u32>(25).unwrap();
     assert_eq!(pool.clone().close(), Err(Error::InUse { buffers: 1, bytes: 100, handles: 2 }));
     drop(lane);

@@ -31,22 +31,21 @@ fn guards_catch_a_write_on_either_side() {
 
 #[test]
 fn an_overrun_is_reported_by_the_next_allocation_or_by_close() {
-    let Bench { pool, stream, mut lane, .. } =
-        Bench::new(|builder| builder.checking(Checking::Guards));
-    let overrun = |lane: &mut cupool::Lane<cupool::sim::Sim>| {
+    let Bench { pool, stream, lane, .. } = Bench::new(|builder| builder.checking(Checking::Guards));
+    let overrun = |lane: &cupool::Lane<cupool::sim::Sim>| {
         stream.write(lane.alloc::<u8>(8).unwrap().address_mut(&stream).unwrap(), 9, 0);
         stream.synchronize();
     };
-    overrun(&mut lane);
+    overrun(&lane);
     assert_says(lane.alloc::<u8>(8), &["offset 8", "8-byte buffer"]);
-    overrun(&mut lane);
+    overrun(&lane);
     drop(lane);
     assert_says(pool.close(), &["offset 8"]);
 }
 
 #[test]
 fn hidden_use_after_free_reads_poison_once_the_declared_uses_are_over() {
-    let mut bench = Bench::new(|builder| builder.budget(64 * MIB).checking(Checking::Guards));
+    let bench = Bench::new(|builder| builder.budget(64 * MIB).checking(Checking::Guards));
     let mut buffer = bench.lane.alloc::<u8>(4096).unwrap();
     buffer.fill(&bench.stream, 7).unwrap();
     let (gate, stale) = (bench.stream.hold(), buffer.address(&bench.stream).unwrap());
@@ -65,7 +64,7 @@ fn hidden_use_after_free_reads_poison_once_the_declared_uses_are_over() {
 #[test]
 fn guards_are_not_written_on_memory_that_the_lanes_stream_has_yet_to_reach() {
     for backing in [Backing::Virtual, Backing::DriverPool] {
-        let mut bench = Bench::new(|builder| builder.backing(backing).checking(Checking::Guards));
+        let bench = Bench::new(|builder| builder.backing(backing).checking(Checking::Guards));
         let gate = bench.stream.hold();
         if backing == Backing::Virtual {
             let mut grown = bench.lane.alloc_growable::<u8>(mib(4), mib(8)).unwrap().into_buffer();
@@ -79,7 +78,7 @@ fn guards_are_not_written_on_memory_that_the_lanes_stream_has_yet_to_reach() {
 
 #[test]
 fn pass_through_gives_each_buffer_its_own_allocation() {
-    let mut bench = Bench::new(|builder| builder.checking(Checking::PassThrough));
+    let bench = Bench::new(|builder| builder.checking(Checking::PassThrough));
     let mut buffers = [(); 3].map(|()| bench.lane.alloc::<u8>(1000).unwrap());
     assert_eq!(bench.sim.calls("allocate"), 3);
     bench.stream.write(buffers[0].address_mut(&bench.stream).unwrap(), 1001, 0);

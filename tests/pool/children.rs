@@ -7,7 +7,7 @@ use crate::{Bench, assert_says, limit_of, mib};
 #[test]
 fn a_child_cannot_starve_a_sibling_and_its_budget_returns_with_its_last_buffer() {
     for fixed in [false, true] {
-        let mut bench =
+        let bench =
             Bench::new(|builder| if fixed { builder.fixed() } else { builder }.budget(64 * MIB));
         drop(bench.lane.alloc::<u8>(mib(64)).unwrap());
         let pages_made = bench.sim.calls("create_page");
@@ -18,7 +18,7 @@ fn a_child_cannot_starve_a_sibling_and_its_budget_returns_with_its_last_buffer()
             &["child pools hold 56.00 MiB", "\"weights\""],
         );
 
-        let [mut weights_lane, mut cache_lane] =
+        let [weights_lane, cache_lane] =
             [&weights, &cache].map(|pool| pool.lane(&bench.stream).unwrap());
         let mut all_weights = weights_lane.alloc::<u8>(mib(40)).unwrap();
         assert_says(weights_lane.alloc::<u8>(1), &["pool \"weights\"", "budget 40.00 MiB"]);

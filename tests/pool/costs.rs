@@ -14,7 +14,7 @@ fn counting_pool() -> (Sim, Pool<Sim>) {
 fn an_operation_checks_for_capture_once_and_waits_for_a_stream_once() {
     let (sim, pool) = counting_pool();
     let (home, other) = (sim.stream(), sim.stream());
-    let (mut lane, _other_lane) = (pool.lane(&home).unwrap(), pool.lane(&other).unwrap());
+    let (lane, _other_lane) = (pool.lane(&home).unwrap(), pool.lane(&other).unwrap());
     let [mut to, from] = [(); 2].map(|()| lane.alloc_zeros::<u8>(BYTES).unwrap());
     for (stream, waits) in [(&home, 0), (&other, 1)] {
         let counts = || ["is_eager", "record_event", "wait_event"].map(|name| sim.calls(name));
@@ -28,7 +28,7 @@ fn an_operation_checks_for_capture_once_and_waits_for_a_stream_once() {
 fn a_second_object_for_the_lanes_stream_costs_no_more_than_the_first() {
     let (sim, pool) = counting_pool();
     let stream = sim.stream();
-    let (mut lane, alias) = (pool.lane(&stream).unwrap(), sim.borrow_stream(stream.raw()));
+    let (lane, alias) = (pool.lane(&stream).unwrap(), sim.borrow_stream(stream.raw()));
     drop(lane.alloc::<u8>(BYTES).unwrap());
     let [own, aliased] = [&stream, &alias].map(|object| {
         let (calls, misses) = (sim.total_calls(), lane.stats().misses);

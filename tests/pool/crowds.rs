@@ -10,7 +10,7 @@ const BLOCK: usize = 256;
 const COUNT: usize = 1 << 16;
 const BUDGET_MIB: u64 = 16;
 
-fn blocks(lane: &mut Lane<Sim>, count: usize) -> Vec<Buffer<u8, Sim>> {
+fn blocks(lane: &Lane<Sim>, count: usize) -> Vec<Buffer<u8, Sim>> {
     (0..count).map(|_| lane.alloc(BLOCK).unwrap()).collect()
 }
 
@@ -21,10 +21,10 @@ fn bench() -> Bench {
 #[test]
 fn a_closed_lane_keeps_a_crowd_of_holes_for_its_streams_next_lane() {
     let mut bench = bench();
-    let kept: Vec<_> = blocks(&mut bench.lane, COUNT).into_iter().step_by(2).collect();
+    let kept: Vec<_> = blocks(&bench.lane, COUNT).into_iter().step_by(2).collect();
     drop(bench.lane);
     bench.lane = bench.pool.lane(&bench.stream).unwrap();
-    let refill = blocks(&mut bench.lane, COUNT / 2);
+    let refill = blocks(&bench.lane, COUNT / 2);
     assert!(bench.lane.stats().misses < 1000);
     drop((kept, refill));
     drop(bench.lane.alloc::<u8>(mib(BUDGET_MIB)).unwrap());
@@ -33,9 +33,9 @@ fn a_closed_lane_keeps_a_crowd_of_holes_for_its_streams_next_lane() {
 
 #[test]
 fn a_crowd_of_pending_blocks_returns_when_finished_or_behind_a_wait() {
-    let mut bench = bench();
+    let bench = bench();
     let side = bench.pool.lane(&bench.sim.stream()).unwrap();
-    let all = blocks(&mut bench.lane, COUNT);
+    let all = blocks(&bench.lane, COUNT);
     all.iter().for_each(|block| block.declare(side.stream()).unwrap());
     let kept: Vec<_> = all.into_iter().step_by(2).collect();
     bench.pool.reclaim().unwrap();
@@ -49,7 +49,7 @@ fn a_crowd_of_pending_blocks_returns_when_finished_or_behind_a_wait() {
 
 #[test]
 fn a_capture_goes_on_beside_a_crowd_of_blocks_that_it_holds() {
-    let mut bench = bench();
+    let bench = bench();
     let fork = bench.sim.stream();
     bench.stream.begin_capture(CaptureMode::Global);
     fork.wait_for(&bench.stream);

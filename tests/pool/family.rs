@@ -19,7 +19,7 @@ fn handlers_that_own_buffers_do_not_keep_their_pool() {
                 .on_event(move |_| assert!(watched.try_lock().is_ok()))
         });
         let child = is_in_child.then(|| pool.child("child", 8 * MIB).build().unwrap());
-        let mut lane = child.map_or(lane, |child| child.lane(&stream).unwrap());
+        let lane = child.map_or(lane, |child| child.lane(&stream).unwrap());
         drop(pool);
         for _ in 0..3 {
             let buffer = lane.alloc(mib(6)).unwrap();
@@ -63,7 +63,7 @@ fn a_child_has_its_parents_recorder_and_handlers_unless_it_is_given_others() {
     let heir = bench.pool.child("heir", 4 * MIB).build().unwrap();
     let rebel = heir.child("rebel", 2 * MIB).on_event(move |event| on_own(format!("{event:?}")));
     for pool in [rebel.build().unwrap(), heir.clone()] {
-        let mut lane = pool.lane(&bench.stream).unwrap();
+        let lane = pool.lane(&bench.stream).unwrap();
         lane.alloc::<u8>(mib(2)).unwrap();
         lane.alloc::<u8>(mib(8)).unwrap_err();
     }

@@ -59,7 +59,7 @@ fn use_each_backing(gpu: &Gpu) {
             let builder =
                 Pool::device(&gpu.context).backing(backing).budget(32 * MIB).release_threshold(0);
             let pool = if fixed { builder.fixed() } else { builder }.build().unwrap();
-            let mut lane = pool.lane(&gpu.stream).unwrap();
+            let lane = pool.lane(&gpu.stream).unwrap();
             for (value, bytes) in [(1, 1000), (2, mib(12)), (3, mib(32)), (4, 77)] {
                 let mut buffer = lane.alloc_wait::<u8>(bytes, Duration::from_secs(10)).unwrap();
                 gpu.write(&mut buffer, bytes as u64, value.into());
@@ -87,7 +87,7 @@ fn gpu_device_and_pinned_backings_hold_data_and_give_their_memory_back() {
 fn gpu_a_buffer_grows_in_place_under_queued_work() {
     let gpu = Gpu::new();
     let pool = Pool::device(&gpu.context).budget(64 * MIB).build().unwrap();
-    let mut lane = pool.lane(&gpu.stream).unwrap();
+    let lane = pool.lane(&gpu.stream).unwrap();
     gpu.write(&mut lane.alloc(mib(64)).unwrap(), 64 * MIB, 0xEE);
     let mut cache = lane.alloc_growable::<u8>(0, mib(64)).unwrap();
     let address = cache.address(&gpu.stream).unwrap();
@@ -116,7 +116,7 @@ fn gpu_ipc_export() {
         return gpu.stream.memcpy_htod(&[4, 5, 6], &mut imported).unwrap();
     }
     let pool = Pool::device(&gpu.context).budget(16 * MIB).build().unwrap();
-    let mut lane = pool.lane(&gpu.stream).unwrap();
+    let lane = pool.lane(&gpu.stream).unwrap();
     assert_says(lane.alloc::<u32>(3).unwrap().export(), &["`Lane::alloc_exportable`"]);
     let mut buffer = lane.alloc_exportable::<u32>(3).unwrap();
     buffer.upload(&gpu.stream, &[1, 2, 3]).unwrap();
@@ -133,7 +133,7 @@ fn gpu_guards_catch_a_kernel_and_a_stale_address_reads_poison() {
     let gpu = Gpu::new();
     let pool =
         Pool::device(&gpu.context).budget(16 * MIB).checking(Checking::Guards).build().unwrap();
-    let mut lane = pool.lane(&gpu.stream).unwrap();
+    let lane = pool.lane(&gpu.stream).unwrap();
     for count in [1000, 1001] {
         let mut buffer = lane.alloc::<u8>(1000).unwrap();
         gpu.write(&mut buffer, count, 7);

@@ -7,7 +7,7 @@ use crate::{Bench, assert_says, limit_of, mib};
 
 #[test]
 fn a_buffer_grows_in_place_with_only_the_pages_it_needs() {
-    let mut bench = Bench::new(|builder| builder.budget(64 * MIB));
+    let bench = Bench::new(|builder| builder.budget(64 * MIB));
     let mut cache = bench.lane.alloc_growable::<u8>(0, GIB as usize).unwrap();
     let address = cache.address(&bench.stream).unwrap();
     for step in 1..=20 {
@@ -29,7 +29,7 @@ fn a_buffer_grows_in_place_with_only_the_pages_it_needs() {
 
 #[test]
 fn it_takes_busy_pages_without_waiting_on_the_host() {
-    let mut bench = Bench::new(|builder| builder.budget(32 * MIB));
+    let bench = Bench::new(|builder| builder.budget(32 * MIB));
     let (other, gate) = (bench.sim.stream(), bench.stream.hold());
     let other_lane = bench.pool.lane(&other).unwrap();
     let mut cache = bench.lane.alloc_growable::<u8>(mib(2), mib(32)).unwrap();
@@ -45,7 +45,7 @@ fn it_takes_busy_pages_without_waiting_on_the_host() {
 
 #[test]
 fn an_exportable_buffer_has_a_segment_of_its_own_within_the_budget() {
-    let mut bench = Bench::new(|builder| builder.budget(16 * MIB));
+    let bench = Bench::new(|builder| builder.budget(16 * MIB));
     drop(bench.lane.alloc::<u8>(mib(16)).unwrap());
     let exportable = bench.lane.alloc_exportable::<u8>(mib(3)).unwrap();
     assert_eq!((exportable.allocated_bytes(), bench.sim.calls("allocate")), (4 * MIB, 1));
@@ -58,17 +58,17 @@ fn an_exportable_buffer_has_a_segment_of_its_own_within_the_budget() {
 
 #[test]
 fn pools_that_cannot_make_them_say_why() {
-    let mut fixed = Bench::new(|builder| builder.budget(16 * MIB).fixed());
+    let fixed = Bench::new(|builder| builder.budget(16 * MIB).fixed());
     assert_says(fixed.lane.alloc_growable::<u8>(1, 2), &["fixed or frozen"]);
     assert_says(fixed.lane.alloc_exportable::<u8>(1), &["fixed or frozen"]);
-    let mut pinned = Bench::new(|builder| builder.backing(Backing::Pinned));
+    let pinned = Bench::new(|builder| builder.backing(Backing::Pinned));
     assert_says(pinned.lane.alloc_growable::<u8>(1, 2), &["`Backing::Virtual`"]);
     assert_says(pinned.lane.alloc_exportable::<u8>(1), &["only device memory"]);
 }
 
 #[test]
 fn one_grows_into_what_another_or_a_graph_has_just_left() {
-    let mut bench = Bench::new(|builder| builder.budget(16 * MIB));
+    let bench = Bench::new(|builder| builder.budget(16 * MIB));
     let mut cache = bench.lane.alloc_growable::<u8>(mib(2), mib(16)).unwrap();
     drop(bench.lane.alloc_growable::<u8>(mib(14), mib(14)).unwrap());
     cache.grow_to(mib(8)).unwrap();
@@ -83,8 +83,8 @@ fn one_grows_into_what_another_or_a_graph_has_just_left() {
 #[test]
 fn another_lane_gets_a_dropped_ones_memory_at_its_first_try() {
     for is_growable in [false, true] {
-        let mut bench = Bench::new(|builder| builder.budget(16 * MIB));
-        let mut other = bench.pool.lane(&bench.sim.stream()).unwrap();
+        let bench = Bench::new(|builder| builder.budget(16 * MIB));
+        let other = bench.pool.lane(&bench.sim.stream()).unwrap();
         if is_growable {
             drop(other.alloc_growable::<u8>(mib(16), mib(16)).unwrap());
         } else {

@@ -8,7 +8,7 @@ use crate::{Bench, assert_says, limit_of, mib};
 #[test]
 fn the_largest_requests_are_errors_with_guard_zones_too() {
     for checking in [Checking::Off, Checking::Guards, Checking::PassThrough] {
-        let mut bench = Bench::new(|builder| builder.budget(u64::MAX).checking(checking));
+        let bench = Bench::new(|builder| builder.budget(u64::MAX).checking(checking));
         for (len, align) in [(1 << 47, 256), ((1 << 47) - 256, 256), (1 << 47, 1 << 40)] {
             assert_says(bench.lane.alloc_aligned::<u8>(len, align), &["out of memory"]);
         }
@@ -21,7 +21,7 @@ fn the_largest_requests_are_errors_with_guard_zones_too() {
 
 #[test]
 fn a_simulated_kernel_cannot_put_an_invalid_value_on_the_host() {
-    let mut bench = Bench::new(|builder| builder);
+    let bench = Bench::new(|builder| builder);
     let (mut flags, mut on_host) = (bench.lane.alloc_zeros::<bool>(2).unwrap(), [true; 2]);
     bench.stream.write(flags.address_mut(&bench.stream).unwrap(), 1, 1);
     assert_eq!(flags.to_vec(&bench.stream).unwrap(), [true, false]);
@@ -33,7 +33,7 @@ fn a_simulated_kernel_cannot_put_an_invalid_value_on_the_host() {
 
 #[test]
 fn a_copy_on_another_simulated_machine_is_an_error() {
-    let mut bench = Bench::new(|builder| builder.backing(Backing::Pinned));
+    let bench = Bench::new(|builder| builder.backing(Backing::Pinned));
     let (x, far) = (bench.lane.alloc::<u8>(777).unwrap(), Sim::new(GIB).stream());
     assert!(x.to_vec(&far).is_err());
 }
@@ -43,7 +43,7 @@ fn the_advice_on_fragmentation_suits_the_pool() {
     for (backing, is_fixed) in
         [(Backing::Virtual, false), (Backing::Virtual, true), (Backing::Pinned, true)]
     {
-        let mut bench = Bench::new(|builder| {
+        let bench = Bench::new(|builder| {
             if is_fixed { builder.fixed() } else { builder }.backing(backing).budget(8 * MIB)
         });
         let mut halves: Vec<_> = (0..8).map(|_| bench.lane.alloc::<u8>(mib(1)).unwrap()).collect();
@@ -68,7 +68,7 @@ fn a_driver_error_has_its_name() {
 
 #[test]
 fn a_fixed_pool_may_be_smaller_than_a_page() {
-    let mut bench = Bench::new(|builder| builder.budget(2048).fixed());
+    let bench = Bench::new(|builder| builder.budget(2048).fixed());
     let halves = [(); 2].map(|()| bench.lane.alloc::<u8>(1024).unwrap());
     assert_eq!(limit_of(bench.lane.alloc::<u8>(1)), Limit::Budget);
     drop(halves);
@@ -81,7 +81,7 @@ fn a_forked_child_never_waits_for_a_thread_that_it_lacks() {
     use std::sync::atomic::{AtomicBool, Ordering};
 
     let (pool, is_done) = (Pool::host().budget(8 * MIB).build().unwrap(), AtomicBool::new(false));
-    let mut lane = pool.host_lane().unwrap();
+    let lane = pool.host_lane().unwrap();
     let statuses = std::thread::scope(|scope| {
         // Relaxed, here and below: the flag publishes nothing.
         scope.spawn(|| {
@@ -112,7 +112,7 @@ fn a_pool_makes_do_with_few_addresses_or_names_the_setting() {
     let pool = Pool::builder(sim.clone()).build().unwrap();
     let budget_bytes = pool.stats().budget_bytes;
     assert!((3 * GIB..6 * GIB).contains(&budget_bytes), "{budget_bytes}");
-    let mut lane = pool.lane(&sim.stream()).unwrap();
+    let lane = pool.lane(&sim.stream()).unwrap();
     lane.alloc_zeros::<u8>(budget_bytes as usize).unwrap();
     assert_says(lane.alloc_growable::<u8>(1, mib(8192)), &["lower `max_len`"]);
     drop((lane, pool));

@@ -8,9 +8,9 @@ use crate::{Bench, assert_says, mib};
 
 #[test]
 fn statistics_follow_each_lane_and_peaks_reset() {
-    let mut bench = Bench::new(|builder| builder.budget(256 * MIB));
+    let bench = Bench::new(|builder| builder.budget(256 * MIB));
     let other = bench.sim.stream();
-    let mut other_lane = bench.pool.lane(&other).unwrap();
+    let other_lane = bench.pool.lane(&other).unwrap();
     let (small, large) =
         (bench.lane.alloc::<u8>(100).unwrap(), other_lane.alloc::<u8>(mib(8)).unwrap());
     let (lane, pool) = (bench.lane.stats(), bench.pool.stats());
@@ -59,7 +59,7 @@ fn statistics_follow_each_lane_and_peaks_reset() {
 #[test]
 fn reading_statistics_never_makes_another_thread_miss() {
     let pool = Pool::host().budget(64 * MIB).build().unwrap();
-    let mut lane = pool.host_lane().unwrap();
+    let lane = pool.host_lane().unwrap();
     let (warm, is_warm) = std::sync::mpsc::channel();
     let worker = std::thread::spawn(move || {
         drop(lane.alloc::<u8>(100).unwrap());
@@ -115,7 +115,7 @@ fn the_dump_and_the_error_say_who_holds_the_memory() {
 fn the_recorder_keeps_the_oldest_rows_and_counts_the_rest() {
     let recorder = Arc::new(Recorder::new(4));
     let pool = Pool::host().budget(MIB).recorder(recorder.clone()).build().unwrap();
-    let mut lane = pool.host_lane().unwrap();
+    let lane = pool.host_lane().unwrap();
     assert!(lane.alloc::<u8>(mib(2)).is_err());
     (1..=3).for_each(|len| drop(lane.alloc::<u8>(len)));
     assert_eq!(recorder.drain(|_| Err(())), Err(()));
@@ -143,12 +143,12 @@ fn the_recorder_keeps_the_oldest_rows_and_counts_the_rest() {
 
 #[test]
 fn live_bytes_never_read_low_while_another_thread_frees() {
-    let mut bench = Bench::new(|builder| builder);
+    let bench = Bench::new(|builder| builder);
     let kept = bench.lane.alloc::<u8>(mib(1)).unwrap();
     let (sender, receiver) = std::sync::mpsc::sync_channel(4);
     std::thread::scope(|scope| {
         let freer = scope.spawn(move || receiver.into_iter().for_each(drop));
-        let lane = &mut bench.lane;
+        let lane = &bench.lane;
         scope.spawn(move || (0..20_000).try_for_each(|_| sender.send(lane.alloc::<u8>(4096))));
         while !freer.is_finished() {
             assert!((MIB..2 * MIB).contains(&bench.pool.stats().requested_bytes));

@@ -9,7 +9,7 @@ use crate::{Bench, limit_of, mib};
 
 #[test]
 fn trim_returns_pages_from_between_live_blocks() {
-    let mut bench = Bench::new(|builder| builder.budget(256 * MIB));
+    let bench = Bench::new(|builder| builder.budget(256 * MIB));
     let mut blocks: Vec<_> = (0..5).map(|_| bench.lane.alloc::<u8>(mib(8)).unwrap()).collect();
     for (value, block) in (0..).zip(&mut blocks) {
         block.fill(&bench.stream, value).unwrap();
@@ -27,7 +27,7 @@ fn trim_returns_pages_from_between_live_blocks() {
 
 #[test]
 fn trim_keeps_the_release_threshold_and_lane_reservations() {
-    let mut bench = Bench::new(|builder| builder.budget(256 * MIB).release_threshold(20 * MIB));
+    let bench = Bench::new(|builder| builder.budget(256 * MIB).release_threshold(20 * MIB));
     bench.lane.reserve(6 * MIB).unwrap();
     drop(bench.lane.alloc::<u8>(mib(64)).unwrap());
     bench.pool.trim().unwrap();
@@ -39,7 +39,7 @@ fn trim_keeps_the_release_threshold_and_lane_reservations() {
 
 #[test]
 fn trim_keeps_the_initial_reservation_by_default() {
-    let mut bench = Bench::new(|builder| builder.budget(256 * MIB).reserve(20 * MIB));
+    let bench = Bench::new(|builder| builder.budget(256 * MIB).reserve(20 * MIB));
     drop(bench.lane.alloc::<u8>(mib(64)).unwrap());
     bench.pool.trim().unwrap();
     assert_eq!(bench.sim.used_bytes(), 20 * MIB);
@@ -50,7 +50,7 @@ fn trim_keeps_the_initial_reservation_by_default() {
 fn the_handler_frees_a_cache_and_the_request_is_retried() {
     let cache = Arc::new(Mutex::new(Vec::<Buffer<u8, Sim>>::new()));
     let evict = cache.clone();
-    let mut bench = Bench::new(|builder| {
+    let bench = Bench::new(|builder| {
         builder.budget(32 * MIB).on_out_of_memory(move |figures| {
             assert_eq!(figures.limit, Limit::Budget);
             evict.lock().unwrap().pop().is_some()
@@ -69,7 +69,7 @@ fn the_handler_frees_a_cache_and_the_request_is_retried() {
 #[test]
 fn growth_moves_and_trims_are_reported() {
     let (sender, events) = std::sync::mpsc::channel();
-    let mut bench = Bench::new(|builder| {
+    let bench = Bench::new(|builder| {
         builder.budget(12 * MIB).on_event(move |event| sender.send(event).unwrap())
     });
     let [first, second, third] = [(); 3].map(|()| bench.lane.alloc::<u8>(mib(4)).unwrap());

@@ -10,7 +10,7 @@ use static_assertions::{assert_eq_size, assert_impl_all, assert_not_impl_any};
 assert_impl_all!(Pool: Clone, Send, Sync);
 assert_impl_all!(Pool<Host>: Clone, Send, Sync);
 assert_impl_all!(Pool<Sim>: Clone, Send, Sync);
-assert_impl_all!(Lane: Send, Sync);
+assert_impl_all!(Lane: Clone, Send, Sync);
 assert_impl_all!(Buffer<f32>: Send, Sync);
 assert_impl_all!(Growable<f32>: Send, Sync);
 assert_impl_all!(HostBuffer<f32>: Send, Sync);
@@ -21,7 +21,6 @@ assert_impl_all!(Graph: Send, Sync);
 assert_impl_all!(Recorder: Send, Sync);
 assert_impl_all!(Error: Copy, Send, Sync, std::error::Error);
 
-assert_not_impl_any!(Lane: Clone);
 assert_not_impl_any!(Graph: Clone);
 assert_not_impl_any!(Buffer<f32>: Clone, std::ops::Deref, cupool::cudarc::driver::HostSlice<f32>);
 assert_not_impl_any!(HostBuffer<f32>: Clone, std::ops::Deref);

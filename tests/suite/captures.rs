@@ -31,7 +31,7 @@ const BLOCK: usize = 4 * MIB;
 fn housekeeping<R: Rig>(rig: &R, pool: &Pool<R::Driver>, stream: &Arc<Stream<R>>) {
     let (mut lane, growths) = (pool.lane(stream).unwrap(), pool.stats().growths);
     let large = lane.alloc::<u8>(pool.stats().reserved_bytes as usize + MIB).unwrap();
-    rig.check(stream, rig.filled(&mut lane, 1000, 2).as_view(), 2);
+    rig.check(stream, rig.filled(&lane, 1000, 2).as_view(), 2);
     assert!(pool.stats().growths > growths);
     drop(large);
     rig.let_run();
@@ -49,7 +49,7 @@ fn housekeeping_on<R: Rig>(rig: &R, backing: Backing) {
         let [mut lane, mut on_legacy] = [a, &legacy].map(|stream| pool.lane(stream).unwrap());
         let mut x = lane.alloc::<u8>(MIB).unwrap();
         // Free memory that the pool could have only by fencing A, or the legacy stream.
-        drop([&mut lane, &mut on_legacy].map(|lane| rig.filled(lane, MIB, 0)));
+        drop([&lane, &on_legacy].map(|lane| rig.filled(lane, MIB, 0)));
         let (graph, ()) = rig.capture_in(mode, a, || {
             rig.write(a, x.as_view_mut(), 1);
             housekeeping(rig, &pool, &b);
@@ -87,7 +87,7 @@ fn housekeeping_races_with_captures_that_come_and_go<R: Rig>(rig: &R) {
     thread::scope(|scope| {
         let capturer = scope.spawn(|| {
             for value in (0..=255).cycle().take(if R::SIMULATED { 100 } else { 2000 }) {
-                drop(rig.filled(&mut lane, BLOCK, value));
+                drop(rig.filled(&lane, BLOCK, value));
                 let graph = rig.capture(&a, || rig.write(&a, x.as_view_mut(), value));
                 rig.launch(&graph, &a);
                 rig.check(&a, x.as_view(), value);
@@ -127,9 +127,9 @@ fn a_wait_for_an_event_that_a_capture_swallowed_is_refused<R: Rig>(rig: &R) {
 
 fn a_capture_does_not_wait_for_busy_memory<R: Rig>(rig: &R) {
     let pool = rig.pool(BLOCK);
-    let ((mut lane, a), (mut busy, b)) = (rig.lane(&pool), rig.lane(&pool));
+    let ((lane, a), (mut busy, b)) = (rig.lane(&pool), rig.lane(&pool));
     let gate = rig.hold(&b);
-    drop(rig.filled(&mut busy, BLOCK, 1));
+    drop(rig.filled(&busy, BLOCK, 1));
     let graph = rig.capture(&a, || {
         assert_eq!(out_of_memory(lane.alloc::<u8>(BLOCK)).limit, Limit::Pending);
         rig.open_soon(gate);
@@ -143,7 +143,7 @@ fn the_drivers_pool_does_not_grow_in_a_capture<R: Rig>(rig: &R) {
     let builder = rig.builder(4 * BLOCK).backing(Backing::DriverPool).reserve(BLOCK as u64);
     let (mut lane, stream) = rig.lane(&builder.build().unwrap());
     let graph = rig.capture(&stream, || {
-        let x = rig.filled(&mut lane, BLOCK, 1);
+        let x = rig.filled(&lane, BLOCK, 1);
         assert_eq!(out_of_memory(lane.alloc::<u8>(BLOCK)).limit, Limit::Capture);
         rig.check(&stream, x.as_view(), 1);
     });
@@ -153,7 +153,7 @@ fn the_drivers_pool_does_not_grow_in_a_capture<R: Rig>(rig: &R) {
 fn a_prefetch_is_left_out_of_a_capture<R: Rig>(rig: &R) {
     let (mut lane, stream) = rig.lane(&rig.builder(MIB).backing(Backing::Managed).build().unwrap());
     let graph = rig.capture(&stream, || {
-        let x = rig.filled(&mut lane, 4096, 1);
+        let x = rig.filled(&lane, 4096, 1);
         x.prefetch(&stream, false).unwrap();
         rig.check(&stream, x.as_view(), 1);
     });
@@ -162,7 +162,7 @@ fn a_prefetch_is_left_out_of_a_capture<R: Rig>(rig: &R) {
 
 fn a_capture_gives_no_bools_that_only_a_replay_would_zero<R: Rig>(rig: &R) {
     let (mut lane, stream) = rig.lane(&rig.pool(BLOCK));
-    drop(rig.filled(&mut lane, 4, 7));
+    drop(rig.filled(&lane, 4, 7));
     let _graph = rig.capture(&stream, || {
         assert!(matches!(lane.alloc_zeros::<bool>(4), Err(Error::Invalid(_))));
         lane.alloc_zeros::<u8>(4).unwrap();
@@ -173,19 +173,19 @@ fn a_capture_gives_no_bools_that_only_a_replay_would_zero<R: Rig>(rig: &R) {
 fn the_per_thread_stream_can_be_captured<R: Rig>(rig: &R) {
     let (pool, stream, b) = (rig.pool(16 * BLOCK), rig.borrow(RawStream::PER_THREAD), rig.stream());
     let mut lane = pool.lane(&stream).unwrap();
-    drop(rig.filled(&mut lane, 2 * BLOCK, 0));
+    drop(rig.filled(&lane, 2 * BLOCK, 0));
     let graph = rig.capture(&stream, || {
-        rig.check(&stream, rig.filled(&mut lane, BLOCK, 1).as_view(), 1);
+        rig.check(&stream, rig.filled(&lane, BLOCK, 1).as_view(), 1);
         rig.on_new_thread(true, || housekeeping(rig, &pool, &b));
     });
-    let y = rig.filled(&mut lane, BLOCK, 2);
+    let y = rig.filled(&lane, BLOCK, 2);
     rig.launch(&graph, &stream);
     rig.check(&stream, y.as_view(), 2);
 }
 
 fn a_per_thread_capture_is_noticed_under_another_context<R: Rig>(rig: &R) {
     let (other, stream) = (rig.other_context(), rig.borrow(RawStream::PER_THREAD));
-    let mut lane = rig.pool(BLOCK).lane(&stream).unwrap();
+    let lane = rig.pool(BLOCK).lane(&stream).unwrap();
     let mut x = lane.alloc::<u8>(BLOCK).unwrap();
     let _graph = rig.capture(&stream, || {
         let address = other.call(|_| x.address_mut(&stream)).unwrap();

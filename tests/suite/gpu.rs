@@ -79,7 +79,7 @@ impl Gpu {
         let mut lane = pool.lane(&stream).unwrap();
         drop(self.hold(&stream));
         for bytes in [1, 4096, 1 << 19] {
-            let (mut x, mut y) = (self.filled(&mut lane, bytes, 1), lane.alloc(bytes).unwrap());
+            let (mut x, mut y) = (self.filled(&lane, bytes, 1), lane.alloc(bytes).unwrap());
             y.copy_from(&stream, &x).unwrap();
             x.fill(&stream, 2).unwrap();
             self.check(&stream, y.as_view(), 1);

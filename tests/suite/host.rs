@@ -24,8 +24,8 @@ pub fn pinned<R: Rig>(rig: &R, budget_bytes: usize) -> Pool<R::Driver> {
 }
 
 fn staging_buffer_recycled<R: Rig>(rig: &R) {
-    let (mut device, stream) = rig.lane(&rig.pool(2 * MIB));
-    let mut host = pinned(rig, 2 * MIB).lane(&stream).unwrap();
+    let (device, stream) = rig.lane(&rig.pool(2 * MIB));
+    let host = pinned(rig, 2 * MIB).lane(&stream).unwrap();
     let (mut x, mut staging) = (device.alloc::<u8>(MIB).unwrap(), host.alloc_host(MIB).unwrap());
     rig.host_write(&mut staging, 1);
     let gate = rig.hold(&stream);
@@ -39,7 +39,7 @@ fn staging_buffer_recycled<R: Rig>(rig: &R) {
 fn pending_memory_is_reported_or_waited_for<R: Rig>(rig: &R) {
     let (mut lane, stream) = rig.lane(&pinned(rig, MIB));
     let gate = rig.hold(&stream);
-    drop(rig.filled(&mut lane, MIB, 1));
+    drop(rig.filled(&lane, MIB, 1));
     let error = out_of_memory(lane.alloc::<u8>(MIB));
     assert_eq!((error.limit, error.pending_bytes), (Limit::Pending, MIB as u64));
     assert!(lane.alloc_wait::<u8>(MIB, Duration::from_millis(2)).unwrap_err().is_pending());
@@ -53,7 +53,7 @@ fn pending_memory_is_reported_or_waited_for<R: Rig>(rig: &R) {
 
 fn host_access_waits_for_conflicting_work<R: Rig>(rig: &R) {
     let pool = pinned(rig, MIB);
-    let ((mut lane, a), (_side, b)) = (rig.lane(&pool), rig.lane(&pool));
+    let ((lane, a), (_side, b)) = (rig.lane(&pool), rig.lane(&pool));
     let mut x = lane.alloc_host::<u8>(4096).unwrap();
     rig.open_soon(rig.hold(&a));
     rig.write(&a, x.as_view_mut(), 1);
@@ -68,7 +68,7 @@ fn host_access_waits_for_conflicting_work<R: Rig>(rig: &R) {
 }
 
 fn a_declaration_outlasts_a_write_by_the_host<R: Rig>(rig: &R) {
-    let (mut lane, stream) = rig.lane(&pinned(rig, MIB));
+    let (lane, stream) = rig.lane(&pinned(rig, MIB));
     let mut x = lane.alloc_host::<u8>(MIB).unwrap();
     x.declare(&stream).unwrap();
     rig.host_write(&mut x, 1);
@@ -79,7 +79,7 @@ fn a_declaration_outlasts_a_write_by_the_host<R: Rig>(rig: &R) {
 }
 
 fn the_host_cannot_have_device_memory<R: Rig>(rig: &R) {
-    let (mut lane, _) = rig.lane(&rig.pool(2 * MIB));
+    let (lane, _) = rig.lane(&rig.pool(2 * MIB));
     assert!(matches!(lane.alloc_host::<u8>(1), Err(Error::Invalid(_))));
     assert!(lane.alloc::<u8>(1).unwrap().into_host().is_err());
 }
@@ -92,8 +92,8 @@ fn pinned_sizes_are_not_rounded_to_powers_of_two<R: Rig>(rig: &R) {
 
 fn pinned_buffers_work_from_another_context<R: Rig>(rig: &R) {
     let other = rig.other_context();
-    let (mut device, far) = other.lane(&other.pool(2 * MIB));
-    let (mut host, near) = rig.lane(&pinned(rig, MIB));
+    let (device, far) = other.lane(&other.pool(2 * MIB));
+    let (host, near) = rig.lane(&pinned(rig, MIB));
     let (mut x, mut staging) = (device.alloc::<u8>(MIB).unwrap(), host.alloc_host(MIB).unwrap());
     rig.open_soon(rig.hold(&near));
     rig.write(&near, staging.as_view_mut(), 1);
@@ -107,7 +107,7 @@ fn pinned_buffers_work_from_another_context<R: Rig>(rig: &R) {
 fn managed_memory_is_shared_with_the_host<R: Rig>(rig: &R) {
     let budget_bytes = 2 * rig.memory().1 as usize;
     let pool = rig.builder(budget_bytes).backing(Backing::Managed).build().unwrap();
-    let (mut lane, stream) = rig.lane(&pool);
+    let (lane, stream) = rig.lane(&pool);
     let mut x = lane.alloc_host::<u8>(4096).unwrap();
     rig.host_write(&mut x, 1);
     x.prefetch(&stream, false).unwrap();
@@ -129,7 +129,7 @@ fn managed_memory_exceeds_the_card_and_is_prefetched() {
     simulated::run(|rig| {
         let builder = Pool::builder(rig.driver()).backing(Backing::Managed);
         let (mut lane, stream) = rig.lane(&builder.budget(200 * GIB).build().unwrap());
-        let parts = [1, 2, 3].map(|value| rig.filled(&mut lane, 60 << 30, value));
+        let parts = [1, 2, 3].map(|value| rig.filled(&lane, 60 << 30, value));
         assert_eq!(rig.sim.calls("prefetch"), 3, "one for each growth");
         parts[0].prefetch(&stream, false).unwrap();
         assert_eq!(rig.sim.calls("prefetch"), 4);

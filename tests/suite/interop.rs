@@ -16,7 +16,7 @@ use crate::host::pinned;
 use crate::rig::{MIB, Rig};
 
 fn copies<T: Plain + ValidAsZeroBits + Copy + PartialEq + Debug>(rig: &Gpu, from: fn(f32) -> T) {
-    let (mut lane, stream) = rig.lane(&rig.pool(2 * MIB));
+    let (lane, stream) = rig.lane(&rig.pool(2 * MIB));
     let (mut x, mut y) = (lane.alloc::<T>(6).unwrap(), lane.alloc::<T>(6).unwrap());
     stream.memcpy_htod(&[1., 2., 3., 4., 5., 6.].map(from), &mut x).unwrap();
     stream.memcpy_dtod(&x, &mut y).unwrap();
@@ -49,7 +49,7 @@ where
 {
     const N: usize = 16;
     let pool = rig.pool(2 * MIB);
-    let ((mut lane, a), (_side, b)) = (rig.lane(&pool), rig.lane(&pool));
+    let ((lane, a), (_side, b)) = (rig.lane(&pool), rig.lane(&pool));
     let blas = CudaBlas::new(b.clone()).unwrap();
     // Small integers, whose sums of products every type holds exactly.
     let values: Vec<_> = (0..2 * N * N).map(|index| (index % 7 % 3) as f32).collect();
@@ -81,8 +81,8 @@ fn gpu_cublas_gemm() {
 #[ignore = "needs a GPU"]
 fn gpu_staging_buffer_recycled_with_cudarcs_tracking_on_and_off() {
     gpu::run(|rig| {
-        let (mut device, stream) = rig.lane(&rig.pool(2 * MIB));
-        let mut host = pinned(rig, 2 * MIB).lane(&stream).unwrap();
+        let (device, stream) = rig.lane(&rig.pool(2 * MIB));
+        let host = pinned(rig, 2 * MIB).lane(&stream).unwrap();
         let mut x = device.alloc::<u8>(MIB).unwrap();
         for (value, tracks) in [(1, false), (2, true)] {
             // SAFETY: none of cudarc's own slices exists.
@@ -110,19 +110,19 @@ fn gpu_staging_buffer_recycled_with_cudarcs_tracking_on_and_off() {
 fn gpu_cudarc_and_kernels_on_a_side_stream_with_and_without_a_lane() {
     gpu::run(|rig| {
         let (pool, results) = (rig.pool(2 * MIB), rig.pool(2 * MIB));
-        let ((mut lane, _), (mut side, b)) = (rig.lane(&pool), rig.lane(&results));
+        let ((mut lane, _), (side, b)) = (rig.lane(&pool), rig.lane(&results));
         let mut copy = side.alloc::<u8>(2 * MIB).unwrap();
         let mut _known = None;
         for value in [1, 3] {
-            let x = rig.filled(&mut lane, 2 * MIB, value);
+            let x = rig.filled(&lane, 2 * MIB, value);
             rig.open_soon(rig.hold(&b));
             b.memcpy_dtod(&x, &mut copy).unwrap();
             drop(x);
-            let y = rig.filled(&mut lane, 2 * MIB, value + 1);
+            let y = rig.filled(&lane, 2 * MIB, value + 1);
             rig.open_soon(rig.hold(&b));
             rig.check(&b, y.as_view(), value + 1);
             drop(y);
-            rig.filled(&mut lane, 2 * MIB, 0);
+            rig.filled(&lane, 2 * MIB, 0);
             rig.check(&b, copy.as_view(), value);
             _known = Some(pool.lane(&b).unwrap());
         }
@@ -135,7 +135,7 @@ fn gpu_waiting_for_a_kernel_on_a_stream_with_no_lane_spares_a_capture() {
     gpu::run(|rig| {
         let ((mut lane, _), capturing, stranger) =
             (rig.lane(&rig.pool(2 * MIB)), rig.stream(), rig.stream());
-        let x = rig.filled(&mut lane, MIB, 1);
+        let x = rig.filled(&lane, MIB, 1);
         rig.capture(&capturing, || rig.check(&stranger, x.as_view(), 1));
     });
 }
@@ -145,13 +145,13 @@ fn gpu_waiting_for_a_kernel_on_a_stream_with_no_lane_spares_a_capture() {
 fn gpu_cudarcs_hook_works_beside_a_capture_and_panics_where_it_must_refuse() {
     gpu::run(|rig| {
         let pool = rig.pool(16 * MIB);
-        let ((mut lane, a), (mut side, b)) = (rig.lane(&pool), rig.lane(&pool));
-        let (weights, mut copy) = (rig.filled(&mut lane, MIB, 1), side.alloc::<u8>(MIB).unwrap());
+        let ((mut lane, a), (side, b)) = (rig.lane(&pool), rig.lane(&pool));
+        let (weights, mut copy) = (rig.filled(&lane, MIB, 1), side.alloc::<u8>(MIB).unwrap());
         let mut staging = pinned(rig, MIB).lane(&b).unwrap().alloc_host::<u8>(MIB).unwrap();
         let (_graph, mut on_scratch) = rig.capture_in(CaptureMode::ThreadLocal, &a, || {
             b.memcpy_dtod(&weights, &mut copy).unwrap();
             b.memcpy_dtoh(&weights, &mut staging).unwrap();
-            drop(rig.filled(&mut lane, MIB, 2));
+            drop(rig.filled(&lane, MIB, 2));
             lane.alloc::<u8>(MIB).unwrap()
         });
         rig.check(&b, copy.as_view(), 1);
@@ -172,7 +172,7 @@ fn gpu_cudarcs_hook_works_beside_a_capture_and_panics_where_it_must_refuse() {
 fn gpu_a_lanes_capture_may_allocate_from_the_driver() {
     gpu::run(|rig| {
         let (mut lane, stream) = rig.lane(&rig.pool(2 * MIB));
-        let mut x = rig.filled(&mut lane, 256, 1);
+        let mut x = rig.filled(&lane, 256, 1);
         let body = |_: &mut _| {
             // SAFETY: the temporary has these bytes, and is freed in the stream's order.
             unsafe {

@@ -48,12 +48,12 @@ fn dropping_the_pools_waits_fails_each_scenario_that_needs_one() {
 /// The side-stream read of a raw-address caller who does not declare it.
 fn hide_a_read_from_the_pool<R: Rig>(rig: &R) {
     let ((mut lane, a), b) = (rig.lane(&rig.pool(2 * MIB)), rig.stream());
-    let x = rig.filled(&mut lane, MIB, 1);
+    let x = rig.filled(&lane, MIB, 1);
     rig.finish(&a);
     let gate = rig.hold(&b);
     rig.check_raw(&b, x.address(&a).unwrap(), MIB, 1);
     drop(x);
-    rig.filled(&mut lane, MIB, 2);
+    rig.filled(&lane, MIB, 2);
     rig.open(gate);
     rig.finish(&b);
 }
@@ -79,10 +79,10 @@ fn gpu_an_undeclared_read_is_caught() {
 /// A caller keeps a view's address after its drop, while another buffer has the same page.
 fn use_two_mappings_of_one_page<R: Rig>(rig: &R) {
     let (mut lane, stream) = rig.lane(&rig.pool(6 * MIB));
-    let [first, _live, last] = [(); 3].map(|()| rig.filled(&mut lane, 2 * MIB, 1));
+    let [first, _live, last] = [(); 3].map(|()| rig.filled(&lane, 2 * MIB, 1));
     drop((first, last));
-    let view = rig.filled(&mut lane, 4 * MIB, 2).address(&stream).unwrap();
-    let page = rig.filled(&mut lane, 2 * MIB, 3);
+    let view = rig.filled(&lane, 4 * MIB, 2).address(&stream).unwrap();
+    let page = rig.filled(&lane, 2 * MIB, 3);
     rig.check_raw(&stream, view, 4 * MIB, 2);
     rig.finish(&stream);
     assert!(!(view..view + 4 * MIB as u64).contains(&page.address(&stream).unwrap()));

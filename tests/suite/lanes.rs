@@ -27,7 +27,7 @@ fn lanes_join_and_leave_and_their_slots_are_reused<R: Rig>(rig: &R) {
     let mut inherited = None;
     for round in 0..100 {
         let (mut lane, stream) = rig.lane(&pool);
-        let x = rig.filled(&mut lane, BUDGET / 2, round);
+        let x = rig.filled(&lane, BUDGET / 2, round);
         if let Some(earlier) = inherited.replace(x) {
             rig.check(&stream, earlier.as_view(), round - 1);
         }
@@ -39,12 +39,12 @@ fn lanes_join_and_leave_and_their_slots_are_reused<R: Rig>(rig: &R) {
     let mut lanes: Vec<_> = (0..3).map(|_| rig.lane(&pool).0).collect();
     let refusal = pool.lane(&rig.stream()).unwrap_err();
     assert_eq!(refusal, Error::Capacity { setting: "lanes", capacity: 3 });
-    rig.filled(&mut lanes[0], BUDGET, 0);
+    rig.filled(&lanes[0], BUDGET, 0);
 }
 
 fn streams_that_visit_two_pools_are_let_go_and_not_before<R: Rig>(rig: &R) {
     let pools = [(); 2].map(|()| rig.builder(BUDGET).lanes(2).build().unwrap());
-    let weights = pools.each_ref().map(|pool| rig.filled(&mut rig.lane(pool).0, 4096, 7));
+    let weights = pools.each_ref().map(|pool| rig.filled(&rig.lane(pool).0, 4096, 7));
     for _ in 0..20 {
         let stream = rig.stream();
         let lanes = pools.each_ref().map(|pool| pool.lane(&stream).unwrap());
@@ -60,7 +60,7 @@ fn streams_that_visit_two_pools_are_let_go_and_not_before<R: Rig>(rig: &R) {
 
 fn a_callers_weak_references_keep_no_stream<R: Rig>(rig: &R) {
     let pool = rig.builder(BUDGET).lanes(8).build().unwrap();
-    let (weights, mut watches) = (rig.filled(&mut rig.lane(&pool).0, 4096, 7), Vec::new());
+    let (weights, mut watches) = (rig.filled(&rig.lane(&pool).0, 4096, 7), Vec::new());
     for _ in 0..40 {
         let (_lane, stream) = rig.lane(&pool);
         rig.check(&stream, weights.as_view(), 7);
@@ -76,20 +76,20 @@ fn a_callers_weak_references_end_no_stream_early<R: Rig>(rig: &R) {
         let pool = rig.pool(BUDGET);
         let ((mut lane, a), (side, b)) = (rig.lane(&pool), rig.lane(&pool));
         let _watches: Vec<_> = (0..count).map(|_| std::sync::Arc::downgrade(&b)).collect();
-        let x = rig.filled(&mut lane, BUDGET, 1);
+        let x = rig.filled(&lane, BUDGET, 1);
         let address = x.address(&b).unwrap();
         drop(side);
         let gate = rig.hold(&b);
         rig.check_raw(&b, address, BUDGET, 1);
         drop(x);
-        rig.filled(&mut lane, BUDGET, 2);
+        rig.filled(&lane, BUDGET, 2);
         rig.open(gate);
         rig.finish(&a);
     }
 }
 
 /// Takes the whole budget in large and small pieces, and drops it.
-fn use_everything<R: Rig>(rig: &R, lane: &mut Lane<R::Driver>) {
+fn use_everything<R: Rig>(rig: &R, lane: &Lane<R::Driver>) {
     let sizes = [BUDGET / 2, BUDGET / 4].into_iter().chain([BUDGET / 256; 64]);
     drop(sizes.map(|bytes| rig.filled(lane, bytes, 1)).collect::<Vec<_>>());
 }
@@ -98,16 +98,16 @@ fn stranded_memory_of_a_quiet_lane<R: Rig>(rig: &R) {
     for builder in [rig.builder(BUDGET), rig.builder(BUDGET).fixed()] {
         let pool = builder.build().unwrap();
         let ((mut quiet, _), (mut lane, b)) = (rig.lane(&pool), rig.lane(&pool));
-        use_everything(rig, &mut quiet);
-        rig.check(&b, rig.filled(&mut lane, BUDGET, 2).as_view(), 2);
+        use_everything(rig, &quiet);
+        rig.check(&b, rig.filled(&lane, BUDGET, 2).as_view(), 2);
     }
 }
 
 fn stranded_memory_of_a_thread_that_is_gone<R: Rig>(rig: &R) {
     let pool = rig.pool(BUDGET);
     let (mut lane, b) = rig.lane(&pool);
-    rig.on_new_thread(true, || use_everything(rig, &mut rig.lane(&pool).0));
-    rig.check(&b, rig.filled(&mut lane, BUDGET, 2).as_view(), 2);
+    rig.on_new_thread(true, || use_everything(rig, &rig.lane(&pool).0));
+    rig.check(&b, rig.filled(&lane, BUDGET, 2).as_view(), 2);
 }
 
 /// The GPU waits, and the host does not.
@@ -115,8 +115,8 @@ pub fn stranded_memory_of_a_busy_lane<R: Rig>(rig: &R) {
     let pool = rig.pool(BUDGET);
     let ((mut busy, a), (mut lane, b)) = (rig.lane(&pool), rig.lane(&pool));
     let gate = rig.hold(&a);
-    use_everything(rig, &mut busy);
-    let x = rig.filled(&mut lane, BUDGET, 2);
+    use_everything(rig, &busy);
+    let x = rig.filled(&lane, BUDGET, 2);
     rig.open(gate);
     rig.finish(&a);
     rig.check(&b, x.as_view(), 2);
@@ -129,35 +129,35 @@ fn finished_memory_is_preferred_to_busy_memory<R: Rig>(rig: &R) {
         let _gate = rig.hold(&donors[busy].1);
         drop(donors.each_mut().map(|(donor, _)| rig.filled(donor, BUDGET / 2, 1)));
         rig.finish(&donors[1 - busy].1);
-        rig.check(&c, rig.filled(&mut lane, BUDGET / 2, 2).as_view(), 2);
+        rig.check(&c, rig.filled(&lane, BUDGET / 2, 2).as_view(), 2);
         rig.finish(&c);
     }
 }
 
 fn a_reservation_is_kept_until_its_lane_closes<R: Rig>(rig: &R) {
     let pool = rig.pool(BUDGET);
-    let ((mut urgent, a), (mut greedy, _)) = (rig.lane(&pool), rig.lane(&pool));
+    let ((urgent, a), (mut greedy, _)) = (rig.lane(&pool), rig.lane(&pool));
     urgent.reserve(BUDGET as u64 / 4).unwrap();
     out_of_memory(greedy.alloc::<u8>(BUDGET / 4 * 3 + 1));
     pool.trim_to(0).unwrap();
-    let rest = rig.filled(&mut greedy, BUDGET / 4 * 3, 1);
+    let rest = rig.filled(&greedy, BUDGET / 4 * 3, 1);
     let mut own = urgent.try_alloc::<u8>(BUDGET / 4).unwrap();
     rig.write(&a, own.as_view_mut(), 2);
     drop((own, rest));
     out_of_memory(greedy.alloc::<u8>(BUDGET));
     drop(urgent);
-    rig.filled(&mut greedy, BUDGET, 3);
+    rig.filled(&greedy, BUDGET, 3);
 }
 
 fn without_taking_no_lane_takes_or_waits<R: Rig>(rig: &R) {
     let pool = rig.builder(BUDGET).take_from_lanes(false).build().unwrap();
-    let ((mut first, a), (mut second, b)) = (rig.lane(&pool), rig.lane(&pool));
-    drop(rig.filled(&mut first, BUDGET, 1));
+    let ((mut first, a), (second, b)) = (rig.lane(&pool), rig.lane(&pool));
+    drop(rig.filled(&first, BUDGET, 1));
     rig.finish(&a);
     assert_eq!(out_of_memory(second.alloc::<u8>(MIB)).limit, Limit::Fragmentation);
 
     let gate = rig.hold(&a);
-    drop(rig.filled(&mut first, BUDGET, 2));
+    drop(rig.filled(&first, BUDGET, 2));
     drop(first);
     assert_eq!(out_of_memory(second.alloc::<u8>(MIB)).limit, Limit::Pending);
     rig.finish(&b);
@@ -166,7 +166,7 @@ fn without_taking_no_lane_takes_or_waits<R: Rig>(rig: &R) {
 }
 
 /// One step of a model: buffers of a few sizes, which die in another order than they were born.
-fn step<R: Rig>(rig: &R, lane: &mut Lane<R::Driver>, value: u8) {
+fn step<R: Rig>(rig: &R, lane: &Lane<R::Driver>, value: u8) {
     let buffers = [3 * MIB, 1000, 5 * MIB, 70_000].map(|bytes| rig.filled(lane, bytes, value));
     for buffer in buffers {
         rig.check(lane.stream(), buffer.as_view(), value);
@@ -208,7 +208,7 @@ fn lanes_may_share_a_stream<R: Rig>(rig: &R) {
     let mut second = pool.lane(&stream).unwrap();
     let _gate = rig.hold(&stream);
     for value in 0..4 {
-        rig.check(&stream, rig.filled(&mut first, BUDGET, value).as_view(), value);
+        rig.check(&stream, rig.filled(&first, BUDGET, value).as_view(), value);
         std::mem::swap(&mut first, &mut second);
     }
 }

@@ -95,7 +95,7 @@ pub fn a_launch_follows_the_last_owner_of_each_block<R: Rig>(rig: &R) {
 
 pub fn graphs_that_share_a_written_buffer_are_ordered<R: Rig>(rig: &R) {
     let ((mut lane, a), b, c) = (rig.lane(&rig.pool(4 * BLOCK)), rig.stream(), rig.stream());
-    let mut x = rig.filled(&mut lane, BLOCK, 1);
+    let mut x = rig.filled(&lane, BLOCK, 1);
     let (before, ()) = capture(rig, &mut lane, |_| rig.check(&a, x.as_view(), 1));
     let (after, ()) = capture(rig, &mut lane, |_| rig.check(&a, x.as_view(), 2));
     let gate = rig.hold(&b);
@@ -110,7 +110,7 @@ pub fn graphs_that_share_a_written_buffer_are_ordered<R: Rig>(rig: &R) {
 fn graphs_that_only_read_a_buffer_overlap<R: Rig>(rig: &R) {
     let pool = rig.pool(8 * BLOCK);
     let mut lanes = [(); 2].map(|()| rig.lane(&pool));
-    let weights = rig.filled(&mut lanes[0].0, BLOCK, 1);
+    let weights = rig.filled(&lanes[0].0, BLOCK, 1);
     let mut runs = lanes.each_mut().map(|(lane, stream)| {
         let mut input = rig.filled(lane, BLOCK, 2);
         rig.check(stream, weights.as_view(), 1);
@@ -222,7 +222,7 @@ fn a_second_run_that_cannot_help_is_an_error<R: Rig>(rig: &R) {
 
 fn launches_and_the_host_are_ordered_both_ways<R: Rig>(rig: &R) {
     let ((mut lane, a), b) = (rig.lane(&rig.pool(BLOCK)), rig.stream());
-    let mut host = pinned(rig, BLOCK).lane(&rig.stream()).unwrap();
+    let host = pinned(rig, BLOCK).lane(&rig.stream()).unwrap();
     let [mut input, mut output] = [(); 2].map(|()| host.alloc_host::<u8>(4096).unwrap());
     let (graph, ()) = capture(rig, &mut lane, |lane| {
         let mut x = lane.alloc::<u8>(4096).unwrap();
@@ -261,7 +261,7 @@ fn a_graph_keeps_all_its_pools_and_loses_nothing<R: Rig>(rig: &R) {
     let parent = rig.builder(1024 * MIB).fixed().build().unwrap();
     let ((mut lane, a), b) =
         (rig.lane(&parent.child("child", MIB as u64).build().unwrap()), rig.stream());
-    let weights = rig.filled(&mut rig.pool(64 * BLOCK).lane(&a).unwrap(), 64 * BLOCK, 1);
+    let weights = rig.filled(&rig.pool(64 * BLOCK).lane(&a).unwrap(), 64 * BLOCK, 1);
     let (graph, ()) = capture(rig, &mut lane, |lane| {
         rig.check(&a, weights.as_view(), 1);
         rig.check(&a, rig.filled(lane, 256, 2).as_view(), 2);
@@ -288,7 +288,7 @@ fn a_dropped_graph_keeps_its_memory_until_its_launch_is_over<R: Rig>(rig: &R) {
     assert_eq!(out_of_memory(lane.alloc::<u8>(BLOCK)).graph_bytes, 2 * BLOCK as u64);
     rig.open(gate);
     rig.finish(&a);
-    rig.filled(&mut lane, 2 * BLOCK, 3);
+    rig.filled(&lane, 2 * BLOCK, 3);
 }
 
 pub fn a_fork_with_no_lane_is_ordered<R: Rig>(rig: &R) {
@@ -311,7 +311,7 @@ pub fn a_buffer_is_used_elsewhere_during_the_capture_without_blocking<R: Rig>(ri
     let pool = rig.pool(4 * BLOCK);
     let ((mut lane, a), (_side, b)) = (rig.lane(&pool), rig.lane(&pool));
     let gate = rig.hold(&a);
-    let mut weights = rig.filled(&mut lane, BLOCK, 1);
+    let mut weights = rig.filled(&lane, BLOCK, 1);
     let (graph, ()) = capture(rig, &mut lane, |_| {
         rig.check(&b, weights.as_view(), 1);
         rig.check(&a, weights.as_view(), 2);
@@ -335,7 +335,7 @@ fn a_capture_that_fails_leaves_the_stream_and_the_pool_whole<R: Rig>(rig: &R) {
     assert!(catch_unwind(AssertUnwindSafe(panics)).is_err());
     let on_legacy = pool.lane(&rig.borrow(RawStream::LEGACY)).unwrap().capture(|_| Ok(()));
     assert!(matches!(on_legacy, Err(Error::Invalid(_))));
-    rig.check(&a, rig.filled(&mut lane, BLOCK, 2).as_view(), 2);
+    rig.check(&a, rig.filled(&lane, BLOCK, 2).as_view(), 2);
     assert_eq!(pool.live_graphs(), Ok(1));
 }
 
@@ -362,7 +362,7 @@ fn captures_race_with_fences_of_their_stream_and_the_legacy_one<R: Rig>(rig: &R)
 pub fn a_slabs_loan_follows_a_launch<R: Rig>(rig: &R) {
     let pool = rig.pool(4 * BLOCK);
     let ((mut lane, a), (_side, b), c) = (rig.lane(&pool), rig.lane(&pool), rig.stream());
-    let slab = cupool::Slab::<u8, _>::new(&mut lane, 1, BLOCK).unwrap();
+    let slab = cupool::Slab::<u8, _>::new(&lane, 1, BLOCK).unwrap();
     let write = |_: &mut Lane<_>| rig.write_raw(&a, slab.address_mut(&a).unwrap(), BLOCK, 1);
     let ((graph, ()), gate) = (capture(rig, &mut lane, write), rig.hold(&c));
     graph.launch(&c).unwrap();
@@ -415,7 +415,7 @@ fn gpu_a_slice_that_a_launch_could_change_is_refused() {
 pub fn a_use_that_another_threads_launch_overtakes_is_not_forgotten<R: Rig>(rig: &R) {
     let pool = rig.pool(4 * BLOCK);
     let [(mut lane, a), (_side, b)] = [(); 2].map(|()| rig.lane(&pool));
-    let [mut input, mut output] = [(); 2].map(|()| rig.filled(&mut lane, BLOCK, 0));
+    let [mut input, mut output] = [(); 2].map(|()| rig.filled(&lane, BLOCK, 0));
     let (graph, ()) = capture(rig, &mut lane, |_| output.copy_from(&a, &input).unwrap());
     let address = input.address_mut(&b).unwrap();
     rig.on_new_thread(true, || graph.launch(&a).unwrap());
@@ -431,8 +431,7 @@ pub fn every_launch_follows_the_replays_of_a_callers_graph<R: Rig>(rig: &R) {
     for is_captured_first in [false, true] {
         let pool = rig.pool(4 * BLOCK);
         let [(mut lane, a), (mut side, b)] = [(); 2].map(|()| rig.lane(&pool));
-        let (mut x, mut output) =
-            (rig.filled(&mut side, BLOCK, 0), rig.filled(&mut lane, BLOCK, 0));
+        let (mut x, mut output) = (rig.filled(&side, BLOCK, 0), rig.filled(&lane, BLOCK, 0));
         let fill = |x: &mut Bytes<R>| rig.capture(&b, || rig.write(&b, x.as_view_mut(), 7));
         let early = is_captured_first.then(|| fill(&mut x));
         let (graph, ()) = capture(rig, &mut lane, |_| output.copy_from(&a, &x).unwrap());
@@ -455,7 +454,7 @@ pub fn a_launch_follows_the_last_owner_of_pages_that_a_buffer_grew_into<R: Rig>(
     // It stands for a kernel that reads its length from the device.
     let body = |_: &mut _| rig.write_raw(&a, cache.address_mut(&a).unwrap(), 2 * BLOCK, 9);
     let (graph, ()) = capture(rig, &mut lane, body);
-    let old = rig.filled(&mut lane, 3 * BLOCK, 1);
+    let old = rig.filled(&lane, 3 * BLOCK, 1);
     let gate = rig.hold(&a);
     rig.check(&a, old.as_view(), 1);
     drop(old);
@@ -468,7 +467,7 @@ pub fn a_value_that_only_graphs_have_written_is_no_scratch<R: Rig>(rig: &R) {
     for is_returned in [false, true] {
         let pool = rig.pool(8 * BLOCK);
         let ((mut lane, a), group) = (rig.lane(&pool), pool.graph_group().unwrap());
-        let mut output = rig.filled(&mut lane, BLOCK, 0);
+        let mut output = rig.filled(&lane, BLOCK, 0);
         let mut early = (!is_returned).then(|| lane.alloc::<u8>(BLOCK).unwrap());
         let write = |lane: &mut Lane<R::Driver>| {
             let mut value = early.take().map_or_else(|| lane.alloc(BLOCK), Ok)?;

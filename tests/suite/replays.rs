@@ -40,12 +40,12 @@ pub fn a_replay_follows_the_last_owner_of_a_block_from_another_lane<R: Rig>(rig:
         let pool = rig.pool(4 * BLOCK);
         let ((mut lane, a), b) = (rig.lane(&pool), rig.stream());
         let _side = has_lane.then(|| pool.lane(&b).unwrap());
-        let (mut x, gate) = heir_of_a_held_read(rig, &mut lane);
+        let (mut x, gate) = heir_of_a_held_read(rig, &lane);
         let mut y = None;
         let graph = rig.capture(&b, || {
             rig.write(&b, x.as_view_mut(), 9);
             // This block's last owner queues its read after the graph's first wait was captured.
-            let old = rig.filled(&mut lane, BLOCK, 5);
+            let old = rig.filled(&lane, BLOCK, 5);
             rig.check(&a, old.as_view(), 5);
             drop(old);
             rig.write(&b, y.insert(lane.alloc(BLOCK).unwrap()).as_view_mut(), 9);
@@ -74,7 +74,7 @@ fn a_replay_follows_the_last_owners_on_two_lanes<R: Rig>(rig: &R) {
 fn a_replay_follows_the_last_owner_of_a_forked_streams_block<R: Rig>(rig: &R) {
     let pool = rig.pool(4 * BLOCK);
     let ((_main, a), (mut side, b)) = (rig.lane(&pool), rig.lane(&pool));
-    let (mut x, gate) = heir_of_a_held_read(rig, &mut side);
+    let (mut x, gate) = heir_of_a_held_read(rig, &side);
     rig.open_soon(gate);
     let graph = rig.capture(&a, || {
         rig.wait_for(&b, &a);
@@ -87,7 +87,7 @@ fn a_replay_follows_the_last_owner_of_a_forked_streams_block<R: Rig>(rig: &R) {
 
 fn a_replay_on_its_own_stream_needs_no_wait<R: Rig>(rig: &R) {
     let (mut lane, stream) = rig.lane(&rig.pool(4 * BLOCK));
-    let (mut x, gate) = heir_of_a_held_read(rig, &mut lane);
+    let (mut x, gate) = heir_of_a_held_read(rig, &lane);
     let graph = rig.capture(&stream, || rig.write(&stream, x.as_view_mut(), 9));
     rig.launch(&graph, &stream);
     rig.open(gate);
@@ -97,7 +97,7 @@ fn a_replay_on_its_own_stream_needs_no_wait<R: Rig>(rig: &R) {
 pub fn a_later_use_follows_a_replay_whose_fork_wrote_the_buffer<R: Rig>(rig: &R) {
     let pool = rig.pool(4 * BLOCK);
     let [(_main, a), (mut side, b), (_reader, c)] = [(); 3].map(|()| rig.lane(&pool));
-    let mut x = rig.filled(&mut side, BLOCK, 1);
+    let mut x = rig.filled(&side, BLOCK, 1);
     rig.finish(&b);
     let graph = rig.capture(&a, || {
         rig.wait_for(&b, &a);
@@ -112,7 +112,7 @@ pub fn a_later_use_follows_a_replay_whose_fork_wrote_the_buffer<R: Rig>(rig: &R)
 }
 
 pub fn a_fork_with_no_lane_is_ordered_with_the_other_branches<R: Rig>(rig: &R) {
-    let ((mut lane, a), fork) = (rig.lane(&rig.pool(16 * BLOCK)), rig.stream());
+    let ((lane, a), fork) = (rig.lane(&rig.pool(16 * BLOCK)), rig.stream());
     let mut x = lane.alloc::<u8>(8 * BLOCK).unwrap();
     let graph = rig.capture(&a, || {
         rig.wait_for(&fork, &a);
@@ -132,9 +132,9 @@ fn a_buffer_is_used_elsewhere_while_its_writer_captures<R: Rig>(rig: &R) {
     let pool = rig.pool(4 * BLOCK);
     let ((mut lane, a), (_side, b)) = (rig.lane(&pool), rig.lane(&pool));
     rig.open_soon(rig.hold(&a));
-    let mut weights = rig.filled(&mut lane, BLOCK, 1);
+    let mut weights = rig.filled(&lane, BLOCK, 1);
     let _graph = rig.capture(&a, || {
-        rig.filled(&mut lane, BLOCK, 2);
+        rig.filled(&lane, BLOCK, 2);
         rig.check(&b, weights.as_view(), 1);
         rig.write(&b, weights.as_view_mut(), 3);
         assert!(matches!(weights.to_vec(&a), Err(Error::Invalid(_))));
@@ -145,10 +145,10 @@ fn a_buffer_is_used_elsewhere_while_its_writer_captures<R: Rig>(rig: &R) {
 
 fn capture_more_than_was_freed<R: Rig>(rig: &R, backing: Backing) {
     let (mut lane, stream) = rig.lane(&rig.builder(4 * BLOCK).backing(backing).build().unwrap());
-    drop([1, 2].map(|value| rig.filled(&mut lane, 2 * BLOCK, value)));
+    drop([1, 2].map(|value| rig.filled(&lane, 2 * BLOCK, value)));
     rig.finish(&stream);
     let graph = rig.capture(&stream, || {
-        rig.check(&stream, rig.filled(&mut lane, 3 * BLOCK, 3).as_view(), 3);
+        rig.check(&stream, rig.filled(&lane, 3 * BLOCK, 3).as_view(), 3);
     });
     rig.launch(&graph, &stream);
 }
@@ -163,7 +163,7 @@ fn a_capture_gets_pinned_memory_that_its_stream_has_freed<R: Rig>(rig: &R) {
 
 fn a_block_returns_whatever_other_graphs_are_alive<R: Rig>(rig: &R) {
     let (mut lane, stream) = rig.lane(&rig.pool(4 * BLOCK));
-    let (large, small) = (rig.filled(&mut lane, 3 * BLOCK, 1), rig.filled(&mut lane, MIB, 1));
+    let (large, small) = (rig.filled(&lane, 3 * BLOCK, 1), rig.filled(&lane, MIB, 1));
     let capture = |x: &Bytes<R>| rig.capture(&stream, || rig.check(&stream, x.as_view(), 1));
     let first = capture(&large);
     let _others: Vec<_> = (0..130).map(|_| capture(&small)).collect();
@@ -181,7 +181,7 @@ fn a_graph_that_outlives_its_pool_keeps_only_its_own_pages<R: Rig>(rig: &R) {
         if is_child {
             pool = pool.child("child", BUDGET as u64 / 2).fixed().build().unwrap();
         }
-        let (mut lane, stream) = rig.lane(&pool);
+        let (lane, stream) = rig.lane(&pool);
         let mut x = lane.alloc::<u8>(256).unwrap();
         let graph = rig.capture(&stream, || {
             rig.write(&stream, x.as_view_mut(), 1);
@@ -200,7 +200,7 @@ fn a_graph_that_outlives_its_pool_keeps_only_its_own_pages<R: Rig>(rig: &R) {
 fn a_pool_that_is_dropped_during_a_capture_loses_nothing<R: Rig>(rig: &R) {
     let (free_bytes, pool) = (rig.memory().0, rig.pool(64 * BLOCK));
     let (mut lane, stream) = rig.lane(&pool);
-    let x = rig.filled(&mut lane, 64 * BLOCK, 1);
+    let x = rig.filled(&lane, 64 * BLOCK, 1);
     let (_graph, closed) = rig.capture_in(CaptureMode::Global, &stream, || {
         drop((x, lane));
         pool.close()

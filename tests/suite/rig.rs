@@ -84,7 +84,7 @@ pub trait Rig: Sync + Sized {
 
     /// A new buffer, with a write of `value` queued on its lane's stream.
     #[track_caller]
-    fn filled(&self, lane: &mut Lane<Self::Driver>, bytes: usize, value: u8) -> Bytes<Self> {
+    fn filled(&self, lane: &Lane<Self::Driver>, bytes: usize, value: u8) -> Bytes<Self> {
         let mut buffer = lane.alloc(bytes).unwrap();
         self.write(lane.stream(), buffer.as_view_mut(), value);
         buffer

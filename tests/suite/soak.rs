@@ -49,7 +49,7 @@ fn soak<R: Rig>(rig: &R, rounds: u64, duration: Duration) {
     println!("{received} buffers handed over: {stats:?}");
     assert!(received > 0 && stats.takes > 0, "the threads never met");
     assert_eq!(stats.live_buffers(), 0);
-    rig.filled(&mut rig.lane(&pool).0, BUDGET, 0);
+    rig.filled(&rig.lane(&pool).0, BUDGET, 0);
 }
 
 /// Returns the number of buffers that it received.

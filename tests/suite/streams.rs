@@ -39,7 +39,7 @@ fn a_freed_block_is_reused_at_once_on_its_stream<R: Rig>(rig: &R) {
     let address = lane.alloc::<u8>(BLOCK).unwrap().address(&stream).unwrap();
     let (misses, _gate) = (pool.stats().misses, rig.hold(&stream));
     for value in 0..10 {
-        let x = rig.filled(&mut lane, BLOCK, value);
+        let x = rig.filled(&lane, BLOCK, value);
         rig.check(&stream, x.as_view(), value);
         assert_eq!(x.address(&stream), Ok(address));
     }
@@ -54,12 +54,12 @@ fn side_stream_read<R: Rig>(
     read: impl FnOnce(&Bytes<R>),
 ) {
     let (mut lane, _side) = (pool.lane(a).unwrap(), pool.lane(b).unwrap());
-    let x = rig.filled(&mut lane, BLOCK, 1);
+    let x = rig.filled(&lane, BLOCK, 1);
     rig.finish(a);
     let gate = rig.hold(b);
     read(&x);
     drop(x);
-    let y = rig.filled(&mut lane, BLOCK, 2);
+    let y = rig.filled(&lane, BLOCK, 2);
     rig.open(gate);
     rig.check(a, y.as_view(), 2);
 }
@@ -70,7 +70,7 @@ pub fn side_stream_read_by_a_kernel<R: Rig>(rig: &R) {
 }
 
 fn side_stream_read_by_a_copy<R: Rig>(rig: &R) {
-    let ((mut other, b), a) = (rig.lane(&rig.pool(BLOCK)), rig.stream());
+    let ((other, b), a) = (rig.lane(&rig.pool(BLOCK)), rig.stream());
     let mut copy = other.alloc::<u8>(BLOCK).unwrap();
     side_stream_read(rig, &rig.pool(BLOCK), [&a, &b], |x| copy.copy_from(&b, x).unwrap());
     rig.check(&b, copy.as_view(), 1);
@@ -97,7 +97,7 @@ fn a_declaration_outlasts_later_writes<R: Rig>(rig: &R) {
         let gate = rig.hold(&b);
         rig.check_raw(&b, x.address(writer).unwrap(), BLOCK, 1);
         drop(x);
-        rig.filled(&mut lane, BLOCK, 2);
+        rig.filled(&lane, BLOCK, 2);
         rig.open(gate);
     }
 }
@@ -128,7 +128,7 @@ pub fn a_first_use_elsewhere_follows_the_blocks_last_owner<R: Rig>(rig: &R) {
     let pool = rig.pool(BLOCK);
     let ((mut lane, a), (_side, b)) = (rig.lane(&pool), rig.lane(&pool));
     let gate = rig.hold(&a);
-    drop(rig.filled(&mut lane, BLOCK, 1));
+    drop(rig.filled(&lane, BLOCK, 1));
     let mut x = lane.alloc::<u8>(BLOCK).unwrap();
     rig.write(&b, x.as_view_mut(), 2);
     rig.open(gate);
@@ -139,7 +139,7 @@ pub fn a_first_use_elsewhere_follows_the_blocks_last_owner<R: Rig>(rig: &R) {
 pub fn conflicting_uses_are_ordered<R: Rig>(rig: &R) {
     let pool = rig.pool(BLOCK);
     let [(mut lane, a), (_b, b), (_c, c)] = [(); 3].map(|()| rig.lane(&pool));
-    let mut x = rig.filled(&mut lane, BLOCK, 0);
+    let mut x = rig.filled(&lane, BLOCK, 0);
     for held in [&a, &b, &c] {
         let gate = rig.hold(held);
         rig.write(&a, x.as_view_mut(), 1);
@@ -157,7 +157,7 @@ pub fn conflicting_uses_are_ordered<R: Rig>(rig: &R) {
 fn readers_do_not_wait_for_one_another<R: Rig>(rig: &R) {
     let pool = rig.pool(BLOCK);
     let [(mut lane, a), (_b, b), (_c, c)] = [(); 3].map(|()| rig.lane(&pool));
-    let weights = rig.filled(&mut lane, BLOCK, 1);
+    let weights = rig.filled(&lane, BLOCK, 1);
     let _gate = rig.hold(&b);
     for stream in [&b, &c, &a, &b, &c] {
         rig.check(stream, weights.as_view(), 1);
@@ -170,7 +170,7 @@ pub fn split_views_go_to_two_streams<R: Rig>(rig: &R) {
     let pool = rig.pool(BLOCK);
     let [(mut lane, a), (_b, b), (_c, c)] = [(); 3].map(|()| rig.lane(&pool));
     for held in [&b, &c] {
-        let mut x = rig.filled(&mut lane, BLOCK, 0);
+        let mut x = rig.filled(&lane, BLOCK, 0);
         let gate = rig.hold(held);
         let (mut low, mut high) = x.split_at_mut(MIB).unwrap();
         // Both addresses are taken before either kernel is queued.
@@ -188,11 +188,11 @@ pub fn a_buffer_is_read_on_more_than_64_streams<R: Rig>(rig: &R) {
     let mut lanes: Vec<_> = (0..70).map(|_| rig.lane(&pool)).collect();
     // Streams 64 apart share a bit in the pool's sets.
     for (home, held) in [(0, 64), (0, 69), (66, 2), (63, 1)] {
-        let x = rig.filled(&mut lanes[home].0, BLOCK, 1);
+        let x = rig.filled(&lanes[home].0, BLOCK, 1);
         let gate = rig.hold(&lanes[held].1);
         lanes.iter().for_each(|(_, stream)| rig.check(stream, x.as_view(), 1));
         drop(x);
-        drop(rig.filled(&mut lanes[home].0, BLOCK, 2));
+        drop(rig.filled(&lanes[home].0, BLOCK, 2));
         rig.open(gate);
     }
 }
@@ -201,7 +201,7 @@ fn a_stream_with_no_lane_is_refused_or_waited_for<R: Rig>(rig: &R) {
     let (pool, stranger) = (rig.pool(BLOCK), rig.stream());
     let (mut lane, a) = rig.lane(&pool);
     let gate = rig.hold(&a);
-    let mut x = rig.filled(&mut lane, BLOCK, 1);
+    let mut x = rig.filled(&lane, BLOCK, 1);
     assert_eq!(x.address(&stranger), Err(Error::UnknownStream));
     assert_eq!(x.declare(&stranger), Err(Error::UnknownStream));
     rig.open_soon(gate);
@@ -211,7 +211,7 @@ fn a_stream_with_no_lane_is_refused_or_waited_for<R: Rig>(rig: &R) {
     rig.open_soon(rig.hold(&stranger));
     x.fill(&stranger, 3).unwrap();
     drop(x);
-    let y = rig.filled(&mut lane, BLOCK, 4);
+    let y = rig.filled(&lane, BLOCK, 4);
     rig.finish(&stranger);
     rig.check(&a, y.as_view(), 4);
 }
@@ -219,14 +219,14 @@ fn a_stream_with_no_lane_is_refused_or_waited_for<R: Rig>(rig: &R) {
 pub fn a_reader_may_leave_before_the_buffer_drops<R: Rig>(rig: &R) {
     let pool = rig.pool(BLOCK);
     let ((mut lane, a), (side, b)) = (rig.lane(&pool), rig.lane(&pool));
-    let x = rig.filled(&mut lane, BLOCK, 1);
+    let x = rig.filled(&lane, BLOCK, 1);
     let gate = rig.hold(&b);
     rig.check(&b, x.as_view(), 1);
     drop((side, b));
     pool.reclaim().unwrap();
     let _successor = rig.lane(&pool);
     drop(x);
-    let y = rig.filled(&mut lane, BLOCK, 2);
+    let y = rig.filled(&lane, BLOCK, 2);
     rig.open(gate);
     rig.check(&a, y.as_view(), 2);
 }
@@ -240,12 +240,12 @@ fn per_thread_streams_are_told_apart<R: Rig>(rig: &R) {
         let (pool, stream) = (&pool, &stream);
         scope.spawn(move || {
             let (mut lane, gate) = (pool.lane(stream).unwrap(), rig.hold(stream));
-            drop(rig.filled(&mut lane, BLOCK, 1));
+            drop(rig.filled(&lane, BLOCK, 1));
             send_gate.send(gate).unwrap();
             _ = stays.recv();
         });
         let gate = gate.recv().unwrap();
-        let x = rig.filled(&mut lane, BLOCK, 2);
+        let x = rig.filled(&lane, BLOCK, 2);
         rig.open(gate);
         rig.let_run();
         rig.check(stream, x.as_view(), 2);
@@ -257,12 +257,12 @@ fn per_thread_stream_of_a_thread_that_has_exited<R: Rig>(rig: &R) {
     let mut orphan = None;
     rig.on_new_thread(true, || {
         let (mut lane, gate) = (pool.lane(&stream).unwrap(), rig.hold(&stream));
-        orphan = Some(rig.filled(&mut lane, BLOCK, 1));
+        orphan = Some(rig.filled(&lane, BLOCK, 1));
         // The driver may make an exiting thread wait for its stream.
         rig.open_soon(gate);
     });
     drop(orphan);
-    let x = rig.filled(&mut pool.lane(&stream).unwrap(), BLOCK, 2);
+    let x = rig.filled(&pool.lane(&stream).unwrap(), BLOCK, 2);
     // SAFETY: the legacy stream always exists. It waits for the other thread's work too.
     rig.call(|driver| unsafe { driver.synchronize_stream(RawStream::LEGACY) }).unwrap();
     rig.check(&stream, x.as_view(), 2);
@@ -272,10 +272,10 @@ fn a_per_thread_lane_may_change_threads<R: Rig>(rig: &R) {
     let (pool, stream) = (rig.pool(BLOCK), rig.borrow(RawStream::PER_THREAD));
     let mut lane = pool.lane(&stream).unwrap();
     let gate = rig.hold(&stream);
-    drop(rig.filled(&mut lane, BLOCK, 1));
+    drop(rig.filled(&lane, BLOCK, 1));
     let mut x = None;
     rig.on_new_thread(true, || {
-        x = Some(rig.filled(&mut lane, BLOCK, 2));
+        x = Some(rig.filled(&lane, BLOCK, 2));
         rig.open(gate);
     });
     rig.check(&stream, x.unwrap().as_view(), 2);
@@ -285,7 +285,7 @@ pub fn recycled_handle_of_an_owned_stream<R: Rig>(rig: &R) {
     let pool = rig.pool(BLOCK);
     let (mut lane, stream) = rig.lane(&pool);
     let (handle, gate) = (rig.driver().locate(&stream).0, rig.hold(&stream));
-    drop(rig.filled(&mut lane, BLOCK, 1));
+    drop(rig.filled(&lane, BLOCK, 1));
     drop((lane, stream));
     let streams: Vec<_> = (0..4).map(|_| rig.stream()).collect();
     let heir = streams.iter().find(|stream| rig.driver().locate(stream).0 == handle);
@@ -304,7 +304,7 @@ pub fn recycled_handle_of_a_borrowed_stream<R: Rig>(rig: &R) {
     };
     let first = rig.borrow(create());
     let gate = rig.hold(&first);
-    let outliving = rig.filled(&mut pool.lane(&first).unwrap(), BLOCK, 1);
+    let outliving = rig.filled(&pool.lane(&first).unwrap(), BLOCK, 1);
     destroy(&first);
     let heir = rig.borrow(create());
     let [old, new] = [&first, &heir].map(|stream| rig.driver().locate(stream).0);
@@ -320,7 +320,7 @@ fn overwrite_and_check<R: Rig>(
     stream: &Arc<Stream<R>>,
     gate: R::Gate,
 ) {
-    let x = rig.filled(&mut pool.lane(stream).unwrap(), BLOCK, 2);
+    let x = rig.filled(&pool.lane(stream).unwrap(), BLOCK, 2);
     rig.open(gate);
     rig.let_run();
     rig.check(stream, x.as_view(), 2);
@@ -330,9 +330,9 @@ fn overwrite_and_check<R: Rig>(
 fn reuse_on_one_stream_needs_no_event() {
     crate::simulated::run(|rig| {
         let (mut lane, _) = rig.lane(&rig.pool(BLOCK));
-        rig.filled(&mut lane, BLOCK, 0);
+        rig.filled(&lane, BLOCK, 0);
         let calls = rig.sim.total_calls();
-        (1..10).for_each(|value| drop(rig.filled(&mut lane, BLOCK, value)));
+        (1..10).for_each(|value| drop(rig.filled(&lane, BLOCK, value)));
         assert_eq!(rig.sim.total_calls(), calls);
     });
 }

@@ -26,7 +26,7 @@ scenarios!(
 const PIECE: usize = 4 * MIB;
 
 /// Fills a pool of eight pieces, and frees those whose bits are set in `holes`.
-fn perforate<R: Rig>(rig: &R, lane: &mut Lane<R::Driver>, holes: u8) -> Vec<Option<Bytes<R>>> {
+fn perforate<R: Rig>(rig: &R, lane: &Lane<R::Driver>, holes: u8) -> Vec<Option<Bytes<R>>> {
     let pieces: Vec<_> = (0..8).map(|_| rig.filled(lane, PIECE, 1)).collect();
     (0..).zip(pieces).map(|(place, piece)| (holes >> place & 1 == 0).then_some(piece)).collect()
 }
@@ -38,9 +38,9 @@ fn check_all<R: Rig>(rig: &R, pieces: &[Option<Bytes<R>>]) {
 fn a_view_is_used_again_with_no_mapping<R: Rig>(rig: &R) {
     let pool = rig.pool(8 * PIECE);
     let (mut lane, stream) = rig.lane(&pool);
-    let kept = perforate(rig, &mut lane, 0b1010_1010);
+    let kept = perforate(rig, &lane, 0b1010_1010);
     for (value, bytes) in (2..).zip([4 * PIECE, 4 * PIECE, 3 * PIECE - 256, 2 * PIECE + 1]) {
-        rig.check(&stream, rig.filled(&mut lane, bytes, value).as_view(), value);
+        rig.check(&stream, rig.filled(&lane, bytes, value).as_view(), value);
         assert_eq!(pool.stats().page_moves, 8);
     }
     check_all(rig, &kept);
@@ -49,10 +49,10 @@ fn a_view_is_used_again_with_no_mapping<R: Rig>(rig: &R) {
 fn a_view_and_its_pages_take_turns_under_queued_work<R: Rig>(rig: &R) {
     let pool = rig.pool(8 * PIECE);
     let (mut lane, stream) = rig.lane(&pool);
-    let (kept, gate) = (perforate(rig, &mut lane, 0b1010_1010), rig.hold(&stream));
+    let (kept, gate) = (perforate(rig, &lane, 0b1010_1010), rig.hold(&stream));
     for value in (2..20).step_by(2) {
-        rig.check(&stream, rig.filled(&mut lane, 4 * PIECE, value).as_view(), value);
-        let pieces = [(); 4].map(|()| rig.filled(&mut lane, PIECE, value + 1));
+        rig.check(&stream, rig.filled(&lane, 4 * PIECE, value).as_view(), value);
+        let pieces = [(); 4].map(|()| rig.filled(&lane, PIECE, value + 1));
         pieces.iter().for_each(|piece| rig.check(&stream, piece.as_view(), value + 1));
     }
     rig.open(gate);
@@ -65,10 +65,9 @@ fn a_view_that_has_work_queued_is_not_changed<R: Rig>(rig: &R) {
     for (is_held, is_captured) in [(true, false), (true, true), (false, false)] {
         let pool = rig.pool(64 * 2 * MIB);
         let (mut lane, stream) = rig.lane(&pool);
-        let mut pages: Vec<_> = (0..64).map(|_| Some(rig.filled(&mut lane, 2 * MIB, 1))).collect();
+        let mut pages: Vec<_> = (0..64).map(|_| Some(rig.filled(&lane, 2 * MIB, 1))).collect();
         pages.iter_mut().step_by(2).skip(1).for_each(|page| *page = None);
-        let (gate, first) =
-            (is_held.then(|| rig.hold(&stream)), rig.filled(&mut lane, 62 * MIB, 2));
+        let (gate, first) = (is_held.then(|| rig.hold(&stream)), rig.filled(&lane, 62 * MIB, 2));
         let address = first.address(&stream).unwrap();
         rig.check(&stream, first.as_view(), 2);
         drop(first);
@@ -77,12 +76,12 @@ fn a_view_that_has_work_queued_is_not_changed<R: Rig>(rig: &R) {
             pool.reclaim().unwrap();
             drop(graph);
         }
-        let intruder = rig.filled(&mut lane, 2 * MIB, 3);
+        let intruder = rig.filled(&lane, 2 * MIB, 3);
         pages[0] = None;
         if !is_held {
             rig.finish(&stream);
         }
-        let second = rig.filled(&mut lane, 62 * MIB, 4);
+        let second = rig.filled(&lane, 62 * MIB, 4);
         assert_eq!(second.address(&stream).unwrap() == address, !is_held);
         gate.into_iter().for_each(|gate| rig.open(gate));
         rig.check(&stream, intruder.as_view(), 3);
@@ -94,11 +93,11 @@ fn a_view_that_has_work_queued_is_not_changed<R: Rig>(rig: &R) {
 pub fn a_view_that_another_stream_reads_keeps_its_pages<R: Rig>(rig: &R) {
     let pool = rig.pool(8 * PIECE);
     let ((mut lane, a), (_side, b)) = (rig.lane(&pool), rig.lane(&pool));
-    let kept = perforate(rig, &mut lane, 0b1010_1010);
-    let (view, gate) = (rig.filled(&mut lane, 4 * PIECE, 2), rig.hold(&b));
+    let kept = perforate(rig, &lane, 0b1010_1010);
+    let (view, gate) = (rig.filled(&lane, 4 * PIECE, 2), rig.hold(&b));
     rig.check(&b, view.as_view(), 2);
     drop(view);
-    let piece = rig.filled(&mut lane, PIECE, 3);
+    let piece = rig.filled(&lane, PIECE, 3);
     rig.open(gate);
     rig.check(&a, piece.as_view(), 3);
     check_all(rig, &kept);
@@ -107,15 +106,15 @@ pub fn a_view_that_another_stream_reads_keeps_its_pages<R: Rig>(rig: &R) {
 fn a_graph_holds_its_view<R: Rig>(rig: &R) {
     let pool = rig.pool(8 * PIECE);
     let (mut lane, stream) = rig.lane(&pool);
-    let mut kept = perforate(rig, &mut lane, 0b0000_1010);
+    let mut kept = perforate(rig, &lane, 0b0000_1010);
     let graph = rig.capture(&stream, || {
         for (value, bytes) in [(2, 2 * PIECE), (3, PIECE), (4, 2 * PIECE)] {
-            rig.check(&stream, rig.filled(&mut lane, bytes, value).as_view(), value);
+            rig.check(&stream, rig.filled(&lane, bytes, value).as_view(), value);
         }
     });
     assert_eq!(pool.stats().page_moves, 4);
     (kept[5], kept[7]) = (None, None);
-    let other = rig.filled(&mut lane, 2 * PIECE, 5);
+    let other = rig.filled(&lane, 2 * PIECE, 5);
     rig.finish(&stream);
     assert_eq!(pool.trim_to(0), Ok(0));
     rig.launch(&graph, &stream);
@@ -131,12 +130,12 @@ fn a_graph_holds_its_view<R: Rig>(rig: &R) {
 fn no_number_of_idle_views_pushes_out_a_graphs<R: Rig>(rig: &R) {
     let pool = rig.pool(284 * 2 * MIB);
     let (mut lane, stream) = rig.lane(&pool);
-    let pages: Vec<_> = (0..284).map(|_| rig.filled(&mut lane, 2 * MIB, 1)).collect();
+    let pages: Vec<_> = (0..284).map(|_| rig.filled(&lane, 2 * MIB, 1)).collect();
     let _kept: Vec<_> = pages.into_iter().step_by(2).collect();
     let graph = rig.capture(&stream, || {
-        rig.check(&stream, rig.filled(&mut lane, PIECE, 2).as_view(), 2);
+        rig.check(&stream, rig.filled(&lane, PIECE, 2).as_view(), 2);
     });
-    drop((0..70).map(|_| rig.filled(&mut lane, PIECE, 3)).collect::<Vec<_>>());
+    drop((0..70).map(|_| rig.filled(&lane, PIECE, 3)).collect::<Vec<_>>());
     for _ in 0..2 {
         rig.finish(&stream);
         pool.reclaim().unwrap();
@@ -151,7 +150,7 @@ fn a_lane_that_takes_its_load_back_leaves_what_is_busy<R: Rig>(rig: &R) {
     let mut lanes = [(); 2].map(|()| rig.lane(&pool).0);
     let mut gates = Vec::new();
     for (turn, is_held) in [false, false, false, true, false].into_iter().enumerate() {
-        let (lane, value) = (&mut lanes[turn % 2], turn as u8);
+        let (lane, value) = (&lanes[turn % 2], turn as u8);
         gates.extend(is_held.then(|| rig.hold(lane.stream())));
         let buffer = rig.filled(lane, 100 * MIB, value);
         rig.check(lane.stream(), buffer.as_view(), value);
@@ -165,13 +164,13 @@ fn a_lane_that_takes_its_load_back_leaves_what_is_busy<R: Rig>(rig: &R) {
 fn a_lane_that_takes_its_load_back_leaves_what_a_closed_lane_has_busy<R: Rig>(rig: &R) {
     let pool = rig.pool(1024 * MIB);
     let ((mut lane, a), (mut other, b)) = (rig.lane(&pool), rig.lane(&pool));
-    drop(rig.filled(&mut lane, 100 * MIB, 1));
+    drop(rig.filled(&lane, 100 * MIB, 1));
     rig.finish(&a);
-    let buffer = rig.filled(&mut other, 100 * MIB, 2);
+    let buffer = rig.filled(&other, 100 * MIB, 2);
     let gate = rig.hold(&b);
     rig.check(&b, buffer.as_view(), 2);
     drop((buffer, other));
-    let buffer = rig.filled(&mut lane, 100 * MIB, 3);
+    let buffer = rig.filled(&lane, 100 * MIB, 3);
     rig.open(gate);
     rig.check(&a, buffer.as_view(), 3);
     assert_eq!(pool.stats().reserved_bytes, 200 * MIB as u64);
@@ -184,7 +183,7 @@ fn a_growable_buffers_new_pages_bring_their_queued_work<R: Rig>(rig: &R) {
     let mut cache = lane.alloc_growable::<u8>(PIECE, 2 * PIECE).unwrap();
     rig.write(&b, cache.as_view_mut(), 1);
     let gate = rig.hold(&a);
-    rig.check(&a, rig.filled(&mut lane, PIECE, 2).as_view(), 2);
+    rig.check(&a, rig.filled(&lane, PIECE, 2).as_view(), 2);
     cache.grow_to(2 * PIECE).unwrap();
     rig.write(&b, cache.as_view_mut(), 3);
     rig.open(gate);
@@ -195,12 +194,12 @@ fn a_steal_of_two_batches_waits_for_the_later<R: Rig>(rig: &R) {
     let pool = rig.pool(2 * PIECE);
     let ((mut lane, a), (_side, b)) = (rig.lane(&pool), rig.lane(&pool));
     let gate = rig.hold(&b);
-    for piece in [(); 2].map(|()| rig.filled(&mut lane, PIECE, 1)) {
+    for piece in [(); 2].map(|()| rig.filled(&lane, PIECE, 1)) {
         rig.check(&b, piece.as_view(), 1);
         drop(piece);
         pool.reclaim().unwrap();
     }
-    let both = rig.filled(&mut lane, 2 * PIECE, 2);
+    let both = rig.filled(&lane, 2 * PIECE, 2);
     rig.open(gate);
     rig.check(&a, both.as_view(), 2);
 }
@@ -209,13 +208,13 @@ fn a_trim_gives_back_the_pages_under_an_idle_view<R: Rig>(rig: &R) {
     let piece = 64 * MIB;
     let pool = rig.pool(8 * piece);
     let ((mut lane, stream), free_bytes) = (rig.lane(&pool), rig.memory().0);
-    let pieces: Vec<_> = (0..8).map(|_| rig.filled(&mut lane, piece, 1)).collect();
+    let pieces: Vec<_> = (0..8).map(|_| rig.filled(&lane, piece, 1)).collect();
     let kept: Vec<_> = pieces.into_iter().step_by(2).collect();
-    drop(rig.filled(&mut lane, 4 * piece, 2));
+    drop(rig.filled(&lane, 4 * piece, 2));
     rig.finish(&stream);
     assert_eq!(pool.trim(), Ok(4 * piece as u64));
     rig.assert_free_again(free_bytes - 4 * piece as u64);
-    rig.check(&stream, rig.filled(&mut lane, 4 * piece, 3).as_view(), 3);
+    rig.check(&stream, rig.filled(&lane, 4 * piece, 3).as_view(), 3);
     kept.iter().for_each(|piece| rig.check(&stream, piece.as_view(), 1));
 }
 
@@ -247,7 +246,7 @@ impl<R: Rig> Drop for Mark<'_, R> {
 fn a_pipeline_stays_small<R: Rig>(rig: &R) {
     for backing in [Backing::Virtual, Backing::Pinned] {
         let pool = Pool::builder(rig.driver()).backing(backing).build().unwrap();
-        let ((mut lane, _), (_side, reader)) = (rig.lane(&pool), rig.lane(&pool));
+        let ((lane, _), (_side, reader)) = (rig.lane(&pool), rig.lane(&pool));
         let (mut gates, mut random, mut failures) =
             (VecDeque::new(), fastrand::Rng::with_seed(1), 0);
         for round in 0..if R::SIMULATED { 100 } else { 5000 } {
@@ -278,7 +277,7 @@ fn busy_streams_that_take_turns_share_their_memory<R: Rig>(rig: &R) {
         let mut lanes: Vec<_> = (0..streams).map(|_| rig.lane(&pool).0).collect();
         let (mut last, mut random, mut peak_bytes) = (None, fastrand::Rng::with_seed(1), 0);
         for request in 0..if R::SIMULATED { 40 } else { 1000 } {
-            let lane = &mut lanes[request % streams];
+            let lane = &lanes[request % streams];
             let (stream, value) = (lane.stream().clone(), request as u8);
             let gate = is_busy.then(|| rig.hold(&stream));
             let live: Vec<_> =

@@ -127,7 +127,7 @@ impl<'t, D: Memory> Player<'t, D> {
     ) -> Result<(), Failure> {
         let at = |error| Failure::at(event, error);
         let stream_index = usize::from(stream);
-        let lane = &mut self.lanes[stream_index];
+        let lane = &self.lanes[stream_index];
         let buffer = lane.alloc::<u8>(bytes as usize).map_err(at)?;
         let buffer = self.blocks[block].insert(buffer);
         let stream = &**lane.stream();

@@ -180,7 +180,7 @@ impl std::fmt::Display for Mark {
 
 impl<D: Driver> Journal<D> {
     fn new(pool: &Pool<D>, stream: &Arc<D::Stream>) -> Result<Self, Failure> {
-        let mut lane = pool.lane(stream)?;
+        let lane = pool.lane(stream)?;
         let buffer = lane.alloc_zeros(JOURNAL_SAMPLES * SAMPLE_BYTES)?;
         Ok(Self { buffer, lane, samples: Vec::with_capacity(JOURNAL_SAMPLES) })
     }

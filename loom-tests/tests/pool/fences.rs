@@ -10,7 +10,7 @@ fn two_visitors(device: &Device, first: fn(&Bytes, &Stream), second_stream: usiz
     let pool = builder(device, 1).build().unwrap();
     let [mut home, own, other] = [1, 2, 3].map(|n| pool.lane(&device.stream(n)).unwrap());
     let second = Arc::clone([&own, &other][second_stream - 2].stream());
-    let buffer = Arc::new(written(&mut home, PAGE / 2));
+    let buffer = Arc::new(written(&home, PAGE / 2));
     // Streams that have visited before leave the race to the buffer's own record.
     let known = home.alloc::<u8>(1).unwrap();
     [own.stream(), &second].iter().for_each(|stream| known.declare(stream).unwrap());
@@ -38,12 +38,12 @@ fn first_use_against_first_use_of_the_legacy_stream() {
     explore_device(|device| {
         let mut lane = builder(device, 1).build().unwrap().lane(&device.stream(1)).unwrap();
         let ([mut first, second], legacy) =
-            ([PAGE / 2; 2].map(|bytes| written(&mut lane, bytes)), device.stream(0));
+            ([PAGE / 2; 2].map(|bytes| written(&lane, bytes)), device.stream(0));
         device.hold();
         let other = spawn(move || (second.declare(&legacy).unwrap(), second));
         write(&mut first, &device.stream(0));
         drop(first);
-        written(&mut lane, PAGE / 2);
+        written(&lane, PAGE / 2);
         other.join().unwrap();
         device.release();
     });
@@ -52,8 +52,7 @@ fn first_use_against_first_use_of_the_legacy_stream() {
 /// Both threads record events on one stream, and each has another stream wait for its own.
 fn two_fences(device: &Device, is_busy: bool) {
     let (pool, home) = (builder(device, 1).build().unwrap(), device.stream(1));
-    let mut lanes =
-        [home.clone(), device.stream(2), device.stream(3)].map(|s| pool.lane(&s).unwrap());
+    let lanes = [home.clone(), device.stream(2), device.stream(3)].map(|s| pool.lane(&s).unwrap());
     let [first, second] = [(); 2].map(|()| lanes[0].alloc::<u8>(1).unwrap());
     if is_busy {
         device.hold();
@@ -86,11 +85,11 @@ fn reuse_against_an_event_that_another_thread_records() {
         let pool = builder(device, 2).build().unwrap();
         let [mut home, mut reader, third] =
             [1, 2, 3].map(|n| pool.lane(&device.stream(n)).unwrap());
-        let (buffer, unrelated) = (written(&mut home, PAGE), written(&mut reader, PAGE));
+        let (buffer, unrelated) = (written(&home, PAGE), written(&reader, PAGE));
         let other = spawn(move || (read(&unrelated, third.stream()), unrelated, third));
         read(&buffer, reader.stream());
         drop(buffer);
-        written(&mut home, PAGE);
+        written(&home, PAGE);
         other.join().unwrap();
     });
 }
@@ -101,7 +100,7 @@ fn visit_against_closing(device: &Device, is_same_object: bool) {
     let (mut home, visited) = (pool.lane(&device.stream(1)).unwrap(), pool.lane(&stream).unwrap());
     let stream = if is_same_object { stream } else { device.stream(2) };
     // Loom cannot see the order that an `Arc`'s count gives, so this clone outlives the race.
-    let (buffer, _clone) = (written(&mut home, PAGE), Arc::clone(&stream));
+    let (buffer, _clone) = (written(&home, PAGE), Arc::clone(&stream));
     device.hold();
     let other = spawn(move || {
         if let Ok(address) = buffer.address(&stream) {
@@ -110,7 +109,7 @@ fn visit_against_closing(device: &Device, is_same_object: bool) {
     });
     drop(visited);
     other.join().unwrap();
-    written(&mut home, PAGE);
+    written(&home, PAGE);
     device.release();
     drop((home, pool));
 }
@@ -128,7 +127,7 @@ fn borrowed_streams_visit_against_closing_its_lane() {
 /// One thread opens a lane and visits with its stream, while the other finds that stream known.
 fn visit_against_opening(device: &Device, is_same_object: bool) {
     let (pool, stream) = (builder(device, 1).build().unwrap(), device.stream(2));
-    let mut home = pool.lane(&device.stream(1)).unwrap();
+    let home = pool.lane(&device.stream(1)).unwrap();
     let [mut first, second] = [(); 2].map(|()| home.alloc::<u8>(1).unwrap());
     let visitor = if is_same_object { stream.clone() } else { device.stream(2) };
     let other_visitor = visitor.clone();
@@ -160,7 +159,7 @@ fn borrowed_streams_visit_against_opening_its_lane() {
 fn host_read_against_host_read() {
     explore_device(|device| {
         let pool = builder(device, 1).backing(Backing::Pinned).build().unwrap();
-        let buffer = written(&mut pool.lane(&device.stream(1)).unwrap(), PAGE);
+        let buffer = written(&pool.lane(&device.stream(1)).unwrap(), PAGE);
         let buffer = Arc::new(buffer.into_host().unwrap());
         let (shared, driver) = (Arc::clone(&buffer), device.clone());
         let read_on_host = move || {
@@ -179,7 +178,7 @@ fn reuse_of_pinned_memory_against_a_host_read() {
     explore_device(|device| {
         let pool = builder(device, 2).backing(Backing::Pinned).build().unwrap();
         let mut lane = pool.lane(&device.stream(1)).unwrap();
-        let [freed, unrelated] = [(); 2].map(|()| written(&mut lane, PAGE));
+        let [freed, unrelated] = [(); 2].map(|()| written(&lane, PAGE));
         let (address, unrelated) =
             (freed.address(lane.stream()).unwrap(), unrelated.into_host().unwrap());
         let other = spawn(move || (unrelated.host_address().unwrap(), unrelated));
@@ -196,7 +195,7 @@ fn graph_release_against_allocate() {
         let pool = builder(device, 1).build().unwrap();
         let mut lane = pool.lane(&device.stream(1)).unwrap();
         lane.stream().set_capturing(true);
-        drop(written(&mut lane, PAGE));
+        drop(written(&lane, PAGE));
         lane.stream().set_capturing(false);
         let driver = device.clone();
         let other = spawn(move || driver.destroy_graph());
@@ -204,7 +203,7 @@ fn graph_release_against_allocate() {
             write(&mut buffer, lane.stream());
         }
         other.join().unwrap();
-        assert_whole(&mut lane);
+        assert_whole(&lane);
     });
 }
 
@@ -213,12 +212,12 @@ fn graph_release_against_allocate() {
 fn graph_release_against_a_look_for_another_graph() {
     explore_device(|device| {
         let pool = builder(device, 1).graphs(2).build().unwrap();
-        let [mut first, mut lane] = [1, 2].map(|n| pool.lane(&device.stream(n)).unwrap());
+        let [first, mut lane] = [1, 2].map(|n| pool.lane(&device.stream(n)).unwrap());
         first.stream().set_capturing(true);
         first.alloc::<u8>(PAGE / 2).unwrap();
         first.stream().set_capturing(false);
         lane.stream().set_capturing(true);
-        drop(written(&mut lane, PAGE / 2));
+        drop(written(&lane, PAGE / 2));
         lane.stream().set_capturing(false);
         device.destroy_empty_graph();
         let driver = device.clone();
@@ -227,7 +226,7 @@ fn graph_release_against_a_look_for_another_graph() {
             write(&mut buffer, lane.stream());
         }
         other.join().unwrap();
-        assert_whole(&mut lane);
+        assert_whole(&lane);
     });
 }
 
@@ -237,7 +236,7 @@ fn capture_against_fencing_its_stream() {
     explore_device(|device| {
         let (pool, stream) = (builder(device, 1).build().unwrap(), device.stream(1));
         let [mut owner, mut taker] = [&stream, &device.stream(2)].map(|s| pool.lane(s).unwrap());
-        drop(written(&mut owner, PAGE));
+        drop(written(&owner, PAGE));
         device.hold();
         stream.set_capturing(false);
         let other = spawn(move || [true, false].map(|is_on| stream.set_capturing(is_on)));
@@ -246,6 +245,6 @@ fn capture_against_fencing_its_stream() {
             Err(error) => assert!(error.is_pending(), "{error}"),
         }
         other.join().unwrap();
-        assert_whole(&mut taker);
+        assert_whole(&taker);
     });
 }

@@ -6,7 +6,7 @@ use cupool::{Action, Backing, Error, Recorder};
 use cupool_loom_tests::*;
 
 /// A warm allocation that may find nothing.
-fn try_written(lane: &mut cupool::Lane<Device>, bytes: usize) -> Option<Bytes> {
+fn try_written(lane: &cupool::Lane<Device>, bytes: usize) -> Option<Bytes> {
     let mut buffer =
         lane.try_alloc(bytes).inspect_err(|e| assert_eq!(*e, Error::WouldBlock)).ok()?;
     write(&mut buffer, lane.stream());
@@ -17,13 +17,13 @@ fn try_written(lane: &mut cupool::Lane<Device>, bytes: usize) -> Option<Bytes> {
 fn return_against_drain() {
     explore_device(|device| {
         let mut lane = builder(device, 1).build().unwrap().lane(&device.stream(1)).unwrap();
-        let (halves, stream) = ([(); 2].map(|()| written(&mut lane, PAGE / 2)), device.stream(1));
+        let (halves, stream) = ([(); 2].map(|()| written(&lane, PAGE / 2)), device.stream(1));
         let other =
             spawn(move || halves.into_iter().for_each(|mut half| write(&mut half, &stream)));
-        let taken = [(); 2].map(|()| try_written(&mut lane, PAGE / 2));
+        let taken = [(); 2].map(|()| try_written(&lane, PAGE / 2));
         other.join().unwrap();
         drop(taken);
-        assert_whole(&mut lane);
+        assert_whole(&lane);
     });
 }
 
@@ -31,15 +31,15 @@ fn return_against_drain() {
 fn inline_free_against_allocate() {
     explore_device(|device| {
         let mut lane = builder(device, 1).fixed().build().unwrap().lane(&device.stream(1)).unwrap();
-        drop(written(&mut lane, PAGE));
-        let [mut first, second] = [(); 2].map(|()| written(&mut lane, PAGE / 2));
+        drop(written(&lane, PAGE));
+        let [mut first, second] = [(); 2].map(|()| written(&lane, PAGE / 2));
         let stream = Arc::clone(lane.stream());
-        let owner = spawn(move || (try_written(&mut lane, PAGE / 2), lane));
+        let owner = spawn(move || (try_written(&lane, PAGE / 2), lane));
         write(&mut first, &stream);
         drop((first, second));
         let (taken, mut lane) = owner.join().unwrap();
         drop(taken);
-        assert_whole(&mut lane);
+        assert_whole(&lane);
     });
 }
 
@@ -47,13 +47,13 @@ fn inline_free_against_allocate() {
 fn inline_free_against_miss(device: &Device, backing: Backing) {
     let pool = builder(device, 3).backing(backing).build().unwrap();
     let mut lane = pool.lane(&device.stream(1)).unwrap();
-    let [first, second] = [(); 2].map(|()| written(&mut lane, PAGE));
+    let [first, second] = [(); 2].map(|()| written(&lane, PAGE));
     drop(first);
-    let owner = spawn(move || (written(&mut lane, 2 * PAGE), lane));
+    let owner = spawn(move || (written(&lane, 2 * PAGE), lane));
     drop(second);
     let (taken, mut lane) = owner.join().unwrap();
     drop(taken);
-    assert_whole(&mut lane);
+    assert_whole(&lane);
 }
 
 #[test]
@@ -70,14 +70,14 @@ fn inline_free_against_a_miss_that_releases_segments() {
 fn take_against_owner(device: &Device, is_busy: bool) {
     let pool = builder(device, 2).build().unwrap();
     let [mut owner, mut taker] = [1, 2].map(|number| pool.lane(&device.stream(number)).unwrap());
-    drop(written(&mut owner, 2 * PAGE));
+    drop(written(&owner, 2 * PAGE));
     if is_busy {
         device.hold();
     }
-    let other = spawn(move || (written(&mut taker, PAGE), taker));
-    drop(written(&mut owner, PAGE));
+    let other = spawn(move || (written(&taker, PAGE), taker));
+    drop(written(&owner, PAGE));
     drop(other.join().unwrap());
-    assert_whole(&mut owner);
+    assert_whole(&owner);
 }
 
 #[test]
@@ -109,14 +109,14 @@ fn against_a_load_that_changes_lanes<T: Send + 'static>(
     drop((other.join().unwrap(), held));
 }
 
-fn child_of(lane: &mut cupool::Lane<Device>) -> cupool::Pool<Device> {
+fn child_of(lane: &cupool::Lane<Device>) -> cupool::Pool<Device> {
     lane.pool().child("child", PAGE as u64).pages(4).build().unwrap()
 }
 
 #[test]
 fn taking_against_a_load_that_changes_lanes() {
     explore_device(|device| {
-        let take = |lane: &mut cupool::Lane<Device>| lane.alloc::<u8>(PAGE).unwrap();
+        let take = |lane: &cupool::Lane<Device>| lane.alloc::<u8>(PAGE).unwrap();
         against_a_load_that_changes_lanes(builder(device, 2).fixed(), take);
     });
 }
@@ -131,13 +131,13 @@ fn moving_a_lanes_pages_against_its_owner() {
     explore_device(|device| {
         let pool = builder(device, 4).build().unwrap();
         let [mut owner, mut taker] = [1, 2].map(|n| pool.lane(&device.stream(n)).unwrap());
-        let [a, kept, b, c] = [(); 4].map(|()| written(&mut owner, PAGE));
+        let [a, kept, b, c] = [(); 4].map(|()| written(&owner, PAGE));
         drop((a, b, c));
         device.hold();
-        let other = spawn(move || (written(&mut taker, 2 * PAGE), taker));
-        let second = written(&mut owner, PAGE);
+        let other = spawn(move || (written(&taker, 2 * PAGE), taker));
+        let second = written(&owner, PAGE);
         drop((other.join().unwrap(), kept, second));
-        assert_whole(&mut owner);
+        assert_whole(&owner);
     });
 }
 
@@ -146,11 +146,11 @@ fn trim_against_allocate() {
     explore_device(|device| {
         let pool = builder(device, 2).build().unwrap();
         let mut lane = pool.lane(&device.stream(1)).unwrap();
-        drop(written(&mut lane, 2 * PAGE));
+        drop(written(&lane, 2 * PAGE));
         let other = spawn(move || pool.trim_to(0).unwrap());
-        drop(written(&mut lane, PAGE));
+        drop(written(&lane, PAGE));
         other.join().unwrap();
-        assert_whole(&mut lane);
+        assert_whole(&lane);
     });
 }
 
@@ -159,14 +159,14 @@ fn lending_to_a_child_against_allocate() {
     explore_device(|device| {
         let pool = builder(device, 2).fixed().build().unwrap();
         let (mut lane, stream) = (pool.lane(&device.stream(1)).unwrap(), device.stream(2));
-        drop(written(&mut lane, 2 * PAGE));
+        drop(written(&lane, 2 * PAGE));
         let other = spawn(move || {
             let child = pool.child("child", PAGE as u64).pages(4).build().unwrap();
-            written(&mut child.lane(&stream).unwrap(), PAGE);
+            written(&child.lane(&stream).unwrap(), PAGE);
         });
-        drop(written(&mut lane, PAGE));
+        drop(written(&lane, PAGE));
         other.join().unwrap();
-        assert_whole(&mut lane);
+        assert_whole(&lane);
     });
 }
 
@@ -176,7 +176,7 @@ fn statistics_against_opening_a_lane() {
         let pool = builder(device, 1).build().unwrap();
         let (reader, stream) = (pool.clone(), device.stream(1));
         let other = spawn(move || assert!(reader.stats().allocations <= 1));
-        written(&mut pool.lane(&stream).unwrap(), PAGE);
+        written(&pool.lane(&stream).unwrap(), PAGE);
         other.join().unwrap();
     });
 }
@@ -187,7 +187,7 @@ fn recording_against_draining_the_recorder() {
         let recorder = Arc::new(Recorder::new(2));
         let pool = builder(device, 1).recorder(recorder.clone()).build().unwrap();
         let mut lane = pool.lane(&device.stream(1)).unwrap();
-        let buffers = [written(&mut lane, 1), written(&mut lane, 2)];
+        let buffers = [written(&lane, 1), written(&lane, 2)];
         let mut rows = Vec::new();
         let mut drain = || {
             recorder.drain(|row| {

@@ -12,7 +12,7 @@ fn last_buffer_against_the_pools_drop() {
     explore_device(|device| {
         let pool = builder(device, 1).build().unwrap();
         let (mut lane, stream) = (pool.lane(&device.stream(1)).unwrap(), device.stream(1));
-        let mut buffer = written(&mut lane, PAGE);
+        let mut buffer = written(&lane, PAGE);
         let other = spawn(move || write(&mut buffer, &stream));
         drop((lane, pool));
         other.join().unwrap();
@@ -23,8 +23,7 @@ fn last_buffer_against_the_pools_drop() {
 fn last_buffer_against_last_buffer() {
     explore_device(|device| {
         let mut lane = builder(device, 1).build().unwrap().lane(&device.stream(1)).unwrap();
-        let ([mut first, second], stream) =
-            ([(); 2].map(|()| written(&mut lane, 1)), device.stream(1));
+        let ([mut first, second], stream) = ([(); 2].map(|()| written(&lane, 1)), device.stream(1));
         drop(lane);
         let other = spawn(move || write(&mut first, &stream));
         drop(second);
@@ -36,7 +35,7 @@ fn last_buffer_against_last_buffer() {
 fn inline_free_against_closing_the_lane() {
     explore_device(|device| {
         let mut lane = builder(device, 1).build().unwrap().lane(&device.stream(1)).unwrap();
-        let buffers = [(); 2].map(|()| written(&mut lane, 1));
+        let buffers = [(); 2].map(|()| written(&lane, 1));
         let other = spawn(move || drop(lane));
         drop(buffers);
         other.join().unwrap();
@@ -48,12 +47,12 @@ fn free_against_reopening_the_lane() {
     explore_device(|device| {
         let (pool, stream) = (builder(device, 1).build().unwrap(), device.stream(1));
         let mut lane = pool.lane(&stream).unwrap();
-        let buffers = [(); 2].map(|()| written(&mut lane, 1));
+        let buffers = [(); 2].map(|()| written(&lane, 1));
         drop(lane);
         let other = spawn(move || drop(buffers));
         let mut lane = pool.lane(&stream).unwrap();
         other.join().unwrap();
-        assert_whole(&mut lane);
+        assert_whole(&lane);
         drop(lane);
         pool.close().unwrap();
     });

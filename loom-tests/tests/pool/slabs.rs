@@ -16,8 +16,7 @@ struct Cache {
 impl Cache {
     fn new(pool: &cupool::Pool<Device>, blocks: u32) -> Arc<Self> {
         let stream = pool.driver().stream(1);
-        let slab =
-            Slab::new(&mut pool.lane(&stream).unwrap(), blocks, BLOCK_BYTES as usize).unwrap();
+        let slab = Slab::new(&pool.lane(&stream).unwrap(), blocks, BLOCK_BYTES as usize).unwrap();
         Arc::new(Self { address: slab.address_mut(&stream).unwrap(), slab, stream })
     }
 

@@ -14,7 +14,7 @@ use crate::pool;
 ///
 /// ```
 /// let pool = cupool::Pool::host().budget(64 * cupool::MIB).build()?;
-/// let mut lane = pool.host_lane()?;
+/// let lane = pool.host_lane()?;
 /// let mut cache = lane.alloc_growable::<u32>(2, 1 << 22)?;
 /// cache.upload(lane.stream(), &[1, 2])?;
 /// cache.grow_to(1 << 20)?;

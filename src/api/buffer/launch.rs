@@ -24,7 +24,7 @@ enum Argument<'a> {
 /// use cupool::cudarc::driver::{CudaFunction, LaunchConfig};
 /// use cupool::{Buffer, Error, Lane, Launch};
 ///
-/// fn scale(lane: &mut Lane, kernel: &CudaFunction, x: &Buffer<f32>) -> Result<Buffer<f32>, Error> {
+/// fn scale(lane: &Lane, kernel: &CudaFunction, x: &Buffer<f32>) -> Result<Buffer<f32>, Error> {
 ///     let (mut y, len) = (lane.alloc(x.len())?, x.len() as u32);
 ///     let config = LaunchConfig::for_num_elems(len);
 ///     // SAFETY: the kernel takes `(float *y, const float *x, unsigned len)` and stays in bounds.

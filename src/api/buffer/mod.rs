@@ -46,7 +46,7 @@ pub(super) fn check_host_visible<D: Driver>(shared: &Shared<D>) -> Result<(), Er
 ///
 /// ```
 /// let pool = cupool::Pool::host().budget(cupool::MIB).build()?;
-/// let mut lane = pool.host_lane()?;
+/// let lane = pool.host_lane()?;
 /// let mut x = lane.alloc_zeros::<u16>(4)?;
 /// let (mut low, mut high) = x.split_at_mut(1)?;
 /// high.upload(lane.stream(), &[7, 8, 9])?;

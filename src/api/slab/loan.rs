@@ -57,7 +57,7 @@ impl<T, D: Driver> Slab<T, D> {
     /// let sim = Sim::new(1 << 30);
     /// let (compute, transfer) = (sim.stream(), sim.stream());
     /// let pool = Pool::builder(sim).build()?;
-    /// let slab = Slab::<u8, _>::new(&mut pool.lane(&compute)?, 2, 4096)?;
+    /// let slab = Slab::<u8, _>::new(&pool.lane(&compute)?, 2, 4096)?;
     /// let _lane = pool.lane(&transfer)?;
     ///
     /// let loan = slab.lend(&mut slab.take_batch(2).unwrap(), &transfer)?;

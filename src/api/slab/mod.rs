@@ -33,7 +33,7 @@ pub const MAX_BLOCKS: u32 = 1 << 24;
 /// use cupool::{MIB, Pool, Slab};
 ///
 /// let pool = Pool::host().budget(MIB).build()?;
-/// let slab = Slab::<f32, _>::new(&mut pool.host_lane()?, 4, 256)?;
+/// let slab = Slab::<f32, _>::new(&pool.host_lane()?, 4, 256)?;
 /// let prefix = slab.take().unwrap().share();
 /// let request = (prefix.clone(), slab.take_batch(3).unwrap());
 /// assert_eq!(request.1.indices().collect::<Vec<_>>(), [1, 2, 3]);
@@ -59,7 +59,7 @@ fn check_shape(blocks: usize, block_len: usize) -> Result<u32, Error> {
 impl<T: Plain, D: Driver> Slab<T, D> {
     /// Allocates `blocks` blocks of `block_len` elements, with whatever values the memory held.
     /// The lane's stream is the slab's own.
-    pub fn new(lane: &mut Lane<D>, blocks: u32, block_len: usize) -> Result<Self, Error> {
+    pub fn new(lane: &Lane<D>, blocks: u32, block_len: usize) -> Result<Self, Error> {
         check_shape(blocks as usize, block_len)?;
         Self::from_buffer(lane.alloc(block_len.saturating_mul(blocks as usize))?, block_len)
     }

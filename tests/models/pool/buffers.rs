@@ -103,7 +103,7 @@ impl World {
                 ["is_eager", "enter", "capture", "create_event", "record_event", "query_event"];
             sim.total_calls() - for_fences.map(|call| sim.calls(call)).iter().sum::<u64>()
         };
-        let (lane, calls) = (&mut self.lanes[index].lane, other_calls(&self.sim));
+        let (lane, calls) = (&self.lanes[index].lane, other_calls(&self.sim));
         let result = match manner {
             13 | 14 => lane.alloc_aligned(bytes as usize, align),
             15 => lane.try_alloc(bytes as usize),
@@ -136,7 +136,7 @@ impl World {
                 false => !self.settings.is_host_visible(),
             };
         self.members[member].had_exportable |= is_possible && !is_growable;
-        let (lane, len) = (&mut self.lanes[index].lane, bytes as usize);
+        let (lane, len) = (&self.lanes[index].lane, bytes as usize);
         let result = match is_growable {
             true => lane.alloc_growable(len, 3 * len).map(Memory::Growable),
             false => lane.alloc_exportable(len).map(Memory::Buffer),
