@@ -66,13 +66,15 @@ mod inspect;
 #[cfg(feature = "std")]
 mod api;
 
+#[cfg(feature = "f8")]
+pub use float8;
 #[cfg(feature = "f16")]
 pub use half;
 #[cfg(feature = "std")]
 pub use {
     api::{
         Buffer, Builder, Graph, Growable, HostBuffer, Imported, IpcHandle, KernelArg, Lane, Launch,
-        Plain, Pool, RawBuffer, View, ViewMut, slab, slab::Slab,
+        Plain, Pool, RawBuffer, SharedBuffer, View, ViewMut, slab, slab::Slab,
     },
     backing::Checking,
     block::{ALIGN, Access},

@@ -33,7 +33,7 @@ fn take(lane: &Lane<Sim>, bytes: u64) -> Bytes {
 fn pipeline(backing: Backing, earlier_bytes: u64) -> (u64, u64) {
     let sim = Sim::new(80 * GIB);
     let pool = Pool::builder(sim.clone()).backing(backing).build().unwrap();
-    let (mut lanes, mut gates, mut random) = (lanes(&pool, 2), VecDeque::new(), Rng::with_seed(1));
+    let (lanes, mut gates, mut random) = (lanes(&pool, 2), VecDeque::new(), Rng::with_seed(1));
     let (reader, mut failures) = (lanes[1].stream().clone(), 0);
     take(&lanes[0], earlier_bytes);
     for _ in 0..1_000_000 / SHARE {
@@ -74,7 +74,7 @@ fn a_pipeline_with_a_long_heap_never_grows() {
 fn a_steady_pipeline_all_but_stops_missing() {
     for bytes in [64 * KIB, MIB, 2 * MIB] {
         let (pool, mut gates) = (unbounded(), VecDeque::new());
-        let [mut lane, reader] = lanes(&pool, 2).try_into().unwrap();
+        let [lane, reader] = lanes(&pool, 2).try_into().unwrap();
         let [_, late] = [(); 2].map(|()| {
             let before = pool.stats().misses;
             for _ in 0..5000 {
@@ -95,7 +95,7 @@ fn a_steady_pipeline_all_but_stops_missing() {
 #[test]
 fn try_alloc_takes_back_what_another_stream_has_finished_with() {
     let pool = unbounded();
-    let mut lanes = lanes(&pool, 2);
+    let lanes = lanes(&pool, 2);
     take(&lanes[0], 8 * MIB);
     for _ in 0..100 {
         lanes[0].try_alloc::<u8>(8 << 20).unwrap().declare(lanes[1].stream()).unwrap();
@@ -107,7 +107,7 @@ fn try_alloc_takes_back_what_another_stream_has_finished_with() {
 #[test]
 fn a_stalled_reader_holds_up_only_its_own_buffers() {
     let pool = within(64 * MIB);
-    let mut lanes = lanes(&pool, 9);
+    let lanes = lanes(&pool, 9);
     let _gate = lanes[1].stream().hold();
     for round in 0..2000 {
         let reader = lanes[if round == 0 { 1 } else { 2 + round % 7 }].stream().clone();
@@ -120,7 +120,7 @@ fn a_stalled_reader_holds_up_only_its_own_buffers() {
 /// One request at a time, on each stream in turn. If they are `busy`, each stream has work queued
 /// that ends only once the next request has begun. Returns reserved over peak live bytes.
 fn take_turns(pool: &Pool<Sim>, streams: usize, is_busy: bool) -> f64 {
-    let (mut lanes, mut random, mut peak_bytes) = (lanes(pool, streams), Rng::with_seed(1), 0);
+    let (lanes, mut random, mut peak_bytes) = (lanes(pool, streams), Rng::with_seed(1), 0);
     let mut gates = Vec::<Gate>::new();
     for request in 0..(5000 / SHARE as usize).max(2 * streams) {
         if is_busy {
@@ -170,7 +170,7 @@ fn lanes_with_reservations_share_what_they_use_beyond_them() {
 fn a_lane_for_each_request_on_busy_streams_levels_off() {
     let (pool, mut gates) = (unbounded(), VecDeque::new());
     for _ in 0..500 {
-        let mut lane = lanes(&pool, 1).remove(0);
+        let lane = lanes(&pool, 1).remove(0);
         gates.push_back(lane.stream().hold());
         take(&lane, 100 * MIB);
         if gates.len() > 3 {
@@ -184,7 +184,7 @@ fn a_lane_for_each_request_on_busy_streams_levels_off() {
 #[test]
 fn two_busy_streams_with_steady_loads_stop_missing() {
     let pool = unbounded();
-    let (mut lanes, mut gates) = (lanes(&pool, 2), VecDeque::new());
+    let (lanes, mut gates) = (lanes(&pool, 2), VecDeque::new());
     let [_, late] = [(); 2].map(|()| {
         let before = pool.stats().misses;
         for turn in 0..500 {
@@ -203,8 +203,8 @@ fn two_busy_streams_with_steady_loads_stop_missing() {
 #[test]
 fn a_frozen_pool_serves_the_work_that_needed_views() {
     let pool = within(64 * MIB);
-    let mut lane = lanes(&pool, 1).remove(0);
-    let mut work = || {
+    let lane = lanes(&pool, 1).remove(0);
+    let work = || {
         let mut live = VecDeque::<Bytes>::new();
         for bytes in [20, 20, 20, 40, 10, 30, 30, 10, 50].map(|mib| mib * MIB) {
             while live.iter().map(Bytes::bytes).sum::<u64>() + bytes > 60 * MIB {
@@ -226,7 +226,7 @@ fn a_frozen_pool_serves_the_work_that_needed_views() {
 fn an_allocation_makes_few_driver_calls_however_many_buffers_are_pending() {
     let most_calls = |buffers: u64| {
         let pool = within(buffers * 64 * KIB);
-        let (mut lanes, sim) = (lanes(&pool, 2), pool.driver());
+        let (lanes, sim) = (lanes(&pool, 2), pool.driver());
         let _gate = lanes[1].stream().hold();
         let calls = (0..2 * buffers).map(|_| {
             let before = (sim.calls("query_event"), sim.total_calls());
@@ -243,7 +243,7 @@ fn an_allocation_makes_few_driver_calls_however_many_buffers_are_pending() {
 #[test]
 fn a_large_request_waits_once_for_thousands_of_pending_buffers() {
     let pool = within(64 * MIB);
-    let mut lanes = lanes(&pool, 2);
+    let lanes = lanes(&pool, 2);
     let buffers: Vec<_> = (0..4096).map(|_| take(&lanes[0], 16 * KIB)).collect();
     let _gate = lanes[1].stream().hold();
     buffers.into_iter().for_each(|buffer| buffer.declare(lanes[1].stream()).unwrap());
@@ -256,7 +256,7 @@ fn a_large_request_waits_once_for_thousands_of_pending_buffers() {
 #[test]
 fn thousands_of_small_graphs_need_no_setting_and_hold_little() {
     let pool = unbounded();
-    let mut lane = lanes(&pool, 1).remove(0);
+    let lane = lanes(&pool, 1).remove(0);
     let stream = lane.stream().clone();
     let graphs: Vec<_> = (0..4000)
         .map(|_| {
@@ -276,7 +276,7 @@ fn behind_a_stalled_stream_a_request_is_pending_and_never_out_of_addresses_or_en
     for address_bytes in [100 << 40, 1 << 40] {
         let (sim, budget_bytes) = (Sim::new(80 * GIB).with_address_limit(address_bytes), 40 * GIB);
         let pool = Pool::builder(sim.clone()).budget(budget_bytes).build().unwrap();
-        let (mut lane, mut random, mut live) =
+        let (lane, mut random, mut live) =
             (lanes(&pool, 1).remove(0), Rng::with_seed(1), Vec::<Bytes>::new());
         let gate = lane.stream().hold();
         let (bytes, error) = loop {

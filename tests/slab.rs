@@ -16,7 +16,7 @@ static_assertions::assert_impl_all!(Slab<f32>: Send, Sync);
 static_assertions::assert_impl_all!(Block: Send, Sync);
 static_assertions::assert_impl_all!(SharedBlock: Send, Sync);
 static_assertions::assert_impl_all!(Batch: Send, Sync);
-static_assertions::assert_not_impl_any!(Loan<'static, f32>: Send, Sync);
+static_assertions::assert_impl_all!(Loan<f32>: Send, Sync);
 
 /// A pool with room for exactly one slab, and lanes on two streams.
 struct Rig {
@@ -30,7 +30,7 @@ struct Rig {
 fn rig_on(sim: Sim) -> (Rig, Slab<u8, Sim>) {
     let (home, side) = (sim.stream(), sim.stream());
     let pool = Pool::builder(sim.clone()).budget(u64::from(BLOCKS) * BLOCK_BYTES).build().unwrap();
-    let (mut lane, _side_lane) = (pool.lane(&home).unwrap(), pool.lane(&side).unwrap());
+    let (lane, _side_lane) = (pool.lane(&home).unwrap(), pool.lane(&side).unwrap());
     let slab = Slab::new(&lane, BLOCKS, BLOCK_BYTES as usize).unwrap();
     (Rig { sim, home, side, lane, _side_lane }, slab)
 }
@@ -104,7 +104,7 @@ fn a_shared_block_returns_with_its_last_holder() {
 
 #[test]
 fn bad_shapes_are_refused_and_take_no_memory() {
-    let (mut rig, slab) = rig();
+    let (rig, slab) = rig();
     drop(slab);
     for (blocks, block_len) in [(0, 1), (1, 0), (MAX_BLOCKS + 1, 1)] {
         assert!(matches!(Slab::<u8, _>::new(&rig.lane, blocks, block_len), Err(Error::Invalid(_))));
@@ -251,7 +251,7 @@ fn a_loan_stays_out_of_captures_and_off_unknown_streams() {
 
 #[test]
 fn a_graph_keeps_the_whole_slab() {
-    let (mut rig, slab) = rig();
+    let (rig, slab) = rig();
     rig.home.begin_capture(CaptureMode::Global);
     write(&rig.home, slab.address_mut(&rig.home).unwrap(), &slab.take_batch(1).unwrap(), 1);
     let graph = rig.home.end_capture().unwrap();

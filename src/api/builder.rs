@@ -11,14 +11,14 @@ use crate::MIB;
 use crate::arena::MAX_BYTES;
 use crate::backing::{self, Checking, Setup, Supply, Traits};
 use crate::block::ALIGN;
-use crate::driver::{Backing, Driver, Scope};
+use crate::driver::{Backing, Cuda, Driver, Scope};
 use crate::error::{Error, OutOfMemory};
 use crate::meter::Recorder;
 use crate::policy::{self, Sizes};
 use crate::pool::{self, Capacities, Config, Event, Handle, Handlers, Origin, Shared};
 
-/// How long building a child waits for work on the parent's freed memory.
-const CHILD_PATIENCE: Duration = Duration::from_secs(10);
+/// How long building or waking a child waits for work on the parent's freed memory.
+pub(super) const CHILD_PATIENCE: Duration = Duration::from_secs(10);
 /// The most of any one capacity.
 const MAX_CAPACITY: u32 = 1 << 28;
 const MAX_LANES_OR_GRAPHS: u32 = 1 << 16;
@@ -374,6 +374,7 @@ impl<D: Driver> Builder<D> {
         };
         let handle = Shared::create(driver, config, unit_bytes, origin)?;
         handle.locked(|pool| pool::start(pool, reserve_bytes, self.fixed))?;
+        pool::announce(&handle)?;
         Ok(Pool { handlers, handle })
     }
 
@@ -438,6 +439,24 @@ impl<D: Driver> Builder<D> {
             return Err(Error::Invalid("`blocks`, `lanes` and `pages` must each be at least 1"));
         }
         Ok(pages)
+    }
+}
+
+impl Builder<Cuda> {
+    /// Makes pages that can be exported as POSIX file descriptors, as NCCL, UCX and NIXL need to register
+    /// memory with other processes of the machine. Children inherit this. Building fails if the device
+    /// cannot, and for a child of a fixed pool that was built without it.
+    pub fn shareable(self) -> Self {
+        let is_given = self.parent.as_ref().is_some_and(|parent| parent.is_frozen());
+        let driver = self.driver.and_then(|driver| match driver.has_shareable_pages() {
+            false if is_given => Err(Error::Invalid(
+                "a child of a fixed pool has its parent's pages: build the parent with `Builder::shareable`",
+            )),
+            _ => Some(driver.with_shareable_pages()?).filter(Cuda::has_shareable_pages).ok_or(
+                Error::Invalid("this device cannot export its pages as file descriptors"),
+            ),
+        });
+        Self { driver, backing: self.backing.or(Some(Backing::Virtual)), ..self }
     }
 }
 

@@ -7,12 +7,12 @@ use cudarc::driver::{DeviceRepr, ValidAsZeroBits};
 
 use super::buffer::{check_host_visible, has_invalid_patterns};
 use super::retry::{persist, while_pending};
-use super::{Buffer, Growable, HostBuffer, Plain, Pool};
+use super::{Buffer, Growable, HostBuffer, Launch, Plain, Pool};
 use crate::GIB;
 use crate::arena::MAX_BYTES;
 use crate::backing::Checking;
 use crate::block::ALIGN;
-use crate::driver::{Cuda, Driver};
+use crate::driver::{Cuda, Driver, Launcher};
 use crate::error::Error;
 use crate::graph::GraphGroup;
 use crate::inspect::lane_stats;
@@ -112,7 +112,8 @@ impl<D: Driver> Lane<D> {
     /// As [`alloc`](Self::alloc), for any type.
     ///
     /// # Safety
-    /// No element may be copied to the host before it has been given a valid value.
+    /// No element may be copied to the host before it has been given a valid value, nor
+    /// after a [`Pool::sleep`] that discards it, unless zeros are one.
     #[inline(always)]
     pub unsafe fn alloc_uninit<T: DeviceRepr>(&self, len: usize) -> Result<Buffer<T, D>, Error> {
         self.allocate(len, 1, NO_WAIT)
@@ -231,6 +232,7 @@ impl<D: Driver> Lane<D> {
         effort: Effort,
     ) -> Result<HeldBlock<D>, Error> {
         let bytes = bytes_of(count, element_bytes)?;
+        self.open.pool().check_awake()?;
         if bytes == 0 && !matches!(placement, Placement::Growable { .. }) {
             return Ok(self.open.take_empty(align));
         }
@@ -274,6 +276,14 @@ impl<D: Driver> Lane<D> {
             }
         }
         taken
+    }
+
+    /// A [`Launch`] of `kernel` on its stream. Unlike [`Launch::new`], this serves the simulated device too.
+    pub fn launch_builder<'a>(&'a self, kernel: &'a D::Kernel) -> Launch<'a, D>
+    where
+        D: Launcher,
+    {
+        Launch::on(&**self.stream(), kernel)
     }
 
     /// Sets aside `bytes` of the pool, in use or free, that no other lane can take from this one.

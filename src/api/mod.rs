@@ -8,10 +8,11 @@ mod pool;
 mod region;
 mod retry;
 pub mod slab;
+mod sleep;
 
 pub use self::buffer::{
-    Buffer, Growable, HostBuffer, Imported, IpcHandle, KernelArg, Launch, Plain, RawBuffer, View,
-    ViewMut,
+    Buffer, Growable, HostBuffer, Imported, IpcHandle, KernelArg, Launch, Plain, RawBuffer,
+    SharedBuffer, View, ViewMut,
 };
 pub use self::builder::Builder;
 pub use self::graph::Graph;

@@ -96,6 +96,16 @@ impl<D: Driver> Pool<D> {
         Builder::child_of(self).name(name).budget(budget_bytes)
     }
 
+    /// Its children that are alive, the oldest first.
+    pub fn children(&self) -> Result<Vec<Self>, Error> {
+        let handles = self.handle.with_state(|state| state.children().pools())?;
+        let pool_of = |handle: Handle<D>| Self {
+            handlers: handle.config.handlers.upgrade().unwrap_or_default(),
+            handle,
+        };
+        Ok(handles.into_iter().map(pool_of).collect())
+    }
+
     /// Opens a lane on a stream of the pool's context. The pool keeps the stream alive for as long
     /// as it may have to fence it.
     pub fn lane(&self, stream: &Arc<D::Stream>) -> Result<Lane<D>, Error> {
@@ -139,7 +149,7 @@ impl<D: Driver> Pool<D> {
     }
 
     /// Gives free pages back to the driver, keeping at least the release threshold, and returns
-    /// the bytes given. It skips memory whose work has not finished, and fixed pools give nothing.
+    /// the bytes given. It skips memory whose work has not finished, and fixed and sleeping pools give nothing.
     pub fn trim(&self) -> Result<u64, Error> {
         self.trim_with(self.handle.config.memory.release_threshold_bytes, Aim::AtLeast)
     }
@@ -167,6 +177,15 @@ impl<D: Driver> Pool<D> {
     pub fn stats(&self) -> Stats {
         self.handle.cores().iter().for_each(Core::refresh);
         inspect::pool_stats(&self.handle)
+    }
+
+    /// Its figures and all its descendants' together, with each byte counted once. The budget is its own,
+    /// and the peaks are upper bounds. This takes each pool's lock in turn.
+    pub fn total_stats(&self) -> Result<Stats, Error> {
+        self.children()?.iter().try_fold(self.stats(), |mut total, child| {
+            total.include_child(child.total_stats()?, child.backing() == Backing::Region);
+            Ok(total)
+        })
     }
 
     /// Restarts the peaks, its lanes' too, from the present figures. It holds up each lane for a moment.

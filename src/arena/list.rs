@@ -113,6 +113,19 @@ impl List {
         self.head.load(Ordering::Relaxed) & INDEX == INDEX
     }
 
+    /// What `read` makes of the first index, or of [`NIL`], at a moment when the list stood still. Lock-free.
+    #[cfg(feature = "std")]
+    pub(crate) fn peek<R>(&self, read: impl Fn(u32) -> R) -> R {
+        loop {
+            // Acquire, both times: pairs with the Release in `push_chain`.
+            let head = self.head.load(Ordering::Acquire);
+            let result = read(head as u32);
+            if self.head.load(Ordering::Acquire) == head {
+                return result;
+            }
+        }
+    }
+
     /// Pushes one index, and returns the flag as it was at that instant. Lock-free.
     #[inline]
     pub fn push(&self, links: &(impl Links + ?Sized), index: u32) -> bool {
@@ -132,16 +145,30 @@ impl List {
         links: &(impl Links + ?Sized),
         first: u32,
         last: u32,
+        back_off: impl FnMut(),
+    ) -> bool {
+        self.push_chain_onto(links, first, last, |_| (), back_off)
+    }
+
+    /// As `push_chain_with`, and before each attempt shows `prepare` the index that the chain will lie on.
+    #[inline]
+    pub(crate) fn push_chain_onto(
+        &self,
+        links: &(impl Links + ?Sized),
+        first: u32,
+        last: u32,
+        mut prepare: impl FnMut(u32),
         mut back_off: impl FnMut(),
     ) -> bool {
         loop {
-            // Relaxed, here and on failure: the value is only a guess for the swap.
-            let head = self.head.load(Ordering::Relaxed);
+            // Acquire: pairs with the Release below, so `prepare` sees what that index's pusher prepared.
+            let head = self.head.load(Ordering::Acquire);
+            prepare(head as u32);
             links.link(last).set(head as u32);
             let new = head & !INDEX | u64::from(first);
             // Release: pairs with the Acquire in `pop_chain` and `detach`, and publishes the links
             // and whatever the elements stand for. Acquire: pairs with the Release in `detach`, so
-            // whoever sees the flag sees what its setter did first.
+            // whoever sees the flag sees what its setter did first. Relaxed: the head is read again.
             match self.head.compare_exchange_weak(head, new, Ordering::AcqRel, Ordering::Relaxed) {
                 Ok(_) => return head & FLAG != 0,
                 Err(_) => back_off(),

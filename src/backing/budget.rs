@@ -66,11 +66,11 @@ impl Budget {
 
     /// How much more the budget allows.
     pub(crate) fn unspent_bytes(&self) -> u64 {
-        if self.is_frozen {
-            0
-        } else {
-            self.limit_bytes.saturating_sub(self.lent_bytes + self.reserved_bytes)
-        }
+        if self.is_frozen { 0 } else { self.unspent_bytes_if_thawed() }
+    }
+
+    pub(crate) fn unspent_bytes_if_thawed(&self) -> u64 {
+        self.limit_bytes.saturating_sub(self.lent_bytes + self.reserved_bytes)
     }
 
     /// How much more the pool can expect to get.

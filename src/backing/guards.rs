@@ -85,6 +85,24 @@ impl Guards {
         Ok(address)
     }
 
+    /// Writes every block's guard zones again, after a sleep that has discarded them.
+    pub(crate) fn rewrite(
+        &mut self,
+        queue: Queue<impl Driver>,
+        blocks: &Blocks,
+    ) -> Result<(), Error> {
+        let has_zones = |&block: &_| {
+            let uses = blocks.uses(block);
+            uses.has(Flags::NEEDS_LOCK)
+                && !uses.has(Flags::DEDICATED | Flags::GROWABLE)
+                && uses.address() != 0
+        };
+        let of_block =
+            |block| zones(blocks.uses(block).address(), blocks.record(block).requested_bytes());
+        let all: Vec<_> = blocks.ids().filter(has_zones).flat_map(of_block).collect();
+        self.fill(queue, &all, Checking::GUARD)
+    }
+
     /// Checks the guard zones of a block whose uses are over, and poisons it.
     pub(crate) fn check(
         &mut self,

@@ -112,7 +112,7 @@ impl Mapper {
                     page_bytes = (page_bytes / 2).next_multiple_of(unit_bytes);
                 }
                 handle => {
-                    self.run.push(Page { start: 0, bytes: page_bytes, handle: handle? });
+                    self.run.push(Page { handle: handle?, ..Page::at(0..page_bytes) });
                     bytes -= page_bytes;
                 }
             }

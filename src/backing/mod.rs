@@ -20,6 +20,6 @@ pub use self::guards::Checking;
 pub(crate) use self::guards::{Guards, Layout};
 pub(crate) use self::kinds::{Supply, Traits, choose};
 pub(crate) use self::memory::{Memory, Setup};
-pub(crate) use self::pages::{Page, PageTable};
+pub(crate) use self::pages::{Page, PageTable, Presence};
 pub(crate) use self::unowned::Run;
 pub(crate) use self::views::{Alias, Rest, View, Views};

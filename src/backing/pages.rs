@@ -6,18 +6,30 @@ use crate::arena::Joins;
 use crate::driver::RawPage;
 use crate::error::{Error, reserved_vec};
 
+/// How much of a page's or a view's mapping a sleep has left.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Presence {
+    Present,
+    /// Nothing is mapped at its address, and a page's handle means nothing.
+    Absent,
+    /// It is mapped again, and has yet to be opened to the device.
+    Closed,
+}
+
 /// A physical page at its own address, where it stays until it is released, or a segment.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Page {
     pub(super) start: u64,
     pub(super) bytes: u64,
     pub(super) handle: RawPage,
+    pub(super) presence: Presence,
 }
 
 impl Page {
     /// A page with no handle, as a segment is.
     pub(crate) fn at(range: Range<u64>) -> Self {
-        Self { start: range.start, bytes: range.end - range.start, handle: RawPage(0) }
+        let (bytes, presence) = (range.end - range.start, Presence::Present);
+        Self { start: range.start, bytes, handle: RawPage(0), presence }
     }
 
     /// From the start of the first of these pages to the end of the last.
@@ -70,10 +82,23 @@ impl PageTable {
         self.pages.partition_point(|page| page.start < address)
     }
 
+    fn positions_inside(&self, range: &Range<u64>) -> Range<usize> {
+        self.position(range.start)..self.pages.partition_point(|page| page.range().end <= range.end)
+    }
+
     /// The pages that lie wholly inside `range`.
     pub(crate) fn inside(&self, range: &Range<u64>) -> &[Page] {
-        let end = self.pages.partition_point(|page| page.range().end <= range.end);
-        self.pages.get(self.position(range.start)..end).unwrap_or_default()
+        self.pages.get(self.positions_inside(range)).unwrap_or_default()
+    }
+
+    pub(super) fn inside_mut(&mut self, range: &Range<u64>) -> &mut [Page] {
+        let positions = self.positions_inside(range);
+        self.pages.get_mut(positions).unwrap_or_default()
+    }
+
+    /// Whether no sleep has left its trace on the pages inside `range`.
+    pub(crate) fn is_present(&self, range: &Range<u64>) -> bool {
+        self.inside(range).iter().all(|page| page.presence == Presence::Present)
     }
 
     /// The page that starts at this address.

@@ -7,8 +7,8 @@
 use std::collections::VecDeque;
 use std::ops::Range;
 
-use super::PageTable;
 use super::mapper::{self, Mapper};
+use super::{PageTable, Presence};
 use crate::block::BlockId;
 use crate::driver::{Driver, DriverResult, Scope};
 use crate::error::{Error, reserved_vec};
@@ -27,9 +27,16 @@ pub(crate) struct Alias {
     pub(crate) source: u64,
     /// Whether it is mapped, and open to the device. In a layout, one that is not has yet to be mapped.
     pub(crate) is_open: bool,
+    /// A sleep takes the mapping away, and a wake makes it what `is_open` says again.
+    pub(super) presence: Presence,
 }
 
 impl Alias {
+    /// One that has yet to be mapped.
+    pub(crate) fn new(start: u64, bytes: u64, source: u64) -> Self {
+        Self { start, bytes, source, is_open: false, presence: Presence::Present }
+    }
+
     pub(crate) fn end(&self) -> u64 {
         self.start + self.bytes
     }
@@ -145,6 +152,27 @@ impl Views {
     /// The mappings that start in `range`.
     pub(crate) fn aliases(&self, range: &Range<u64>) -> &[Alias] {
         &self.aliases[self.positions(range)]
+    }
+
+    /// The mappings of the pages in `range`.
+    pub(super) fn showing(&mut self, range: &Range<u64>) -> impl Iterator<Item = &mut Alias> {
+        self.aliases.iter_mut().filter(|alias| range.contains(&alias.source))
+    }
+
+    /// Has `open` open each run of the mappings that a wake has made again.
+    pub(super) fn open_restored(
+        &mut self,
+        open: impl Fn(Range<u64>) -> DriverResult,
+    ) -> DriverResult {
+        let is_one_run =
+            |one: &Alias, next: &Alias| one.presence == next.presence && one.end() == next.start;
+        for run in
+            self.aliases.chunk_by_mut(is_one_run).filter(|run| run[0].presence == Presence::Closed)
+        {
+            open(run[0].start..run[run.len() - 1].end())?;
+            run.iter_mut().for_each(|alias| alias.presence = Presence::Present);
+        }
+        Ok(())
     }
 
     /// The position in `live` of the view that has this address.
@@ -324,8 +352,10 @@ impl Views {
         let mut result = Ok(());
         let mut is_unmapped = |alias: &mut Alias| {
             result.is_ok() && unwanted(alias) && {
-                // SAFETY: the caller's promise, and the table lists only mappings that exist.
-                result = unsafe { driver.unmap(alias.start, alias.bytes) };
+                if alias.presence != Presence::Absent {
+                    // SAFETY: the caller's promise, and the mapping exists.
+                    result = unsafe { driver.unmap(alias.start, alias.bytes) };
+                }
                 result.is_ok()
             }
         };

@@ -12,7 +12,7 @@ pub(crate) use self::heap::{BlockHeap, Hole, SLICE, Walk};
 pub(crate) use self::lists::{BlockList, BlockQueue, BlockStack};
 pub(crate) use self::table::{BlockId, Blocks, OwnedBlock, Records};
 pub use self::uses::Access;
-pub(crate) use self::uses::{Flags, GraphId, Intent, Uses};
+pub(crate) use self::uses::{End, Flags, GraphId, Intent, Uses};
 
 /// Every block's size and address is a multiple of this.
 pub const ALIGN: u64 = 256;

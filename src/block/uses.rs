@@ -1,13 +1,13 @@
 //! Which streams and graphs have used a block, and so what a new use must come after.
 //!
-//! cudarc asks for an address before it queues the work, and says nothing afterwards. So a use only
-//! notes its stream. The next use that conflicts with it, or the block's reuse, fences that stream.
-//! By then the buffer's borrow has ended, and the work is queued.
+//! cudarc asks for an address before it queues the work, and says nothing afterwards. So such a use
+//! only notes its stream. The next use that conflicts with it, or the block's reuse, fences that
+//! stream. By then the buffer's borrow has ended, and the work is queued.
 
 use std::ops::BitOr;
 
 use super::BlockId;
-use crate::stream::{SharedSet, StreamId, StreamSet, Tick, User};
+use crate::stream::{Fence, SharedSet, StreamId, StreamSet, Tick, User, Users};
 use crate::sync::{AtomicU64, Bits, Ordering, Word, fence};
 
 /// How a stream, or the host, is about to use a buffer.
@@ -26,8 +26,27 @@ pub(crate) struct Intent {
     pub(crate) access: Option<Access>,
     /// Whether the borrow covers the block. If not, another part may be written at the same time.
     pub(crate) is_whole: bool,
-    /// Whether the caller can synchronise a stream that the pool does not know.
-    pub(crate) can_synchronize: bool,
+    pub(crate) end: End,
+}
+
+impl Intent {
+    /// Whether it can go unrecorded on the block's own lane's stream. If the block is tracked later,
+    /// every earlier write is taken to be queued, which only an exclusive borrow promises.
+    #[inline(always)]
+    pub(crate) fn may_go_unrecorded(self) -> bool {
+        self.is_whole || self.access != Some(Access::Write)
+    }
+}
+
+/// What follows once a use's work is queued.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum End {
+    /// Nothing: the caller has a bare address.
+    Unseen,
+    /// cudarc synchronises the stream, if the pool does not know it and asks for that.
+    Synchronized,
+    /// The pool is told.
+    Seen,
 }
 
 /// Names a graph. A pool counts them from one, and never uses a number twice.
@@ -85,8 +104,8 @@ impl BitOr for Flags {
 #[derive(Default)]
 pub(crate) struct Uses {
     /// The streams that may still be reading, and writing.
-    readers: SharedSet,
-    writers: SharedSet,
+    readers: Users,
+    writers: Users,
     /// The readers, among the first 64 streams, that have waited for all the writers.
     ordered: AtomicU64,
     flags: Bits,
@@ -142,19 +161,30 @@ impl Uses {
     /// Every stream that may have work on the block, apart from graphs.
     #[inline]
     pub(crate) fn streams(&self) -> StreamSet {
-        self.readers.get() | self.writers.get()
+        self.readers.streams() | self.writers.streams()
     }
 
-    pub(crate) fn add_writers(&self, streams: impl Into<StreamSet>) {
-        self.writers.insert(streams);
+    /// Adds a use that ends at `end`. With `None`, a later call gives its end.
+    #[inline]
+    pub(crate) fn add(&self, access: Access, stream: StreamId, end: Option<Tick>) {
+        if access == Access::Read {
+            return self.readers.add(stream, end);
+        }
+        self.writers.add(stream, end);
         // Relaxed: no reader lists itself while a part of the buffer is borrowed for writing.
         self.ordered.store(0, Ordering::Relaxed);
     }
 
+    /// Adds a write whose end the pool will not see.
+    pub(crate) fn add_writer(&self, stream: StreamId) {
+        self.add(Access::Write, stream, Some(Tick::END));
+    }
+
     /// Starts the record of a block on which its lane's stream may have work queued. Two readers
-    /// may do this at once.
-    pub(crate) fn begin_on(&self, home: StreamId) {
-        self.writers.insert(home);
+    /// may do this at once, and a third may have yet to queue its work there.
+    pub(crate) fn begin_on(&self, home: Fence) {
+        self.writers.add(home.stream, Some(home.tick));
+        self.readers.add(home.stream, Some(Tick::END));
     }
 
     #[inline]
@@ -192,11 +222,31 @@ impl Uses {
         match access {
             None => StreamSet::EMPTY,
             Some(Access::Write) => self.streams() | self.replayers.get(),
-            _ if self.has(Flags::FOREIGN_WRITE) => self.writers.get() | self.replayers.get(),
+            _ if self.has(Flags::FOREIGN_WRITE) => self.writers.streams() | self.replayers.get(),
             _ if user.known().and_then(StreamId::exact_bit).is_some_and(is_ordered) => {
                 StreamSet::EMPTY
             }
-            _ => self.writers.get(),
+            _ => self.writers.streams(),
+        }
+    }
+
+    /// Where the uses of one of those streams end, as far as they conflict with `access`.
+    #[inline]
+    pub(crate) fn end_of(&self, stream: StreamId, access: Access) -> Tick {
+        let may_replay = self.replayers.get().contains(stream);
+        match access {
+            Access::Write if may_replay => Tick::END,
+            Access::Write => self.writers.end_of(stream).max(self.readers.end_of(stream)),
+            Access::Read if may_replay && self.has(Flags::FOREIGN_WRITE) => Tick::END,
+            Access::Read => self.writers.end_of(stream),
+        }
+    }
+
+    /// Ends a stream's open uses that conflict with `access`. The caller knows that they are queued.
+    pub(crate) fn close(&self, access: Access, stream: StreamId, end: Tick) {
+        self.writers.close(stream, end);
+        if access == Access::Write && !self.has(Flags::DECLARED) {
+            self.readers.close(stream, end);
         }
     }
 
@@ -208,13 +258,14 @@ impl Uses {
     #[inline]
     pub(crate) fn note(&self, intent: Intent, user: User) {
         let Some(stream) = user.fenced_by() else { return };
+        let end = (intent.end != End::Seen).then_some(Tick::END);
         if intent.access == Some(Access::Write) {
             if intent.is_whole && !self.has(Flags::DECLARED) {
                 self.clear_streams();
             }
-            return self.add_writers(stream);
+            return self.add(Access::Write, stream, end);
         }
-        self.readers.insert(stream);
+        self.readers.add(stream, end);
         if intent.access.is_none() {
             self.insert(Flags::DECLARED);
         } else if let Some(bit) = user.known().and_then(StreamId::exact_bit).filter(|_| intent.is_whole)

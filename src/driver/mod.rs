@@ -6,6 +6,7 @@
 mod cuda;
 mod fork;
 mod host;
+mod launcher;
 mod os;
 mod scope;
 
@@ -14,6 +15,8 @@ use std::sync::Arc;
 pub use cuda::{Cuda, context};
 pub(crate) use fork::ForkWatch;
 pub use host::{Host, HostStream};
+pub(crate) use launcher::MAX_ARGUMENTS;
+pub use launcher::{Argument, Launcher};
 pub(crate) use scope::{Capturing, Event, Executable, OwnStream, Scope, SharedEvent, StreamRef};
 
 pub use crate::error::{DriverError, DriverResult};
@@ -86,6 +89,20 @@ pub struct Neighbours {
     pub peers: u64,
     /// Those that cannot.
     pub strangers: u64,
+}
+
+/// The most copies that the pool passes to [`Driver::copy_batch`] at once.
+pub const MAX_BATCH: usize = 256;
+
+/// One copy of a batch.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct RangeCopy {
+    /// The destination's address.
+    pub to: u64,
+    /// The source's address.
+    pub from: u64,
+    /// Their size, which is not zero.
+    pub bytes: u64,
 }
 
 fn unsupported<T>(call: &'static str) -> DriverResult<T> {
@@ -295,6 +312,11 @@ pub unsafe trait Driver: Clone + Send + Sync + 'static {
     unsafe fn fill(&self, address: u64, bytes: u64, value: u8, stream: RawStream) -> DriverResult;
     /// `cuMemcpyAsync` between two ranges of this driver's memory.
     unsafe fn copy(&self, to: u64, from: u64, bytes: u64, stream: RawStream) -> DriverResult;
+    /// `cuMemcpyBatchAsync`, of at most [`MAX_BATCH`] copies, which run in no order among themselves.
+    unsafe fn copy_batch(&self, copies: &[RangeCopy], stream: RawStream) -> DriverResult {
+        // SAFETY: the caller's promise.
+        copies.iter().try_for_each(|it| unsafe { self.copy(it.to, it.from, it.bytes, stream) })
+    }
     /// Queues a copy from the host, and is done with `from` when it returns.
     unsafe fn upload(
         &self,
@@ -313,12 +335,25 @@ pub unsafe trait Driver: Clone + Send + Sync + 'static {
     ) -> DriverResult;
 }
 
-/// A driver whose host-visible memory is really at its addresses in this process.
+/// A driver whose host-visible memory can be borrowed as a slice.
 ///
 /// # Safety
 /// Its pinned and managed memory, or all of it if it is synchronous, must be readable and writable
-/// by the host.
-pub unsafe trait Addressable: Driver {}
+/// by the host at its addresses, unless it has `host_copies`.
+pub unsafe trait Addressable: Driver {
+    /// The way to that memory, if its addresses are not real.
+    #[doc(hidden)]
+    fn host_copies(&self) -> Option<Arc<dyn HostCopies>> {
+        None
+    }
+}
+
+/// The host's reads and writes of simulated memory.
+#[doc(hidden)]
+pub trait HostCopies: Send + Sync {
+    fn load(&self, address: u64, bytes: u64) -> Vec<u8>;
+    fn store(&self, address: u64, data: &[u8]);
+}
 
 // SAFETY: CUDA has unified addressing on every 64-bit platform.
 unsafe impl Addressable for Cuda {}

@@ -29,8 +29,10 @@ pub enum Error {
     TooLarge { count: usize, element_bytes: usize },
     /// All `capacity` entries that the builder's `setting` provides are in use.
     Capacity { setting: &'static str, capacity: u32 },
-    /// A `try_` call would have had to take the pool's lock.
+    /// A `try_` call would have had to take the pool's lock, or to wait for the GPU.
     WouldBlock,
+    /// The pool has given its memory back with `Pool::sleep`.
+    Asleep,
     /// The budget is less than the smallest amount that the backing can reserve.
     BudgetTooSmall { budget_bytes: u64, min_bytes: u64 },
     /// An initial or fixed reservation is more than `limit`, which has `available_bytes`.
@@ -156,7 +158,8 @@ impl fmt::Display for Error {
             Self::Capacity { setting, capacity } => {
                 write!(f, "all {capacity} of the pool's {setting} are in use: raise `Builder::{setting}`")
             }
-            Self::WouldBlock => f.write_str("the lane has no block at hand, and a `try_` call does not take the pool's lock"),
+            Self::WouldBlock => f.write_str("the call would have to take the pool's lock or wait for the GPU, and a `try_` call does neither"),
+            Self::Asleep => f.write_str("the pool is asleep: call `Pool::wake` first"),
             Self::BudgetTooSmall { budget_bytes, min_bytes } => {
                 write!(f, "a budget of {} is too small: this backing needs at least {}", Bytes(budget_bytes), Bytes(min_bytes))
             }

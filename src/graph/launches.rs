@@ -8,11 +8,13 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::thread::{self, ThreadId};
 
+use arrayvec::ArrayVec;
+
 use super::ScratchOwner;
 use crate::block::{Access, BlockId, GraphId};
 use crate::driver::{Driver, Scope, SharedEvent};
 use crate::error::Error;
-use crate::stream::{StreamId, StreamSet, User, Waiter};
+use crate::stream::{Fence, StreamId, StreamSet, Tick, User, Waiter};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum LastLaunch {
@@ -24,12 +26,14 @@ enum LastLaunch {
 }
 
 /// The streams that a graph's next launch must come after.
-#[derive(Default)]
-struct Awaited {
+#[derive(Clone, Default)]
+pub(crate) struct Awaited {
     /// Those that had work on its blocks when they were captured.
     earlier: StreamSet,
-    /// Those that have made a conflicting use since its last launch.
+    /// Those that have made a conflicting use since its last launch, whose end is not known.
     recent: StreamSet,
+    /// The ends of the other such uses, one for each stream.
+    ended: ArrayVec<Fence, 4>,
     /// Those on which a graph that the pool does not own may make one at any time.
     replayers: StreamSet,
     /// The last thread that made such a use or a launch.
@@ -38,6 +42,32 @@ struct Awaited {
 }
 
 impl Awaited {
+    fn open_streams(&self) -> StreamSet {
+        self.earlier | self.recent | self.replayers
+    }
+
+    pub(crate) fn streams(&self) -> StreamSet {
+        self.ended.iter().fold(self.open_streams(), |streams, end| streams | end.stream)
+    }
+
+    /// How much of a stream's work the launch must come after.
+    pub(crate) fn end_of(&self, stream: StreamId) -> Tick {
+        let ended = self.ended.iter().find(|end| end.stream == stream);
+        match self.open_streams().contains(stream) {
+            true => Tick::END,
+            false => ended.map_or(Tick::START, |end| end.tick),
+        }
+    }
+
+    fn note_end(&mut self, end: Fence) {
+        if let Some(old) = self.ended.iter_mut().find(|old| old.stream == end.stream) {
+            old.tick = old.tick.max(end.tick);
+        } else if self.ended.try_push(end).is_err() {
+            // The work is queued, so the next launch covers it, whichever thread makes that.
+            self.earlier = self.earlier | end.stream;
+        }
+    }
+
     fn note_thread(&mut self) {
         let current = thread::current().id();
         self.has_several_threads |= self.thread.replace(current).is_some_and(|it| it != current);
@@ -46,6 +76,7 @@ impl Awaited {
     fn note_launch(&mut self) {
         self.note_thread();
         self.earlier = StreamSet::EMPTY;
+        self.ended.clear();
         // A use is noted before its work is queued, and nothing says when that is. So a launch may
         // have overtaken another thread's use, which later launches must then still follow.
         if !self.has_several_threads {
@@ -234,6 +265,13 @@ impl<D: Driver> Launches<D> {
         }
     }
 
+    /// As `note_use`, for a use whose work is queued, and ends at this fence.
+    pub(crate) fn note_end(&mut self, block: BlockId, access: Access, end: Fence) {
+        for id in conflicting(&self.users, block, access) {
+            self.graphs.entry(id).and_modify(|it| it.awaited.note_end(end));
+        }
+    }
+
     /// Has every launch of each graph that conflicts with this access wait for these streams.
     pub(crate) fn note_replayers(&mut self, block: BlockId, access: Access, streams: StreamSet) {
         for id in conflicting(&self.users, block, access) {
@@ -258,6 +296,11 @@ impl<D: Driver> Launches<D> {
         Ok(false)
     }
 
+    /// Whether any launch has yet to finish.
+    pub(crate) fn is_any_running(&mut self, scope: &Scope<D>) -> Result<bool, Error> {
+        self.graphs.values_mut().try_fold(false, |any, it| Ok(any || it.is_running(scope)?))
+    }
+
     /// Whether a graph that conflicts with this access can still be launched.
     pub(crate) fn can_conflict(&self, block: BlockId, access: Access) -> bool {
         conflicting(&self.users, block, access).any(|id| !self.graphs[&id].is_destroyed)
@@ -278,7 +321,7 @@ impl<D: Driver> Launches<D> {
         driver: &D,
         waiter: &Waiter<D>,
         id: GraphId,
-    ) -> Result<StreamSet, Error> {
+    ) -> Result<Awaited, Error> {
         let own_access = |block| self.users.get(block)?.accesses.get(&id).copied();
         if self
             .borrows
@@ -289,13 +332,12 @@ impl<D: Driver> Launches<D> {
                 "the host is inside `read_with` or `write_with` on a buffer that this graph uses: launch it afterwards",
             ));
         }
-        let Entry { chain, awaited: Awaited { earlier, recent, replayers, .. }, .. } =
-            *self.entry(id);
+        let chain = self.entry(id).chain;
         // The driver itself orders a graph's launches.
         for tail in self.chains[&chain].tails.iter().filter(|&&tail| tail != id) {
             self.graphs.get_mut(tail).map_or(Ok(()), |it| it.precede(driver, waiter))?;
         }
-        Ok(earlier | recent | replayers)
+        Ok(self.entry(id).awaited.clone())
     }
 
     /// Records a launch that `prepare` ordered, on a stream that the pool may not know.

@@ -7,10 +7,12 @@ use std::sync::Arc;
 use super::{Batch, Heaps};
 use crate::block::{BlockList, BlockStack, Blocks, OwnedBlock, Records, SLICE};
 use crate::driver::{Driver, Place, RawStream};
+use crate::error::Error;
 use crate::meter::{Action, LaneCounters, Recorder};
 use crate::stream::{Awaited, StreamId, Streams};
 use crate::sync::{
-    AtomicBool, AtomicUsize, Caller, Claim, Claimed, Counted, Ordering, Table, Teardown, Word,
+    AtomicBool, AtomicUsize, Caller, Claim, Claimed, Counted, Occupancy, Occupant, Ordering, Table,
+    Teardown, Word,
 };
 
 /// A lane's place in its pool's table.
@@ -61,6 +63,10 @@ pub(crate) struct LaneCore<D: Driver, P> {
     recorder: Option<Arc<Recorder>>,
     pool: NonNull<Counted<P>>,
     heaps: Claim<Heaps>,
+    /// The threads that are queueing copies and launches on its blocks. It is closed while the pool sleeps.
+    workers: Occupancy,
+    /// What `home` is while the pool is awake.
+    waking_home: Word,
 }
 
 // SAFETY: `stream` is written only while nothing can read it, and `pool` is only a shared reference.
@@ -100,6 +106,8 @@ impl<D: Driver, P: PoolOfLanes<D>> LaneCore<D, P> {
                 logged_handle: Word::default(),
                 recorder: recorder.cloned(),
                 pool: pool.pointer(),
+                workers: Occupancy::default(),
+                waking_home: Word::default(),
             }
         };
         pool.lanes().append(1, make).next().map(LaneId)
@@ -243,7 +251,30 @@ impl<D: Driver, P: PoolOfLanes<D>> LaneCore<D, P> {
 
     /// Sets the stream, of the pool's context, whose uses need no record.
     pub(crate) fn set_home(&self, handle: Option<RawStream>) {
-        self.home.set(handle.map_or(0, |handle| handle.0));
+        self.waking_home.set(handle.map_or(0, |handle| handle.0));
+        self.set_asleep(self.workers.is_closed());
+    }
+
+    /// Has every use of its blocks refused, or allowed again. The caller has the pool's lock.
+    pub(crate) fn set_asleep(&self, is_asleep: bool) {
+        self.workers.set_closed(is_asleep);
+        self.home.set(if is_asleep { 0 } else { self.waking_home.get() });
+    }
+
+    #[inline]
+    pub(crate) fn check_awake(&self) -> Result<(), Error> {
+        if self.workers.is_closed() { Err(Error::Asleep) } else { Ok(()) }
+    }
+
+    /// Keeps the memory of its blocks mapped for as long as the result lives.
+    #[inline]
+    pub(crate) fn stay_awake(&self) -> Result<Occupant<'_>, Error> {
+        self.workers.enter().ok_or(Error::Asleep)
+    }
+
+    /// Whether any thread is inside `stay_awake`.
+    pub(crate) fn has_workers(&self) -> bool {
+        !self.workers.is_empty()
     }
 
     #[inline(always)]

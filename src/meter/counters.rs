@@ -209,6 +209,7 @@ impl LaneCounters {
 pub(crate) struct PoolCounters {
     reserved_bytes: Word,
     peak_reserved_bytes: Word,
+    sleeping_bytes: Word,
     growths: Word,
     child_bytes: Word,
     largest_unowned_bytes: Word,
@@ -220,8 +221,15 @@ pub(crate) struct PoolCounters {
 
 impl PoolCounters {
     /// These two publish what one hold of the pool's lock has left behind.
-    pub(crate) fn set_reserved(&self, bytes: u64, peak_bytes: u64, growths: u64, child_bytes: u64) {
+    pub(crate) fn set_reserved(
+        &self,
+        (bytes, sleeping_bytes): (u64, u64),
+        peak_bytes: u64,
+        growths: u64,
+        child_bytes: u64,
+    ) {
         self.reserved_bytes.set(bytes);
+        self.sleeping_bytes.set(sleeping_bytes);
         self.peak_reserved_bytes.raise(peak_bytes.max(bytes));
         self.growths.bump(growths);
         self.child_bytes.set(child_bytes);
@@ -253,7 +261,14 @@ impl PoolCounters {
             *peak = earlier.get().max(*peak).min(peak_reserved_bytes);
         }
         let (reserved_bytes, growths) = (self.reserved_bytes.get(), self.growths.get());
-        self.complete(Stats { reserved_bytes, peak_reserved_bytes, growths, ..stats })
+        let sleeping_bytes = self.sleeping_bytes.get();
+        self.complete(Stats {
+            reserved_bytes,
+            sleeping_bytes,
+            peak_reserved_bytes,
+            growths,
+            ..stats
+        })
     }
 
     /// Remembers the pool's peaks, before a lane's part of them is cleared.

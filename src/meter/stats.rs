@@ -4,7 +4,7 @@
 ///
 /// All are exact when no other thread is using the pool, but for those that say otherwise. While
 /// one is, each figure is recent, and they need not agree with one another. Empty buffers are not
-/// counted, and a parent does not count what is inside its children.
+/// counted, and a parent counts what is inside its children only in `Pool::total_stats`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Stats {
@@ -16,6 +16,8 @@ pub struct Stats {
     pub allocated_bytes: u64,
     /// What the pool has from its backing, or what the lane has from the pool.
     pub reserved_bytes: u64,
+    /// What `Pool::sleep` has given back, and a wake needs again. It is not part of `reserved_bytes`.
+    pub sleeping_bytes: u64,
     /// Freed, and not yet seen to be finished with. A miss or `Pool::reclaim` looks.
     pub pending_bytes: u64,
     /// Kept for graphs: freed buffers that they use, and all that was set aside during their
@@ -99,6 +101,18 @@ impl Stats {
             *count = count.saturating_sub(*earlier);
         }
         self
+    }
+
+    /// Adds a child's totals. The memory of one that `is_inside` its parent's is counted already.
+    pub(crate) fn include_child(&mut self, child: Self, is_inside: bool) {
+        self.include(child);
+        self.slots_used += child.slots_used;
+        if !is_inside {
+            self.reserved_bytes += child.reserved_bytes;
+            self.sleeping_bytes += child.sleeping_bytes;
+            self.peak_reserved_bytes += child.peak_reserved_bytes;
+            self.pages_used += child.pages_used;
+        }
     }
 
     pub(super) fn include(&mut self, mut lane: Self) {

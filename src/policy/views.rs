@@ -168,7 +168,7 @@ impl Layout {
                     choices[..=best].rotate_right(1);
                     next_donor += 1;
                     let (source, bytes) = (choices[0].range().start, choices[0].bytes());
-                    Alias { start: address, bytes, source, is_open: false }
+                    Alias::new(address, bytes, source)
                 }
             };
             self.aliases.push(alias);

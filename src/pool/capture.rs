@@ -108,7 +108,7 @@ pub(super) fn note_allocation<D: Driver>(
         uses.set_allocated_in(captured.graph, owned.push(block));
     }
     if shared.config.reuses_in_stream_order() {
-        uses.add_writers(stream);
+        uses.add_writer(stream);
         // Until a scratch lane has had a free, its memory is new to the graph.
         let is_new = matches!(lanes.role(lane), Some(Role::Scratch(_)))
             && shared.core(lane).heaps().returned() == lanes.returned_before(lane);

@@ -7,12 +7,13 @@ use super::dedicated::free_budget;
 use super::free_map::Recipient;
 use super::reclaim::reclaim_all;
 use super::search::{Found, search};
-use super::{Failure, Handle, Locked, State};
-use crate::backing::Supply;
+use super::{Failure, Handle, Locked, Shared, State};
+use crate::backing::{Memory, Supply};
 use crate::driver::Driver;
 use crate::error::Error;
-use crate::policy::{Goal, Request};
+use crate::policy::{Cause, Goal, Request};
 use crate::stream::Fence;
+use crate::sync::Watch;
 
 pub(crate) enum Origin<D: Driver> {
     Driver,
@@ -59,36 +60,65 @@ pub(crate) fn start<D: Driver>(
     Ok(())
 }
 
-#[derive(Default)]
-pub(crate) struct Children {
-    /// Each one's number, name and budget.
-    list: Vec<(u64, String, u64)>,
+/// A child, or what one that has gone has left to its graphs.
+struct Child<D: Driver> {
+    number: u64,
+    name: String,
+    /// What it has of its parent's budget.
+    bytes: u64,
+    region: Option<Range<u64>>,
+    pool: Option<Watch<Shared<D>>>,
+}
+
+pub(crate) struct Children<D: Driver> {
+    list: Vec<Child<D>>,
+    /// The regions of children that were dropped asleep, when the driver had no pages to put back.
+    lost: Vec<Range<u64>>,
     last_number: u64,
 }
 
-impl Children {
+impl<D: Driver> Children<D> {
+    pub(super) fn new() -> Self {
+        Self { list: Vec::new(), lost: Vec::new(), last_number: 0 }
+    }
+
     /// Each one's name and budget.
     pub(crate) fn all(&self) -> impl Iterator<Item = (&str, u64)> {
-        self.list.iter().map(|(_, name, bytes)| (name.as_str(), *bytes))
+        self.list.iter().map(|child| (child.name.as_str(), child.bytes))
+    }
+
+    /// The oldest first. None of them may be dropped under the pool's lock.
+    pub(crate) fn pools(&self) -> Vec<Handle<D>> {
+        self.list.iter().filter_map(|child| child.pool.as_ref()?.keep()).collect()
     }
 
     pub(crate) fn bytes(&self) -> u64 {
-        self.all().map(|(_, bytes)| bytes).sum()
+        let lost = self.lost.iter().map(|region| region.end - region.start);
+        self.all().map(|(_, bytes)| bytes).chain(lost).sum()
     }
 
-    fn add(&mut self, name: &str, bytes: u64) -> u64 {
+    /// The parts of the pool's memory that are not its own to use.
+    pub(super) fn regions(&self) -> impl Iterator<Item = Range<u64>> {
+        self.list.iter().flat_map(|child| &child.region).chain(&self.lost).cloned()
+    }
+
+    fn add(&mut self, name: &str, bytes: u64, region: Option<Range<u64>>) -> u64 {
         self.last_number += 1;
-        self.list.push((self.last_number, name.into(), bytes));
-        self.last_number
+        let number = self.last_number;
+        self.list.push(Child { number, name: name.into(), bytes, region, pool: None });
+        number
+    }
+
+    fn get(&mut self, number: u64) -> &mut Child<D> {
+        let found = self.list.iter_mut().find(|child| child.number == number);
+        found.expect("a child is listed until its share is dropped")
     }
 
     /// Forgets a child that has gone, unless it has left `kept_bytes` to its graphs.
     fn remove(&mut self, number: u64, kept_bytes: u64) {
-        self.list
-            .iter_mut()
-            .filter(|child| child.0 == number)
-            .for_each(|child| child.2 = kept_bytes);
-        self.list.retain(|child| child.2 > 0);
+        let child = self.get(number);
+        (child.bytes, child.pool) = (kept_bytes, None);
+        self.list.retain(|child| child.number != number || kept_bytes > 0);
     }
 }
 
@@ -96,6 +126,7 @@ impl Children {
 pub(crate) struct Share<D: Driver> {
     parent: Handle<D>,
     number: u64,
+    /// The child's budget, or while it sleeps the part that it has not given back.
     bytes: u64,
     /// The parent's own memory, if the parent is fixed. Otherwise the child asks the driver.
     region: Option<Range<u64>>,
@@ -106,17 +137,32 @@ pub(crate) struct Share<D: Driver> {
 impl<D: Driver> Share<D> {
     /// Says that `bytes` will never come back. Of a region, only the `free` runs will.
     pub(super) fn keep(&mut self, bytes: u64, free: Vec<Range<u64>>) {
-        self.kept = Some((bytes, free));
+        self.kept = Some((bytes.min(self.bytes), free));
+    }
+
+    /// Maps pages where the region has none because of a sleep, since a fixed parent gets no others.
+    fn restore(&self, region: &Range<u64>) -> Result<(), Error> {
+        let owner = owner_of_pages(&self.parent)?;
+        if owner.with_state(|state| state.memory.pages().is_present(region))? {
+            return Ok(());
+        }
+        owner.locked(|owner| Ok(owner.state.memory.restore(owner.scope, region)?))
     }
 }
 
 impl<D: Driver> Drop for Share<D> {
     fn drop(&mut self) {
+        let lost = self.region.clone().filter(|region| self.restore(region).is_err());
         // This fails only in a forked child, where the parent pool is of no more use.
         _ = self.parent.with_state(|state| {
-            let (kept_bytes, runs) = match &self.kept {
-                Some((bytes, free)) => (*bytes, &free[..]),
-                None => (0, self.region.as_slice()),
+            let (kept_bytes, runs) = match (&self.kept, lost) {
+                (Some(_), Some(_)) => (self.bytes, &[][..]),
+                (Some((bytes, free)), None) => (*bytes, &free[..]),
+                (None, Some(region)) => {
+                    state.children.lost.push(region);
+                    (0, &[][..])
+                }
+                (None, None) => (0, self.region.as_slice()),
             };
             state.children.remove(self.number, kept_bytes);
             // The child's teardown has waited for its work.
@@ -128,6 +174,22 @@ impl<D: Driver> Drop for Share<D> {
     }
 }
 
+/// Makes an attempt to set memory aside, and another if a wait for the device may help.
+fn set_aside<D: Driver, R>(
+    pool: &mut Locked<D>,
+    attempt: impl Fn(&mut Locked<D>) -> Result<R, Failure>,
+) -> Result<R, Failure> {
+    pool.shared.check_awake()?;
+    match attempt(pool) {
+        Err(failure)
+            if failure.is_unfinished() && pool.shared.streams.wait_for_lost(pool.scope)? =>
+        {
+            attempt(pool)
+        }
+        result => result,
+    }
+}
+
 /// Sets `bytes` aside for a child: a run of the pool's memory with `as_region`, or else budget.
 pub(crate) fn lend<D: Driver>(
     pool: &mut Locked<D>,
@@ -135,7 +197,7 @@ pub(crate) fn lend<D: Driver>(
     bytes: u64,
     as_region: bool,
 ) -> Result<Origin<D>, Failure> {
-    let set_aside = |pool: &mut Locked<D>| {
+    let region = set_aside(pool, |pool| {
         if !as_region {
             return free_budget(pool, bytes).map(|()| None);
         }
@@ -144,29 +206,96 @@ pub(crate) fn lend<D: Driver>(
             Found::Range(range) => Ok(Some(range)),
             Found::Block(_) => unreachable!("only a lane gets a block"),
         }
-    };
-    let region = match set_aside(pool) {
-        Err(failure)
-            if failure.is_unfinished() && pool.shared.streams.wait_for_lost(pool.scope)? =>
-        {
-            set_aside(pool)
-        }
-        region => region,
-    }?;
+    })?;
     match &region {
         Some(region) => pool.state.memory.remove_unowned(region),
         None => pool.state.memory.budget_mut().lend(bytes),
     }
-    let number = pool.state.children.add(name, bytes);
+    let number = pool.state.children.add(name, bytes, region.clone());
     Ok(Origin::Parent(Share { parent: pool.shared.keep(), number, bytes, region, kept: None }))
+}
+
+/// What `read` makes of a pool's share, if it is a child.
+fn with_share<D: Driver, R>(
+    pool: &Handle<D>,
+    read: impl FnOnce(&mut Share<D>, &Memory) -> Option<R>,
+) -> Result<Option<R>, Error> {
+    pool.with_state(|state| match &mut state.origin {
+        Origin::Parent(share) => read(share, &state.memory),
+        _ => None,
+    })
+}
+
+/// Lets a new pool's parent list it.
+pub(crate) fn announce<D: Driver>(pool: &Handle<D>) -> Result<(), Error> {
+    let found = with_share(pool, |share, _| Some((share.parent.clone(), share.number)))?;
+    let Some((parent, number)) = found else { return Ok(()) };
+    parent.with_state(|state| state.children.get(number).pool = Some(pool.watch()))
+}
+
+/// Gives a sleeping child's parent all the budget that the child is not using.
+pub(super) fn return_spare_share<D: Driver>(pool: &Handle<D>) -> Result<(), Error> {
+    let spare = with_share(pool, |share, memory| {
+        let budget = memory.budget();
+        let used_bytes = budget.reserved_bytes() - memory.absent_bytes() + budget.lent_bytes();
+        let bytes = share.bytes.checked_sub(used_bytes).filter(|_| share.region.is_none())?;
+        share.bytes = used_bytes;
+        Some((share.parent.clone(), share.number, bytes))
+    })?;
+    let Some((parent, number, bytes)) = spare else { return Ok(()) };
+    parent.with_state(|state| {
+        state.children.get(number).bytes -= bytes;
+        state.memory.budget_mut().take_back(bytes);
+    })
+}
+
+/// Makes a waking child's share whole. `ask` gets its parent, the bytes that it lacks and its number.
+pub(crate) fn regain_share<D: Driver>(
+    pool: &Handle<D>,
+    ask: impl FnOnce(&Handle<D>, u64, u64) -> Result<(), Error>,
+) -> Result<(), Error> {
+    let lacking = with_share(pool, |share, _| {
+        let bytes = pool.config.budget_bytes - share.bytes;
+        (bytes > 0).then(|| (share.parent.clone(), bytes, share.number))
+    })?;
+    let Some((parent, bytes, number)) = lacking else { return Ok(()) };
+    ask(&parent, bytes, number)?;
+    with_share(pool, |share, _| {
+        share.bytes += bytes;
+        Some(())
+    })
+    .map(drop)
+}
+
+/// Sets `bytes` of the budget aside for the child with this number, which had them before it slept.
+pub(crate) fn lend_again<D: Driver>(
+    pool: &mut Locked<D>,
+    number: u64,
+    bytes: u64,
+) -> Result<(), Failure> {
+    set_aside(pool, |pool| match pool.state.memory.budget() {
+        // A parent that has been frozen since gives no pages back, and may have the budget still.
+        budget if budget.is_frozen() && budget.unspent_bytes_if_thawed() >= bytes => Ok(()),
+        budget if budget.is_frozen() => Err(Failure::refused(bytes, Cause::NoRoom)),
+        _ => free_budget(pool, bytes),
+    })?;
+    pool.state.memory.budget_mut().lend(bytes);
+    pool.state.children.get(number).bytes += bytes;
+    Ok(())
+}
+
+/// The parent of a pool that lives in its parent's memory.
+fn lender<D: Driver>(pool: &Handle<D>) -> Result<Option<Handle<D>>, Error> {
+    with_share(pool, |share, _| share.region.as_ref().map(|_| share.parent.clone()))
+}
+
+/// The pool whose table has this one's pages: itself, or the ancestor in whose memory it lives.
+pub(crate) fn owner_of_pages<D: Driver>(pool: &Handle<D>) -> Result<Handle<D>, Error> {
+    lender(pool)?.map_or_else(|| Ok(pool.clone()), |parent| owner_of_pages(&parent))
 }
 
 /// Lets a peer use a pool's memory, and first that of each ancestor whose memory the pool lives in.
 pub(crate) fn enable_peer<D: Driver>(pool: &Handle<D>, peer: &D) -> Result<(), Error> {
-    let lender = pool.with_state(|state| match &state.origin {
-        Origin::Parent(share) if share.region.is_some() => Some(share.parent.clone()),
-        _ => None,
-    })?;
-    lender.map_or(Ok(()), |parent| enable_peer(&parent, peer))?;
+    lender(pool)?.map_or(Ok(()), |parent| enable_peer(&parent, peer))?;
     pool.locked(|pool| pool.state.memory.enable_peer(pool.scope, peer))
 }

@@ -1,12 +1,18 @@
 //! Ordering the host's use of a block after the device's.
 
+use super::ends::is_ready;
 use super::graph_blocks::forget_graphs;
-use super::{Locked, Shared};
+use super::{Lane, Locked, Shared};
 use crate::block::{Access, BlockId, Flags};
 use crate::driver::{Driver, Scope};
 use crate::error::Error;
-use crate::stream::{Fence, User};
+use crate::graph::Launches;
+use crate::stream::User;
 use crate::sync::{Counted, pause};
+
+const FOREIGN_WRITER: Error = Error::Invalid(
+    "a graph whose launches the pool cannot see writes this buffer, so a slice of it could change: capture with `Lane::capture`, or copy with `download` and `upload`",
+);
 
 /// Blocks until the host may make this access to the block.
 pub(crate) fn wait_for_host<D: Driver>(
@@ -21,9 +27,11 @@ pub(crate) fn wait_for_host<D: Driver>(
     let uses = shared.blocks.uses(block);
     let conflicts = uses.conflicts(Some(access), User::Unknown);
     if !conflicts.is_empty() || uses.conflicts_with_owned(access) {
-        let (scope, tick) = (Scope::enter(&shared.driver)?, shared.streams.now());
+        let scope = Scope::enter(&shared.driver)?;
         for stream in shared.streams.members(conflicts) {
-            shared.streams.finish(&scope, Fence { stream, tick })?;
+            shared
+                .streams
+                .finish(&scope, shared.streams.fence_at(stream, uses.end_of(stream, access)))?;
         }
         let mut round = 0;
         while uses.conflicts_with_owned(access)
@@ -46,13 +54,42 @@ pub(crate) fn give_to_host<D: Driver>(
     refuse_foreign_writer(shared, block)?;
     if shared.blocks.uses(block).conflicts_with_owned(access) {
         shared.check_not_forked()?;
-        if shared.launches().can_conflict(block, access) {
-            return Err(Error::Invalid(
-                "a graph uses this buffer, and could be launched while a slice of it is borrowed: use `read_with` or `write_with`",
-            ));
-        }
+        refuse_graph(&shared.launches(), block, access)?;
     }
     wait_for_host(shared, block, access)
+}
+
+/// As `give_to_host`, and fails where that would wait.
+pub(crate) fn try_give_to_host<D: Driver>(
+    lane: Lane<D>,
+    block: BlockId,
+    access: Access,
+) -> Result<(), Error> {
+    let (shared, uses) = (lane.pool(), lane.pool().blocks.uses(block));
+    // It would take the pool's lock to learn that the graph is gone.
+    if uses.has(Flags::FOREIGN_WRITE) {
+        return Err(FOREIGN_WRITER);
+    }
+    if uses.conflicts_with_owned(access) {
+        refuse_graph(&*shared.try_launches().ok_or(Error::WouldBlock)?, block, access)?;
+    }
+    if !is_ready(lane, block, access, true)? {
+        return Err(Error::WouldBlock);
+    }
+    if block != BlockId::EMPTY {
+        shared.blocks.record(block).note_eager_use();
+        uses.note_host(access, uses.streams());
+    }
+    Ok(())
+}
+
+fn refuse_graph<D: Driver>(
+    launches: &Launches<D>,
+    block: BlockId,
+    access: Access,
+) -> Result<(), Error> {
+    let reason = "a graph uses this buffer, and could be launched while a slice of it is borrowed: use `read_with` or `write_with`";
+    if launches.can_conflict(block, access) { Err(Error::Invalid(reason)) } else { Ok(()) }
 }
 
 /// While this lives, no graph that conflicts with the host's access can be launched.
@@ -89,9 +126,7 @@ fn refuse_foreign_writer<D: Driver>(
     let is_held =
         |pool: &mut Locked<D>| forget_graphs(pool).map(|()| pool.state.graphs.holds(uses));
     if uses.has(Flags::FOREIGN_WRITE) && shared.locked(is_held)? {
-        return Err(Error::Invalid(
-            "a graph whose launches the pool cannot see writes this buffer, so a slice of it could change: capture with `Lane::capture`, or copy with `download` and `upload`",
-        ));
+        return Err(FOREIGN_WRITER);
     }
     Ok(())
 }

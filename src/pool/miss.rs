@@ -126,6 +126,7 @@ pub(crate) fn lengthen<D: Driver>(
     hole: Request,
 ) -> Result<bool, Error> {
     let (lane, config) = (open.lane(), &pool.shared.config);
+    pool.shared.check_awake()?;
     let recipient = Recipient::of(pool.scope, lane)?;
     let heap_bytes = pool.state.lanes.heap_bytes(lane.id());
     if config.reuses_in_stream_order() && config.may_steal && recipient.queue.is_some() {

@@ -1,10 +1,10 @@
 //! Ordering a stream's use of a block after the block's earlier uses.
 
 use super::{Lane, capture};
-use crate::block::{Access, BlockId, Flags, Intent};
+use crate::block::{Access, BlockId, End, Flags, Intent};
 use crate::driver::{Capture, Driver, Place, Scope, StreamRef};
 use crate::error::Error;
-use crate::stream::{StreamId, StreamSet, User, Waiter};
+use crate::stream::{StreamSet, User, Waiter};
 
 /// The stream of one operation, such as a launch or a copy. However many buffers the operation
 /// takes, the stream is checked for capture once, and waits for another stream of a pool once.
@@ -23,8 +23,12 @@ impl<'a, D: Driver> Target<'a, D> {
         Self { stream, is_eager: None, capture: None, waited: (0, StreamSet::EMPTY) }
     }
 
+    pub(crate) fn stream(&self) -> &'a D::Stream {
+        self.stream
+    }
+
     #[inline]
-    fn is_eager(&mut self, driver: &D) -> bool {
+    pub(super) fn is_eager(&mut self, driver: &D) -> bool {
         *self.is_eager.get_or_insert_with(|| driver.is_eager(self.stream))
     }
 
@@ -52,7 +56,8 @@ impl<'a, D: Driver> Target<'a, D> {
     }
 }
 
-/// As [`order`], for an operation on one buffer.
+/// As [`order`], for one address. Returns whether the caller must synchronise the stream once its
+/// work is queued.
 #[inline(always)]
 pub(crate) fn order_once<D: Driver>(
     lane: Lane<D>,
@@ -61,7 +66,11 @@ pub(crate) fn order_once<D: Driver>(
     intent: Intent,
 ) -> Result<bool, Error> {
     let record = lane.core().records().get(block);
-    if lane.is_home(stream) && !record.is_tracked() && lane.driver().is_eager(stream) {
+    if intent.may_go_unrecorded()
+        && lane.is_home(stream)
+        && !record.is_tracked()
+        && lane.driver().is_eager(stream)
+    {
         record.note_eager_use();
         return Ok(false);
     }
@@ -75,22 +84,26 @@ fn order_slowly<D: Driver>(
     stream: &D::Stream,
     intent: Intent,
 ) -> Result<bool, Error> {
-    order_tracked(lane, block, &mut Target::new(stream), intent)
+    order_tracked(lane, block, &mut Target::new(stream), intent).map(|it| it == Some(User::Unknown))
 }
 
-/// Orders a stream after a block's conflicting uses, and records the use. Returns whether the
-/// caller must synchronise the stream once its work is queued.
+/// Orders a stream after a block's conflicting uses, and records the use. Returns what the stream is
+/// known as, unless the use needs no record or is in a capture.
 #[inline]
-pub(crate) fn order<D: Driver>(
+pub(super) fn order<D: Driver>(
     lane: Lane<D>,
     block: BlockId,
     target: &mut Target<D>,
     intent: Intent,
-) -> Result<bool, Error> {
+) -> Result<Option<User>, Error> {
     let record = lane.core().records().get(block);
-    if lane.is_home(target.stream) && !record.is_tracked() && target.is_eager(lane.driver()) {
+    if intent.may_go_unrecorded()
+        && lane.is_home(target.stream)
+        && !record.is_tracked()
+        && target.is_eager(lane.driver())
+    {
         record.note_eager_use();
-        return Ok(false);
+        return Ok(None);
     }
     order_tracked(lane, block, target, intent)
 }
@@ -101,10 +114,11 @@ fn order_tracked<D: Driver>(
     block: BlockId,
     target: &mut Target<D>,
     intent: Intent,
-) -> Result<bool, Error> {
+) -> Result<Option<User>, Error> {
     if block == BlockId::EMPTY {
-        return Ok(false);
+        return Ok(None);
     }
+    lane.check_awake()?;
     let (shared, home) = (lane.core().pool(), lane.stream_id());
     let (stream, place) = StreamRef::locate(&shared.driver, target.stream);
     shared.check_reach(place)?;
@@ -117,17 +131,16 @@ fn order_tracked<D: Driver>(
     let (waiter, is_at_home) =
         (Waiter { stream, user, other_context: other_context.as_ref() }, user == User::Known(home));
     let (record, uses) = (lane.core().records().get(block), shared.blocks.uses(block));
-    if !record.is_tracked() {
-        if shared.config.reuses_in_stream_order() {
-            if is_at_home && target.is_eager(&shared.driver) {
-                record.note_eager_use();
-                return Ok(false);
-            }
-            // Its lane's stream may have work queued on these bytes, from this buffer or the last.
-            uses.begin_on(home);
-        }
-        record.set_tracked(true);
+    if !record.is_tracked()
+        && is_at_home
+        && intent.may_go_unrecorded()
+        && shared.config.reuses_in_stream_order()
+        && target.is_eager(&shared.driver)
+    {
+        record.note_eager_use();
+        return Ok(None);
     }
+    track(lane, block);
     if !is_at_home {
         uses.insert(Flags::OTHER_STREAM);
     }
@@ -136,18 +149,22 @@ fn order_tracked<D: Driver>(
         Capture::Active(id) => {
             return shared
                 .locked(|pool| capture::note_use(pool, block, &waiter, id, intent))
-                .map(|()| false);
+                .map(|()| None);
         }
         Capture::Blocked => return Err(Error::Capturing),
     }
     let (pool, conflicts) = (shared.pointer().addr().get(), uses.conflicts(intent.access, user));
     let waited = if target.waited.0 == pool { target.waited.1 } else { StreamSet::EMPTY };
-    shared.streams.put_behind(&shared.driver, &waiter, conflicts.without(waited))?;
-    target.waited = (pool, waited | conflicts);
+    let end_of = |stream| uses.end_of(stream, intent.access.unwrap_or(Access::Read));
+    let whole =
+        shared.streams.put_behind(&shared.driver, &waiter, conflicts.without(waited), end_of)?;
+    target.waited = (pool, waited | whole);
     if let Some(access) = intent.access.filter(|&access| uses.conflicts_with_owned(access)) {
         let mut launches = shared.launches();
         launches.put_behind(&shared.driver, &waiter, block, access)?;
-        launches.note_use(block, access, user);
+        if intent.end != End::Seen {
+            launches.note_use(block, access, user);
+        }
     }
     record.note_eager_use();
     uses.note(intent, user);
@@ -159,8 +176,22 @@ fn order_tracked<D: Driver>(
         && shared.config.reuses_in_stream_order()
     {
         shared.blocks.untrack(block);
+        return Ok(None);
     }
-    Ok(user == User::Unknown)
+    Ok(Some(user))
+}
+
+/// Keeps a block's uses from now on.
+#[inline]
+pub(crate) fn track<D: Driver>(lane: Lane<D>, block: BlockId) {
+    let (shared, record) = (lane.core().pool(), lane.core().records().get(block));
+    if !record.is_tracked() {
+        // Its lane's stream may have work queued on these bytes, from this buffer or the last.
+        if shared.config.reuses_in_stream_order() {
+            shared.blocks.uses(block).begin_on(shared.streams.fence(lane.stream_id()));
+        }
+        record.set_tracked(true);
+    }
 }
 
 /// Refuses a use outside a capture that the pool could not make safe.
@@ -170,10 +201,10 @@ fn check_eager_use<D: Driver>(
     waiter: &Waiter<D>,
     intent: Intent,
 ) -> Result<(), Error> {
-    if waiter.user == User::Unknown && !intent.can_synchronize {
+    if waiter.user == User::Unknown && intent.end == End::Unseen {
         return Err(waiter.other_context.map_or(Error::UnknownStream, |_| {
             Error::Invalid(
-                "the pool cannot follow a bare address on a stream of another context or device: use `Launch` or a copy, which wait for their work",
+                "the pool cannot follow a bare address on a stream of another context or device: use `Launch` or a copy, whose end it sees",
             )
         }));
     }
@@ -187,37 +218,4 @@ fn check_eager_use<D: Driver>(
         uses.remove(Flags::ON_SCRATCH);
     }
     Ok(())
-}
-
-/// Puts a stream that borrows part of a slab's block behind all uses of the block so far, without
-/// ordering later ones after it. The slab keeps the result, and passes it to `add_borrowers`.
-pub(crate) fn lend_to_stream<D: Driver>(
-    lane: Lane<D>,
-    block: BlockId,
-    object: &D::Stream,
-) -> Result<StreamId, Error> {
-    let (shared, home) = (lane.core().pool(), lane.stream_id());
-    shared.check_not_forked()?;
-    let stream = StreamRef::local(&shared.driver, object)?;
-    let waiter = Waiter::local(stream, shared.streams.identify(object, stream.raw(), home));
-    let (borrower, uses) =
-        (waiter.user.fenced_by().ok_or(Error::UnknownStream)?, shared.blocks.uses(block));
-    if !shared.driver.is_eager(object) {
-        return Err(Error::Capturing);
-    }
-    let earlier = uses.conflicts(Some(Access::Write), waiter.user) | home;
-    shared.streams.put_behind(&shared.driver, &waiter, earlier)?;
-    if uses.conflicts_with_owned(Access::Write) {
-        shared.launches().put_behind(&shared.driver, &waiter, block, Access::Write)?;
-    }
-    Ok(borrower)
-}
-
-/// Has the reuse of a block, which is about to be freed, wait for these streams too.
-pub(crate) fn add_borrowers<D: Driver>(lane: Lane<D>, block: BlockId, borrowers: StreamSet) {
-    let (record, uses) = (lane.core().records().get(block), lane.core().pool().blocks.uses(block));
-    uses.add_writers(borrowers | lane.stream_id());
-    uses.insert(Flags::OTHER_STREAM);
-    record.set_tracked(true);
-    record.note_eager_use();
 }

@@ -233,11 +233,13 @@ impl<D: Driver> OwnedGraph<D> {
         let (stream, place) = StreamRef::locate(&pool.driver, object);
         let find = || pool.streams.find(stream.raw()).filter(|_| place == Place::Here);
         let mut launches = pool.launches();
+        pool.check_awake()?;
         let user = find().map_or(User::Unknown, User::Known);
         let waiter =
             Waiter { stream, user, other_context: (place != Place::Here).then_some(driver) };
         let earlier = launches.prepare(&pool.driver, &waiter, *graph)?;
-        pool.streams.put_behind(&pool.driver, &waiter, earlier)?;
+        pool.streams
+            .put_behind(&pool.driver, &waiter, earlier.streams(), |it| earlier.end_of(it))?;
         let launched = self.launch_through(rest, object)?;
         // The stream is looked up again. Only if it is retired after this does its last event cover
         // the launch, as whoever gets its timeline next relies on.

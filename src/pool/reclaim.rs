@@ -167,6 +167,9 @@ fn free_finished<D: Driver>(pool: &mut Locked<D>, lane: LaneId) -> Result<Awaite
 fn check<D: Driver>(pool: &mut Locked<D>, block: &OwnedBlock) -> Result<(), Error> {
     let (shared, State { guards, memory, .. }) = (pool.shared, &mut *pool.state);
     let (record, uses) = (shared.blocks.record(block.id()), shared.blocks.uses(block.id()));
+    if shared.check_awake().is_err() {
+        return Ok(());
+    }
     if shared.config.checking == Checking::Guards && !uses.has(Flags::DEDICATED | Flags::GROWABLE) {
         let name_of = |label| lock(&shared.config.labels).short_name(label);
         guards.check((pool.scope, memory.own_stream()), &shared.blocks, block, name_of)?;

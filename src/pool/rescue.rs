@@ -18,6 +18,7 @@ pub(super) fn with_rescue<D: Driver, R>(
     placement: Placement,
     mut attempt: impl FnMut(&mut Locked<D>) -> Result<R, Failure>,
 ) -> Result<R, Failure> {
+    pool.shared.check_awake()?;
     let result = attempt(pool);
     if !result.as_ref().is_err_and(Failure::is_unfinished) {
         return result;

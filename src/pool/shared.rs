@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use super::children::{Children, Origin};
 use super::lane_table::LaneTable;
+use super::sleep::Sleep;
 use super::{Config, Event, lanes, teardown};
 use crate::backing::{Budget, Changes, Checking, Guards, Memory};
 use crate::block::{Blocks, Records};
@@ -14,7 +15,9 @@ use crate::lane::{Held, LaneCore, LaneId, LaneRef, OpenLane, PoolOfLanes};
 use crate::meter::{LaneCounters, PoolCounters};
 use crate::policy::{self, Cause, Demand, FreeMap, Layout};
 use crate::stream::{FenceContext, Streams};
-use crate::sync::{Counted, Kept, Mutex, MutexGuard, Table, Teardown, Word, lock};
+use crate::sync::{
+    AtomicBool, Counted, Kept, Mutex, MutexGuard, Ordering, Table, Teardown, Word, lock,
+};
 
 /// One reference to a pool. Each `Pool`, `Lane`, `Graph` and child has one, and so has each buffer
 /// of a closed lane.
@@ -39,6 +42,10 @@ pub(crate) struct Shared<D: Driver> {
     /// Copies of two facts about the memory, made each time that the lock is released.
     peers: Word,
     is_frozen: Word,
+    /// Set under the lock, from the start of a sleep to the end of the wake.
+    is_asleep: AtomicBool,
+    /// On host memory a copy runs on the caller's thread. This keeps apart those that no borrow does.
+    pub(crate) host_work: Option<Mutex<()>>,
     /// For a driver that a fork does no harm, and that therefore does not notice one.
     fork: Option<ForkWatch>,
     state: Mutex<State<D>>,
@@ -49,12 +56,13 @@ pub(crate) struct State<D: Driver> {
     pub(super) memory: Memory,
     pub(super) lanes: LaneTable,
     pub(super) graphs: Graphs,
-    pub(super) children: Children,
+    pub(super) children: Children<D>,
     pub(super) guards: Guards,
     pub(super) demand: Demand,
     pub(super) map: FreeMap,
     pub(super) layout: Layout,
     pub(super) origin: Origin<D>,
+    pub(super) sleep: Sleep,
 }
 
 /// Later layers may look at the state. They change it only through this folder's operations.
@@ -71,7 +79,7 @@ impl<D: Driver> State<D> {
         &self.graphs
     }
 
-    pub(crate) fn children(&self) -> &Children {
+    pub(crate) fn children(&self) -> &Children<D> {
         &self.children
     }
 
@@ -162,12 +170,13 @@ impl<D: Driver> Shared<D> {
             )?,
             lanes: LaneTable::new(lanes)?,
             graphs: Graphs::new(capacities.graphs)?,
-            children: Children::default(),
+            children: Children::new(),
             guards: Guards::default(),
             demand: Demand::default(),
             map: FreeMap::new(4 * setup.blocks as usize + setup.pages as usize + 8)?,
             layout: Layout::new(setup.pages as usize)?,
             origin,
+            sleep: Sleep::default(),
         };
         let blocks = Arc::new(Blocks::new(setup.blocks)?);
         Ok(Kept::new(Self {
@@ -180,6 +189,8 @@ impl<D: Driver> Shared<D> {
             owned_captures: Word::default(),
             peers: Word::default(),
             is_frozen: Word::default(),
+            is_asleep: AtomicBool::new(false),
+            host_work: driver.capabilities().synchronous.then(|| Mutex::new(())),
             fork: driver.capabilities().synchronous.then(ForkWatch::new),
             state: Mutex::new(state),
             driver,
@@ -204,11 +215,26 @@ impl<D: Driver> Shared<D> {
         lock(&self.launches)
     }
 
+    pub(super) fn try_launches(&self) -> Option<MutexGuard<'_, Launches<D>>> {
+        self.launches.try_lock().ok()
+    }
+
+    pub(crate) fn check_awake(&self) -> Result<(), Error> {
+        // Acquire: pairs with `set_asleep`, so a launch after a wake is behind the copy of the contents.
+        if self.is_asleep.load(Ordering::Acquire) { Err(Error::Asleep) } else { Ok(()) }
+    }
+
+    pub(super) fn set_asleep(&self, is_asleep: bool) {
+        // Release: pairs with `check_awake`.
+        self.is_asleep.store(is_asleep, Ordering::Release);
+    }
+
     /// Whether the pool must see every allocation, on any lane.
     pub(crate) fn needs_slow_path(&self) -> bool {
         self.owned_captures.get() > 0
             || self.config.checking != Checking::Off
             || self.config.recorder.is_some()
+            || self.check_awake().is_err()
     }
 
     pub(super) fn count_owned_captures(&self, change: i64) {
@@ -256,8 +282,9 @@ impl<D: Driver> Shared<D> {
         self.peers.set(memory.peers());
         self.is_frozen.set(memory.budget().is_frozen().into());
         let (Changes { peak_reserved_bytes, growths, .. }, budget) = (changes, memory.budget());
+        let sleeping_bytes = memory.absent_bytes() + state.sleep.evicted_bytes;
         self.counters.set_reserved(
-            budget.reserved_bytes(),
+            (budget.reserved_bytes() - sleeping_bytes, sleeping_bytes),
             peak_reserved_bytes,
             growths,
             state.children.bytes(),

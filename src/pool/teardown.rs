@@ -78,7 +78,7 @@ fn release_memory<D: Driver>(pool: &mut Locked<D>, outcome: &mut Outcome) -> Lef
     outcome.0 = outcome.0.and(guards.take_overrun());
     // A child that is still listed has left memory to its own graphs.
     let holders = graphs.count() + children.all().count();
-    let is_held = children.bytes() > 0
+    let is_held = children.all().count() > 0
         || graphs.holds_freed_blocks()
         || (graphs.count() > 0
             && (!is_reclaimed || lanes.scratch(None).iter().any(|it| lanes.heap_bytes(it.2) > 0)));
@@ -98,10 +98,12 @@ fn release_streams<D: Driver>(pool: &mut Locked<D>, outcome: &mut Outcome) {
     // Streams are dropped here, since cudarc binds their context to the thread as it does so.
     pool.shared.cores().iter().for_each(|core| drop(core.bind(None)));
     let (graph_events, relay) = pool.state.graphs.relay().dismantle();
-    for mut event in pool.shared.streams.dismantle().chain(graph_events).map(Some) {
+    let mut relay_stream = None;
+    for mut event in pool.shared.streams.dismantle(&mut relay_stream).chain(graph_events).map(Some)
+    {
         outcome.attempt(|| pool.scope.destroy_event(&mut event));
     }
-    for mut stream in [pool.state.memory.take_own_stream(), relay] {
+    for mut stream in [pool.state.memory.take_own_stream(), relay, relay_stream] {
         outcome.attempt(|| pool.scope.destroy_stream(&mut stream));
     }
 }
@@ -150,7 +152,9 @@ fn release_free_memory<D: Driver>(pool: &mut Locked<D>) -> Result<u64, Error> {
     }
     let (budget, free_bytes) =
         (pool.state.memory.budget(), free.iter().map(|run| run.end - run.start).sum::<u64>());
-    let kept_bytes = budget.reserved_bytes() + budget.lent_bytes() - free_bytes;
+    let kept_bytes = budget.reserved_bytes() + budget.lent_bytes()
+        - free_bytes
+        - pool.state.memory.absent_bytes();
     if let Origin::Parent(share) = &mut pool.state.origin {
         share.keep(kept_bytes, free);
     }

@@ -15,7 +15,7 @@ use crate::policy::{self, Aim, Goal, Request};
 /// Releases free pages whose work has finished, the highest first, down to `level` bytes.
 pub(crate) fn trim<D: Driver>(pool: &mut Locked<D>, level: u64, aim: Aim) -> Result<(), Error> {
     reclaim_all(pool)?;
-    if pool.state.memory.budget().is_frozen() {
+    if pool.state.memory.budget().is_frozen() || pool.shared.check_awake().is_err() {
         return Ok(());
     }
     map_idle(pool)?;

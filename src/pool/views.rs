@@ -31,7 +31,7 @@ fn begin<D: Driver>(
     uses.insert(flags | Flags::VIEW);
     uses.set_lane_number(lane.0);
     if shared.config.reuses_in_stream_order() && !shared.driver.capabilities().synchronous {
-        uses.begin_on(lanes.stream(lane));
+        uses.add_writer(lanes.stream(lane));
     } else {
         uses.insert(Flags::NEEDS_LOCK);
     }
@@ -201,7 +201,7 @@ pub(super) fn lengthen<D: Driver>(
         transfer.recipient().stream.filter(|_| !layout.aliases().iter().all(is_idle))
     {
         // Only the lane's stream is behind the work on these pages.
-        shared.blocks.uses(block).add_writers(stream);
+        shared.blocks.uses(block).add_writer(stream);
         shared.launches().note_use(block, Access::Write, User::Known(stream));
     }
     let is_taken = take_parts(pool, transfer, lane, block, end)?;

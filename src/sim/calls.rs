@@ -25,7 +25,7 @@ const UNSAFE_IN_CAPTURE: [&str; 5] =
 
 impl Sim {
     /// Counts a call, and runs it unless a fork or a staged fault is in the way.
-    fn counted<T>(
+    pub(super) fn counted<T>(
         &self,
         call: &'static str,
         f: impl FnOnce(&mut State) -> Outcome<T>,

@@ -24,13 +24,14 @@
 //! Work counts as finished only once the host has seen it finish, by a query, a sync or a graph's
 //! destructor. What one thread has seen holds for all, so races among host threads are not judged.
 //!
-//! No address is real, not even of pinned or managed memory. Never dereference one: use
-//! [`Sim::host_read`] and [`Sim::host_write`].
+//! No address is real, not even of pinned or managed memory. Never dereference one: use a
+//! `HostBuffer`'s slices, which are copies, or [`Sim::host_read`] and [`Sim::host_write`].
 
 mod block;
 mod calls;
 mod capture;
 mod clock;
+mod kernel;
 mod machine;
 mod memory;
 mod order;
@@ -49,6 +50,7 @@ use std::time::Duration;
 use block::Content;
 pub use capture::CaptureMode;
 use clock::Clock;
+pub use kernel::SimKernel;
 use machine::Machine;
 use memory::Device;
 pub use report::{Fault, Live, Physical, Rule, Violation};

@@ -1,6 +1,7 @@
 //! The application's side of the simulated device: streams, kernels, gates and graphs.
 
 use std::fmt;
+use std::ops::Range;
 use std::sync::{Arc, OnceLock};
 
 use super::clock::QueueId;
@@ -81,6 +82,18 @@ impl SimStream {
         self.submit("copy", Command::copy(to, from, bytes));
     }
 
+    /// Queues a kernel that reads the ranges of `from` and may change those of `to`. When it runs, `body`
+    /// gets their bytes, and must not call the simulated device.
+    pub fn compute(
+        &self,
+        from: &[Range<u64>],
+        to: &[Range<u64>],
+        body: impl Fn(&[Vec<u8>], &mut [Vec<u8>]) + Send + Sync + 'static,
+    ) {
+        let action = Action::Compute(Arc::new(body));
+        self.submit("compute", Command { action, from: from.into(), to: to.into() });
+    }
+
     /// Holds back all later work of this stream until the gate is opened or dropped.
     pub fn hold(&self) -> Gate {
         let open = Arc::new(OnceLock::new());
@@ -131,7 +144,7 @@ impl SimStream {
         state.resolve(self.sim.context, self.raw)
     }
 
-    fn submit(&self, call: &'static str, command: Command) {
+    pub(super) fn submit(&self, call: &'static str, command: Command) {
         _ = self.sim.machine.attempt(call, |s| s.submit(self.sim.context, self.raw, command));
     }
 

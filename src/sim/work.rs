@@ -2,6 +2,7 @@
 //! later, when the seed says so. A race is therefore found whichever way it would have gone.
 
 use std::collections::VecDeque;
+use std::ops::Range;
 use std::sync::{Arc, OnceLock};
 
 use super::block::Content;
@@ -13,12 +14,15 @@ use super::report::Rule;
 /// A queue this deep runs its oldest work before it takes more, unless that is held.
 const QUEUE_DEPTH: usize = 256;
 
+type Computation = dyn Fn(&[Vec<u8>], &mut [Vec<u8>]) + Send + Sync;
+
 #[derive(Clone)]
 pub(super) enum Action {
     /// Counts as a use and changes nothing.
     Touch,
     Store(Content),
     Copy,
+    Compute(Arc<Computation>),
     Check(u8),
     Download(Arc<OnceLock<Vec<u8>>>),
     /// Holds the queue until it is set.
@@ -29,18 +33,21 @@ pub(super) enum Action {
 #[derive(Clone)]
 pub(super) struct Command {
     pub action: Action,
-    pub from: Option<u64>,
-    pub to: Option<u64>,
-    pub bytes: u64,
+    pub from: Vec<Range<u64>>,
+    pub to: Vec<Range<u64>>,
+}
+
+fn one_range(address: u64, bytes: u64) -> Vec<Range<u64>> {
+    Vec::from_iter(Some(address..address.wrapping_add(bytes)))
 }
 
 impl Command {
     pub fn reading(action: Action, from: u64, bytes: u64) -> Self {
-        Self { action, from: Some(from), to: None, bytes }
+        Self { action, from: one_range(from, bytes), to: Vec::new() }
     }
 
     pub fn writing(action: Action, to: u64, bytes: u64) -> Self {
-        Self { action, from: None, to: Some(to), bytes }
+        Self { action, from: Vec::new(), to: one_range(to, bytes) }
     }
 
     pub fn fill(to: u64, bytes: u64, value: u8) -> Self {
@@ -48,18 +55,18 @@ impl Command {
     }
 
     pub fn copy(to: u64, from: u64, bytes: u64) -> Self {
-        Self { action: Action::Copy, from: Some(from), to: Some(to), bytes }
+        Self { action: Action::Copy, from: one_range(from, bytes), to: one_range(to, bytes) }
     }
 
     pub fn bare(action: Action) -> Self {
-        Self { action, from: None, to: None, bytes: 0 }
+        Self { action, from: Vec::new(), to: Vec::new() }
     }
 }
 
 struct Work {
     action: Action,
-    from: Vec<Span>,
-    to: Vec<Span>,
+    from: Vec<Vec<Span>>,
+    to: Vec<Vec<Span>>,
     after: Clock,
 }
 
@@ -124,11 +131,16 @@ impl State {
         let queue = self.queue(id);
         let stamp = Stamp { queue: id, count: queue.done + queue.pending.len() as u64 + 1 };
         queue.clock.add(stamp);
-        let mut judge = |address: Option<u64>, writes| {
-            address.map(|address| self.judge(address, command.bytes, writes, Some(stamp), &after))
+        // A kernel may work in place, so its own uses do not race with one another. A copy's do.
+        let is_copy = matches!(command.action, Action::Copy);
+        let earlier = if is_copy { after.clone() } else { self.queue(id).clock.clone() };
+        let mut judge = |ranges: Vec<Range<u64>>, writes| {
+            let judge_one = |Range { start, end }: Range<u64>| {
+                self.judge(start, end.wrapping_sub(start), writes, Some(stamp), &earlier)
+            };
+            ranges.into_iter().map(judge_one).collect()
         };
-        let from = judge(command.from, false).unwrap_or_default();
-        let to = judge(command.to, true).unwrap_or_default();
+        let (from, to) = (judge(command.from, false), judge(command.to, true));
         self.queue(id).pending.push_back(Work { action: command.action, from, to, after });
         self.busy.insert(id);
         if self.queue(id).pending.len() > QUEUE_DEPTH {
@@ -242,12 +254,22 @@ impl State {
     fn execute(&mut self, id: QueueId, Work { action, from, to, .. }: Work) {
         match action {
             Action::Touch | Action::Gate(_) => {}
-            Action::Store(content) => self.memory.store(&to, &content),
-            Action::Copy => self.memory.store(&to, &self.memory.load(&from)),
-            Action::Download(sink) => _ = sink.set(self.memory.load(&from).to_vec()),
+            Action::Store(content) => self.memory.store(&to[0], &content),
+            Action::Copy => self.memory.store(&to[0], &self.memory.load(&from[0])),
+            Action::Download(sink) => _ = sink.set(self.memory.load(&from[0]).to_vec()),
+            Action::Compute(body) => {
+                let load = |ranges: &[Vec<Span>]| {
+                    ranges.iter().map(|it| self.memory.load(it).to_vec()).collect::<Vec<_>>()
+                };
+                let (inputs, mut outputs) = (load(&from), load(&to));
+                body(&inputs, &mut outputs);
+                to.iter()
+                    .zip(outputs)
+                    .for_each(|(spans, bytes)| self.memory.store(spans, &Content::of(&bytes)));
+            }
             Action::Check(expected) => {
-                if let Some(found) = self.memory.load(&from).other_than(expected) {
-                    let address = from[0].mapping + from[0].range.start;
+                if let Some(found) = self.memory.load(&from[0]).other_than(expected) {
+                    let address = from[0][0].mapping + from[0][0].range.start;
                     let detail = format!(
                         "queue {id} expected {expected:#04x} from {address:#x} on, and read {found:#04x}"
                     );

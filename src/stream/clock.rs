@@ -13,7 +13,7 @@ impl Tick {
     /// Before all work.
     pub(crate) const START: Self = Self(0);
     /// After all work. The last event of a stream that the pool has let go answers for this tick.
-    pub(super) const END: Self = Self(u64::MAX);
+    pub(crate) const END: Self = Self(u64::MAX);
 
     pub(crate) fn from_number(number: u64) -> Self {
         Self(number)

@@ -3,7 +3,7 @@
 use std::ops::BitOr;
 
 use super::Tick;
-use crate::sync::{AtomicU32, Bits, Ordering};
+use crate::sync::Bits;
 
 /// A stream that the pool knows: its place in the pool's table.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -33,6 +33,12 @@ impl StreamSet {
     /// The set whose only bit is this one.
     pub(crate) fn of_bit(bit: usize) -> Self {
         Self(1 << bit)
+    }
+
+    /// Whether it may stand for this stream.
+    #[inline]
+    pub(crate) fn contains(self, stream: StreamId) -> bool {
+        self.0 & Self::from(stream).0 != 0
     }
 
     pub(crate) fn has_bit(self, bit: usize) -> bool {
@@ -130,23 +136,6 @@ impl Awaited {
 impl From<Fence> for Awaited {
     fn from(fence: Fence) -> Self {
         Self { streams: fence.stream.into(), tick: fence.tick }
-    }
-}
-
-/// A place for a [`Fence`], whose writer and readers something else must order.
-#[derive(Default)]
-pub(crate) struct AtomicFence(AtomicU32, Bits);
-
-impl AtomicFence {
-    pub(crate) fn get(&self) -> Fence {
-        // Relaxed: see the type.
-        Fence { stream: StreamId(self.0.load(Ordering::Relaxed)), tick: Tick(self.1.get()) }
-    }
-
-    pub(crate) fn set(&self, fence: Fence) {
-        // Relaxed: see the type.
-        self.0.store(fence.stream.0, Ordering::Relaxed);
-        self.1.set(fence.tick.0);
     }
 }
 

@@ -9,12 +9,12 @@ mod events;
 mod fence;
 mod table;
 mod timeline;
+mod users;
 mod waiter;
 
 pub use self::clock::CaptureGate;
 pub(crate) use self::clock::Tick;
-pub(crate) use self::fence::{
-    AtomicFence, Awaited, Fence, Progress, SharedSet, StreamId, StreamSet,
-};
+pub(crate) use self::fence::{Awaited, Fence, Progress, SharedSet, StreamId, StreamSet};
 pub(crate) use self::table::{FenceContext, Streams};
+pub(crate) use self::users::Users;
 pub(crate) use self::waiter::{User, Waiter};

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use super::clock::Clock;
 use super::timeline::Timeline;
 use super::{Awaited, CaptureGate, Fence, Progress, StreamId, StreamSet, Tick, User, Waiter};
-use crate::driver::{Driver, Event, RawStream, Scope, StreamRef};
+use crate::driver::{Driver, Event, OwnStream, RawStream, Scope, StreamRef};
 use crate::error::Error;
 use crate::sync::{AtomicU32, Ordering, pause};
 
@@ -19,13 +19,21 @@ pub(crate) struct Streams<D: Driver> {
     timelines: Box<[Timeline<D>]>,
     /// How many entries have ever been used.
     used: AtomicU32,
+    /// The number of the relay stream, or zero while there is none.
+    relay: AtomicU32,
     clock: Clock,
 }
 
 impl<D: Driver> Streams<D> {
     pub(crate) fn new(capacity: u32, gate: Arc<CaptureGate>) -> Self {
-        let timelines = (0..=capacity).map(|_| Timeline::new()).collect();
-        Self { timelines, used: AtomicU32::new(1), clock: Clock::new(gate) }
+        let others = (0..capacity).map(|_| Timeline::new());
+        let timelines = iter::once(Timeline::legacy()).chain(others).collect();
+        Self {
+            timelines,
+            used: AtomicU32::new(1),
+            relay: AtomicU32::new(0),
+            clock: Clock::new(gate),
+        }
     }
 
     #[inline(always)]
@@ -70,6 +78,17 @@ impl<D: Driver> Streams<D> {
     /// The fence behind all that a stream has queued so far.
     pub(crate) fn fence(&self, stream: StreamId) -> Fence {
         Fence { stream, tick: self.now() }
+    }
+
+    /// The fence behind a stream's uses that have this end.
+    pub(crate) fn fence_at(&self, stream: StreamId, end: Tick) -> Fence {
+        if end == Tick::END { self.fence(stream) } else { Fence { stream, tick: end } }
+    }
+
+    /// Records an event behind all that a stream has queued so far, unless it is capturing. Waits for
+    /// earlier fences then cover no more than that.
+    pub(crate) fn mark(&self, scope: &Scope<D>, stream: StreamId) -> Result<(), Error> {
+        self.timeline(stream).mark(scope, &self.clock)
     }
 
     /// Whether the fence is already known to have passed. This calls no driver.
@@ -134,28 +153,35 @@ impl<D: Driver> Streams<D> {
         self.timeline(fence.stream).follow(scope, &self.clock, fence.tick, wait)
     }
 
-    /// Puts a stream that is not capturing behind all that the others of `earlier` have queued.
-    /// Where no event can be had, the host waits for the device instead.
+    /// Puts a stream that is not capturing behind the others of `earlier`, each up to its `end`. Where
+    /// no event can be had, the host waits for the device instead. Returns those of them for which
+    /// the waiter may now take it that it is behind all their work.
     #[inline(always)]
     pub(crate) fn put_behind(
         &self,
         driver: &D,
         waiter: &Waiter<D>,
         earlier: StreamSet,
-    ) -> Result<(), Error> {
-        let mut scope = None;
+        end: impl Fn(StreamId) -> Tick,
+    ) -> Result<StreamSet, Error> {
+        let (mut scope, mut whole) = (None, earlier);
         for stream in self.members(earlier).filter(|&stream| User::Known(stream) != waiter.user) {
+            let (timeline, tick) = (self.timeline(stream), end(stream));
+            if timeline.has_reached(tick) {
+                whole = whole.without(stream);
+                continue;
+            }
             let scope = match &scope {
                 Some(scope) => scope,
                 None => &*scope.insert(Scope::enter(driver)?),
             };
-            if self.timeline(stream).follow_all(scope, &self.clock, |it| waiter.wait(scope, it))?
-                == Progress::Unfenceable
-            {
-                self.wait_for_device(scope)?;
+            match timeline.precede(scope, &self.clock, tick, |it| waiter.wait(scope, it))? {
+                (Progress::Unfenceable, _) => self.wait_for_device(scope)?,
+                (_, false) => whole = whole.without(stream),
+                (_, true) => {}
             }
         }
-        Ok(())
+        Ok(whole)
     }
 
     /// Blocks until the fence has passed. No lock is held meanwhile.
@@ -243,6 +269,12 @@ impl<D: Driver> Streams<D> {
         if let Some(found) = self.find(stream.raw()) {
             return self.timeline(found).reopen(object, id).map(|()| found);
         }
+        let stream = self.vacant(scope)?;
+        self.timeline(stream).open(scope, &self.clock, object, id).map(|()| stream)
+    }
+
+    /// An entry for a new stream.
+    fn vacant(&self, scope: &Scope<D>) -> Result<StreamId, Error> {
         let capacity = self.timelines.len() as u32 - 1;
         for is_last_look in [false, true] {
             for (index, timeline) in (0..).zip(&self.timelines).skip(1) {
@@ -250,7 +282,7 @@ impl<D: Driver> Streams<D> {
                     // It is counted first, so that a teardown finds its events even if only some get made.
                     // Relaxed: see `used`.
                     self.used.fetch_max(index + 1, Ordering::Relaxed);
-                    return timeline.open(scope, &self.clock, object, id).map(|()| StreamId(index));
+                    return Ok(StreamId(index));
                 }
             }
             if is_last_look || !self.wait_for_lost(scope)? {
@@ -258,6 +290,30 @@ impl<D: Driver> Streams<D> {
             }
         }
         Err(Error::Capacity { setting: "lanes", capacity })
+    }
+
+    /// The pool's own stream that stands in for those of other contexts, if it has been opened.
+    pub(crate) fn relay(&self) -> Option<StreamId> {
+        // Acquire: pairs with the Release in `open_relay`, so its entry is seen counted and started.
+        Some(StreamId(self.relay.load(Ordering::Acquire))).filter(|&it| it != StreamId::LEGACY)
+    }
+
+    pub(crate) fn open_relay(&self, scope: &Scope<D>) -> Result<StreamId, Error> {
+        self.relay().map_or_else(
+            || {
+                let relay = self.vacant(scope)?;
+                self.timeline(relay).open_own(scope, &self.clock)?;
+                // Release: pairs with `relay`.
+                self.relay.store(relay.0, Ordering::Release);
+                Ok(relay)
+            },
+            Ok,
+        )
+    }
+
+    /// Puts the relay stream behind an event of any context.
+    pub(crate) fn carry(&self, driver: &D, relay: StreamId, event: &Event) -> Result<(), Error> {
+        self.timeline(relay).wait_on_own(&Scope::enter(driver)?, event)
     }
 
     /// Counts lanes on a stream, which keep it from being retired.
@@ -283,9 +339,9 @@ impl<D: Driver> Streams<D> {
         self.all().try_for_each(|stream| self.retire(scope, stream, false).map(drop))
     }
 
-    /// Lets go of all streams and takes their events, for the pool's teardown.
-    pub(crate) fn dismantle(&self) -> impl Iterator<Item = Event> {
-        self.all().flat_map(|stream| self.timeline(stream).dismantle())
+    /// Lets go of all streams and takes their events, for the pool's teardown. The relay stream goes to `own`.
+    pub(crate) fn dismantle(&self, own: &mut Option<OwnStream>) -> impl Iterator<Item = Event> {
+        self.all().flat_map(move |stream| self.timeline(stream).dismantle(own))
     }
 
     /// Fences a stream and has `begin` start a capture on it, while no event is being recorded.

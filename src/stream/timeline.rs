@@ -4,9 +4,9 @@ use std::sync::{Arc, Weak};
 use std::thread::{self, ThreadId};
 
 use super::clock::Clock;
-use super::events::Events;
+use super::events::{Events, Purpose};
 use super::{Progress, Tick};
-use crate::driver::{Driver, DriverError, Event, RawStream, Scope, StreamRef};
+use crate::driver::{Driver, DriverError, Event, OwnStream, RawStream, Scope, StreamRef};
 use crate::error::Error;
 use crate::sync::{AtomicU64, Mutex, MutexGuard, Ordering, fence, lock};
 
@@ -25,6 +25,8 @@ enum Hold<S> {
     /// The timeline is retired, or is the legacy stream's, which is always valid.
     Nothing,
     Strong(Arc<S>),
+    /// The pool made the stream, and keeps it to the end.
+    Own(OwnStream),
     /// The stream has no lane, somebody else holds it too, and timelines are running out.
     Weak(Weak<S>),
     /// The stream was destroyed, before this tick, with no last event behind its work. Only a wait
@@ -109,16 +111,18 @@ impl<D: Driver> Entered<'_, D> {
     fn record(
         &mut self,
         scope: &Scope<D>,
+        purpose: Purpose,
         probe: impl FnOnce(&Event) -> Result<Progress, Error>,
     ) -> Result<Progress, Error> {
         let (timeline, clock, state) = (self.timeline, self.clock, &mut *self.state);
         let held =
             state.hold.strong().or(self.upgraded.as_ref()).filter(|_| !state.is_out_of_reach());
-        let stream = match timeline.handle() {
-            Some(_) => held.map_or(StreamRef::LEGACY, |it| StreamRef::locate(scope.driver(), it).0),
-            None => return Ok(Progress::Unfenceable),
+        let stream = match &state.hold {
+            _ if timeline.handle().is_none() => return Ok(Progress::Unfenceable),
+            Hold::Own(own) => own.borrow(),
+            _ => held.map_or(StreamRef::LEGACY, |it| StreamRef::locate(scope.driver(), it).0),
         };
-        state.events.create(scope)?;
+        state.events.create(scope, purpose)?;
         let Some(lane_captures) = clock.pass_gate(self.may_block) else {
             return Ok(Progress::Unfenceable);
         };
@@ -126,7 +130,7 @@ impl<D: Driver> Entered<'_, D> {
         if (stream == StreamRef::LEGACY && *lane_captures > 0) || scope.is_capturing(stream)? {
             return Ok(Progress::Unfenceable);
         }
-        let ((event, recorded), now) = (state.events.next(), clock.now());
+        let ((event, recorded), now) = (state.events.next(purpose), clock.now());
         scope.record_event(event, stream)?;
         // A capture may have begun on another thread. Touching its event would invalidate it.
         if scope.is_capturing(stream)? {
@@ -150,6 +154,12 @@ impl<D: Driver> Entered<'_, D> {
         Ok(progress)
     }
 
+    fn record_and_query(&mut self, scope: &Scope<D>, purpose: Purpose) -> Result<Progress, Error> {
+        self.record(scope, purpose, |event| {
+            Ok(if scope.query_event(event)? { Progress::Finished } else { Progress::Queued })
+        })
+    }
+
     /// Finds how far the work before `tick` has got, with a new event if none answers for it.
     /// `wait` is handed the event behind work that has not finished.
     fn follow(
@@ -168,13 +178,10 @@ impl<D: Driver> Entered<'_, D> {
             }
             return Ok(Progress::Finished);
         }
-        if state.events.covering(tick).is_none() {
-            let query = |event: &Event| {
-                Ok(if scope.query_event(event)? { Progress::Finished } else { Progress::Queued })
-            };
-            if self.record(scope, query)? == Progress::Finished {
-                return Ok(Progress::Finished);
-            }
+        if state.events.covering(tick).is_none()
+            && self.record_and_query(scope, Purpose::Fence)? == Progress::Finished
+        {
+            return Ok(Progress::Finished);
         }
         let event = self.state.events.covering(tick);
         event.map_or(Ok(Progress::Unfenceable), |(event, tick)| {
@@ -187,6 +194,13 @@ impl<D: Driver> Timeline<D> {
     pub(super) fn new() -> Self {
         let state = Mutex::new(State::new(Hold::Nothing, Events::default(), None, None));
         Self { handle: AtomicU64::new(0), finished: AtomicU64::new(Tick::END.0), state }
+    }
+
+    /// The legacy stream's, which is opened where no host memory may be allocated.
+    pub(super) fn legacy() -> Self {
+        let timeline = Self::new();
+        lock(&timeline.state).events.reserve();
+        timeline
     }
 
     #[inline(always)]
@@ -247,12 +261,30 @@ impl<D: Driver> Timeline<D> {
         id: Option<u64>,
     ) -> Result<(), Error> {
         let (state, handle) = (&mut *lock(&self.state), scope.driver().locate(stream).0);
-        state.events.create(scope)?;
+        state.events.reserve();
+        state.events.create(scope, Purpose::Fence)?;
         let thread = (handle == RawStream::PER_THREAD).then(|| thread::current().id());
         *state =
             State::new(Hold::Strong(stream.clone()), std::mem::take(&mut state.events), id, thread);
         self.start(clock, handle);
         Ok(())
+    }
+
+    /// Gives a vacant timeline a new stream of the pool's own.
+    pub(super) fn open_own(&self, scope: &Scope<D>, clock: &Clock) -> Result<(), Error> {
+        let (state, stream) = (&mut *lock(&self.state), scope.create_stream()?);
+        self.start(clock, stream.borrow().raw());
+        state.events.reserve();
+        *state = State::new(Hold::Own(stream), std::mem::take(&mut state.events), None, None);
+        Ok(())
+    }
+
+    /// Has a stream of the pool's own wait for an event.
+    pub(super) fn wait_on_own(&self, scope: &Scope<D>, event: &Event) -> Result<(), Error> {
+        let Hold::Own(own) = &lock(&self.state).hold else {
+            unreachable!("only the relay is asked")
+        };
+        Ok(scope.wait_event(own.borrow(), event)?)
     }
 
     /// Holds the timeline's stream again, for a new lane on it.
@@ -316,7 +348,7 @@ impl<D: Driver> Timeline<D> {
             _ if self.handle() != Some(handle) => return false,
             Hold::Strong(held) => Arc::as_ptr(held),
             Hold::Weak(held) => held.as_ptr(),
-            Hold::Nothing | Hold::Lost(_) => return false,
+            Hold::Nothing | Hold::Own(_) | Hold::Lost(_) => return false,
         };
         state.has_used_others |= std::ptr::eq(held, object);
         state.has_alias |= !std::ptr::eq(held, object);
@@ -379,19 +411,33 @@ impl<D: Driver> Timeline<D> {
         state.events.covering(state.captured_at.map_or(tick, |it| tick.min(it))).is_some()
     }
 
-    /// As `follow`, for all work queued so far. A wait costs less than the query that might spare it.
+    /// As `follow`, for a stream that is about to wait. If no event answers for `tick`, it records one
+    /// behind all work so far and does not query it, since a wait costs less than the query that might
+    /// spare it. Also says whether the wait covers all that work.
     #[inline(always)]
-    pub(super) fn follow_all(
+    pub(super) fn precede(
         &self,
         scope: &Scope<D>,
         clock: &Clock,
+        tick: Tick,
         wait: impl FnOnce(&Event) -> Result<(), Error>,
-    ) -> Result<Progress, Error> {
+    ) -> Result<(Progress, bool), Error> {
         let mut entered = self.enter(clock);
-        if self.handle().is_none() || entered.state.captured_at.is_some() {
-            return entered.follow(scope, clock.now(), |event, _| wait(event));
+        let State { captured_at, events, .. } = &*entered.state;
+        if self.handle().is_none() || captured_at.is_some() || events.covering(tick).is_some() {
+            let progress = entered.follow(scope, tick.min(clock.now()), |event, _| wait(event))?;
+            return Ok((progress, tick == Tick::END));
         }
-        entered.record(scope, |it| wait(it).map(|()| Progress::Queued))
+        Ok((entered.record(scope, Purpose::Fence, |it| wait(it).map(|()| Progress::Queued))?, true))
+    }
+
+    /// Records an event behind all work so far, which later fences leave in its place.
+    pub(super) fn mark(&self, scope: &Scope<D>, clock: &Clock) -> Result<(), Error> {
+        let mut entered = self.enter(clock);
+        if !entered.state.events.has_free_mark() {
+            self.poll(scope, &mut entered.state)?;
+        }
+        entered.record_and_query(scope, Purpose::Mark).map(drop)
     }
 
     /// Records the stream's last event and lets go of it. Unless `forced`, this happens only if no
@@ -436,10 +482,16 @@ impl<D: Driver> Timeline<D> {
         Ok(true)
     }
 
-    /// Lets go of the stream and takes the events, for the pool's teardown.
-    pub(super) fn dismantle(&self) -> impl Iterator<Item = Event> + use<D> {
+    /// Lets go of the stream and takes the events, for the pool's teardown. A stream of the pool's
+    /// own goes to `own`.
+    pub(super) fn dismantle(
+        &self,
+        own: &mut Option<OwnStream>,
+    ) -> impl Iterator<Item = Event> + use<D> {
         let mut state = lock(&self.state);
-        state.hold = Hold::Nothing;
+        if let Hold::Own(stream) = std::mem::replace(&mut state.hold, Hold::Nothing) {
+            *own = Some(stream);
+        }
         state.events.take_all()
     }
 

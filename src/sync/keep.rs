@@ -18,6 +18,8 @@ pub(crate) trait Teardown: Sized {
 pub(crate) struct Counted<T> {
     value: T,
     references: AtomicUsize,
+    /// The number of its [`Watch`]es, plus one until the value has been dropped. The last frees the memory.
+    watches: AtomicUsize,
     /// Its own address, with the right to free it, which a `&Self` does not carry.
     pointer: NonNull<Self>,
 }
@@ -25,14 +27,50 @@ pub(crate) struct Counted<T> {
 /// One reference to a [`Counted`] value.
 pub(crate) struct Kept<T: Teardown>(NonNull<Counted<T>>);
 
+/// A way to a [`Counted`] value that does not keep it alive.
+pub(crate) struct Watch<T>(NonNull<Counted<T>>);
+
 // SAFETY: as for `Arc`, any thread may use the value, and any may drop it.
 unsafe impl<T: Send + Sync> Sync for Counted<T> {}
 // SAFETY: as above.
 unsafe impl<T: Teardown + Send + Sync> Send for Kept<T> {}
 // SAFETY: as above.
 unsafe impl<T: Teardown + Send + Sync> Sync for Kept<T> {}
+// SAFETY: as above.
+unsafe impl<T: Send + Sync> Send for Watch<T> {}
+
+impl<T: Teardown> Watch<T> {
+    /// A reference, unless the value's teardown has begun.
+    pub(crate) fn keep(&self) -> Option<Kept<T>> {
+        // SAFETY: a watch keeps the counts, and nothing else is borrowed.
+        let references = unsafe { &(*self.0.as_ptr()).references };
+        // Relaxed: whoever made the watch had the whole value, and passed it on under a lock.
+        let kept = references.fetch_update(Ordering::Relaxed, Ordering::Relaxed, |count| {
+            (count > 0).then_some(count + 1)
+        });
+        kept.ok().map(|_| Kept(self.0))
+    }
+}
+
+impl<T> Drop for Watch<T> {
+    fn drop(&mut self) {
+        // SAFETY: as in `keep`.
+        let watches = unsafe { &(*self.0.as_ptr()).watches };
+        // AcqRel: pairs with this operation on other threads, so every use of the memory precedes its freeing.
+        if watches.fetch_sub(1, Ordering::AcqRel) == 1 {
+            // SAFETY: `Kept::new` made it with this box, its value is dropped, and nothing refers to it now.
+            drop(unsafe { Box::<MaybeUninit<Counted<T>>>::from_raw(self.0.as_ptr().cast()) });
+        }
+    }
+}
 
 impl<T: Teardown> Counted<T> {
+    pub(crate) fn watch(&self) -> Watch<T> {
+        // Relaxed: the value is alive, which keeps the count above zero.
+        self.watches.fetch_add(1, Ordering::Relaxed);
+        Watch(self.pointer)
+    }
+
     pub(crate) fn pointer(&self) -> NonNull<Self> {
         self.pointer
     }
@@ -62,8 +100,9 @@ impl<T: Teardown> Kept<T> {
     pub(crate) fn new(value: T) -> Self {
         let pointer =
             NonNull::from(Box::leak(Box::new(MaybeUninit::<Counted<T>>::uninit()))).cast();
+        let (references, watches) = (AtomicUsize::new(1), AtomicUsize::new(1));
         // SAFETY: the box was made for this value, and nothing else has seen it.
-        unsafe { pointer.write(Counted { value, references: AtomicUsize::new(1), pointer }) };
+        unsafe { pointer.write(Counted { value, references, watches, pointer }) };
         Self(pointer)
     }
 
@@ -90,8 +129,9 @@ unsafe fn destroy<T: Teardown>(pointer: NonNull<Counted<T>>) -> T::Report {
     // SAFETY: the value is still whole.
     let (report, may_drop) = T::tear_down(unsafe { pointer.as_ref() });
     if may_drop {
-        // SAFETY: `Kept::new` made it with a box of this layout, and nothing refers to it now.
-        drop(unsafe { Box::from_raw(pointer.as_ptr()) });
+        // SAFETY: nothing refers to the value now, and a watch reads only the counts.
+        unsafe { (&raw mut (*pointer.as_ptr()).value).drop_in_place() };
+        drop(Watch(pointer));
     }
     report
 }

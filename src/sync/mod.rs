@@ -18,9 +18,11 @@ mod keep;
 #[cfg(feature = "std")]
 mod locks;
 #[cfg(feature = "std")]
+mod occupancy;
+#[cfg(feature = "std")]
 mod table;
 #[cfg(feature = "std")]
 mod words;
 
 #[cfg(feature = "std")]
-pub(crate) use self::{claim::*, keep::*, locks::*, table::*, words::*};
+pub(crate) use self::{claim::*, keep::*, locks::*, occupancy::*, table::*, words::*};

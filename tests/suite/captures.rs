@@ -29,7 +29,7 @@ const BLOCK: usize = 4 * MIB;
 
 /// Opens a lane, allocates, grows, drops, trims and closes the lane.
 fn housekeeping<R: Rig>(rig: &R, pool: &Pool<R::Driver>, stream: &Arc<Stream<R>>) {
-    let (mut lane, growths) = (pool.lane(stream).unwrap(), pool.stats().growths);
+    let (lane, growths) = (pool.lane(stream).unwrap(), pool.stats().growths);
     let large = lane.alloc::<u8>(pool.stats().reserved_bytes as usize + MIB).unwrap();
     rig.check(stream, rig.filled(&lane, 1000, 2).as_view(), 2);
     assert!(pool.stats().growths > growths);
@@ -46,7 +46,7 @@ fn housekeeping_on<R: Rig>(rig: &R, backing: Backing) {
     let modes = [CaptureMode::Global, CaptureMode::ThreadLocal, CaptureMode::Relaxed];
     for (a, mode) in streams.iter().flat_map(|a| modes.map(|mode| (a, mode))) {
         let pool = rig.builder(512 * MIB).backing(backing).build().unwrap();
-        let [mut lane, mut on_legacy] = [a, &legacy].map(|stream| pool.lane(stream).unwrap());
+        let [lane, on_legacy] = [a, &legacy].map(|stream| pool.lane(stream).unwrap());
         let mut x = lane.alloc::<u8>(MIB).unwrap();
         // Free memory that the pool could have only by fencing A, or the legacy stream.
         drop([&lane, &on_legacy].map(|lane| rig.filled(lane, MIB, 0)));
@@ -81,7 +81,7 @@ fn housekeeping_during_capture_on_pinned_memory<R: Rig>(rig: &R) {
 /// Another thread fences A all the time, so some of its events land inside a capture.
 fn housekeeping_races_with_captures_that_come_and_go<R: Rig>(rig: &R) {
     let pool = rig.pool(64 * MIB);
-    let (mut lane, a) = rig.lane(&pool);
+    let (lane, a) = rig.lane(&pool);
     let mut x = lane.alloc::<u8>(4096).unwrap();
     let done = AtomicBool::new(false);
     thread::scope(|scope| {
@@ -127,7 +127,7 @@ fn a_wait_for_an_event_that_a_capture_swallowed_is_refused<R: Rig>(rig: &R) {
 
 fn a_capture_does_not_wait_for_busy_memory<R: Rig>(rig: &R) {
     let pool = rig.pool(BLOCK);
-    let ((lane, a), (mut busy, b)) = (rig.lane(&pool), rig.lane(&pool));
+    let ((lane, a), (busy, b)) = (rig.lane(&pool), rig.lane(&pool));
     let gate = rig.hold(&b);
     drop(rig.filled(&busy, BLOCK, 1));
     let graph = rig.capture(&a, || {
@@ -141,7 +141,7 @@ fn a_capture_does_not_wait_for_busy_memory<R: Rig>(rig: &R) {
 
 fn the_drivers_pool_does_not_grow_in_a_capture<R: Rig>(rig: &R) {
     let builder = rig.builder(4 * BLOCK).backing(Backing::DriverPool).reserve(BLOCK as u64);
-    let (mut lane, stream) = rig.lane(&builder.build().unwrap());
+    let (lane, stream) = rig.lane(&builder.build().unwrap());
     let graph = rig.capture(&stream, || {
         let x = rig.filled(&lane, BLOCK, 1);
         assert_eq!(out_of_memory(lane.alloc::<u8>(BLOCK)).limit, Limit::Capture);
@@ -151,7 +151,7 @@ fn the_drivers_pool_does_not_grow_in_a_capture<R: Rig>(rig: &R) {
 }
 
 fn a_prefetch_is_left_out_of_a_capture<R: Rig>(rig: &R) {
-    let (mut lane, stream) = rig.lane(&rig.builder(MIB).backing(Backing::Managed).build().unwrap());
+    let (lane, stream) = rig.lane(&rig.builder(MIB).backing(Backing::Managed).build().unwrap());
     let graph = rig.capture(&stream, || {
         let x = rig.filled(&lane, 4096, 1);
         x.prefetch(&stream, false).unwrap();
@@ -161,7 +161,7 @@ fn a_prefetch_is_left_out_of_a_capture<R: Rig>(rig: &R) {
 }
 
 fn a_capture_gives_no_bools_that_only_a_replay_would_zero<R: Rig>(rig: &R) {
-    let (mut lane, stream) = rig.lane(&rig.pool(BLOCK));
+    let (lane, stream) = rig.lane(&rig.pool(BLOCK));
     drop(rig.filled(&lane, 4, 7));
     let _graph = rig.capture(&stream, || {
         assert!(matches!(lane.alloc_zeros::<bool>(4), Err(Error::Invalid(_))));
@@ -172,7 +172,7 @@ fn a_capture_gives_no_bools_that_only_a_replay_would_zero<R: Rig>(rig: &R) {
 
 fn the_per_thread_stream_can_be_captured<R: Rig>(rig: &R) {
     let (pool, stream, b) = (rig.pool(16 * BLOCK), rig.borrow(RawStream::PER_THREAD), rig.stream());
-    let mut lane = pool.lane(&stream).unwrap();
+    let lane = pool.lane(&stream).unwrap();
     drop(rig.filled(&lane, 2 * BLOCK, 0));
     let graph = rig.capture(&stream, || {
         rig.check(&stream, rig.filled(&lane, BLOCK, 1).as_view(), 1);

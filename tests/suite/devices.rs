@@ -41,7 +41,7 @@ fn peer_access_covers_later_growth_and_moved_pages() {
         let (far_lane, far) = peer.lane(&peer.pool(4 * BLOCK));
         for backing in [Backing::Virtual, Backing::Plain, Backing::DriverPool] {
             let pool = rig.builder(4 * BLOCK).backing(backing).build().unwrap();
-            let (mut lane, near) = rig.lane(&pool);
+            let (lane, near) = rig.lane(&pool);
             let early = rig.filled(&lane, BLOCK, 1);
             pool.enable_peer(&peer.sim).unwrap();
             let [hole, late, end] = [2, 3, 4].map(|value| rig.filled(&lane, BLOCK, value));
@@ -73,7 +73,7 @@ fn a_bare_address_on_a_peers_stream_is_refused_with_advice_that_works() {
 fn a_refused_peer_stays_refused_and_the_pool_goes_on() {
     simulated::run(|rig| {
         let (pool, stranger) = (rig.pool(4 * BLOCK), rig.other_device().sim.without_peers());
-        let (mut lane, _) = rig.lane(&pool);
+        let (lane, _) = rig.lane(&pool);
         let mut x = rig.filled(&lane, BLOCK, 1);
         assert!(pool.enable_peer(&stranger).unwrap_err().to_string().contains("PEER_ACCESS"));
         assert_eq!(x.fill(&stranger.stream(), 2), Err(Error::ForeignStream { device: Some(1) }));

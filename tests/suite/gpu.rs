@@ -76,7 +76,7 @@ impl Gpu {
     /// Loading a kernel at its first use waits for the device, so none may be first behind a gate.
     fn warm_up(&self) {
         let (stream, pool) = (self.stream(), self.pool(2 << 20));
-        let mut lane = pool.lane(&stream).unwrap();
+        let lane = pool.lane(&stream).unwrap();
         drop(self.hold(&stream));
         for bytes in [1, 4096, 1 << 19] {
             let (mut x, mut y) = (self.filled(&lane, bytes, 1), lane.alloc(bytes).unwrap());

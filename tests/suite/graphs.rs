@@ -39,7 +39,7 @@ fn assert_whole_budget_returns<R: Rig>(rig: &R, lane: &Lane<R::Driver>) {
 }
 
 /// The graph writes a block that has been dropped.
-fn graph_keeps_an_address<R: Rig>(rig: &R, mut lane: Lane<R::Driver>, graph: R::Graph) {
+fn graph_keeps_an_address<R: Rig>(rig: &R, lane: Lane<R::Driver>, graph: R::Graph) {
     let stream = lane.stream().clone();
     lane.pool().trim_to(0).unwrap();
     let others = fill_pool(rig, &lane, 2);
@@ -60,27 +60,27 @@ fn graph_keeps_an_address_allocated_before_the_capture<R: Rig>(rig: &R) {
 }
 
 fn graph_keeps_an_address_allocated_in_the_capture<R: Rig>(rig: &R) {
-    let (mut lane, stream) = rig.lane(&rig.pool(BUDGET));
+    let (lane, stream) = rig.lane(&rig.pool(BUDGET));
     let graph = rig.capture(&stream, || drop(rig.filled(&lane, BLOCK, 1)));
     graph_keeps_an_address(rig, lane, graph);
 }
 
 /// The lane has a block at hand, so the allocation never asks whether the stream is capturing.
 fn graph_keeps_an_address_that_was_warm_in_the_capture<R: Rig>(rig: &R) {
-    let (mut lane, stream) = rig.lane(&rig.pool(BUDGET));
+    let (lane, stream) = rig.lane(&rig.pool(BUDGET));
     drop(rig.filled(&lane, BUDGET, 0));
     let graph = rig.capture(&stream, || drop(rig.filled(&lane, BLOCK, 1)));
     graph_keeps_an_address(rig, lane, graph);
 }
 
 fn graph_keeps_an_address_in_a_callers_region<R: Rig>(rig: &R) {
-    let (mut outer, stream) = rig.lane(&rig.pool(2 * BUDGET));
+    let (outer, stream) = rig.lane(&rig.pool(2 * BUDGET));
     let mut memory = rig.filled(&outer, BUDGET + 2 * MIB, 9);
     let start = memory.address_mut(&stream).unwrap() + MIB as u64;
     rig.finish(&stream);
     // SAFETY: the range is idle, and `memory` is left alone until the pool has closed.
     let pool = unsafe { Pool::raw_region(rig.driver(), start, BUDGET as u64) }.build().unwrap();
-    let mut lane = pool.lane(&stream).unwrap();
+    let lane = pool.lane(&stream).unwrap();
     let graph = rig.capture(&stream, || drop(rig.filled(&lane, BLOCK, 1)));
     graph_keeps_an_address(rig, lane, graph);
     pool.close().unwrap();
@@ -90,7 +90,7 @@ fn graph_keeps_an_address_in_a_callers_region<R: Rig>(rig: &R) {
 }
 
 fn a_destroyed_graph_keeps_its_memory_until_it_is_idle<R: Rig>(rig: &R) {
-    let ((mut lane, a), elsewhere) = (rig.lane(&rig.pool(BUDGET)), rig.stream());
+    let ((lane, a), elsewhere) = (rig.lane(&rig.pool(BUDGET)), rig.stream());
     let graph = rig.capture(&a, || drop(rig.filled(&lane, BLOCK, 1)));
     rig.launch(&graph, &elsewhere);
     rig.finish(&elsewhere);
@@ -121,7 +121,7 @@ fn a_block_stays_until_the_last_of_many_graphs_is_gone<R: Rig>(rig: &R) {
 fn a_capture_grows_the_pool_and_reuses_its_scratch<R: Rig>(rig: &R) {
     for is_warm in [false, true] {
         let pool = rig.pool(8 * BUDGET);
-        let (mut lane, stream) = rig.lane(&pool);
+        let (lane, stream) = rig.lane(&pool);
         if is_warm {
             drop(rig.filled(&lane, BUDGET, 0));
         }
@@ -140,7 +140,7 @@ fn a_capture_grows_the_pool_and_reuses_its_scratch<R: Rig>(rig: &R) {
 }
 
 fn a_capture_may_use_its_lanes_reservation<R: Rig>(rig: &R) {
-    let (mut lane, stream) = rig.lane(&rig.pool(BUDGET));
+    let (lane, stream) = rig.lane(&rig.pool(BUDGET));
     lane.reserve(BUDGET as u64).unwrap();
     let graph = rig.capture(&stream, || {
         let mut x = rig.filled(&lane, BLOCK / 2, 0);
@@ -176,7 +176,7 @@ pub fn a_graphs_output_outlives_its_capture<R: Rig>(rig: &R) {
 
 pub fn forked_streams_allocate_and_share_buffers<R: Rig>(rig: &R) {
     let pool = rig.pool(4 * BUDGET);
-    let ((mut main, a), (mut side, b), c) = (rig.lane(&pool), rig.lane(&pool), rig.stream());
+    let ((main, a), (side, b), c) = (rig.lane(&pool), rig.lane(&pool), rig.stream());
     let graph = rig.capture(&a, || {
         rig.wait_for(&b, &a);
         for round in 0..3 {
@@ -204,7 +204,7 @@ pub fn forked_streams_allocate_and_share_buffers<R: Rig>(rig: &R) {
 
 fn graphs_outside_a_group_share_no_scratch<R: Rig>(rig: &R) {
     let pool = rig.pool(BUDGET);
-    let (mut lane, stream) = rig.lane(&pool);
+    let (lane, stream) = rig.lane(&pool);
     let runs = [1, 2].map(|value| {
         let body = || rig.check(&stream, rig.filled(&lane, BLOCK, value).as_view(), value);
         (rig.capture(&stream, body), rig.stream())

@@ -37,7 +37,7 @@ fn staging_buffer_recycled<R: Rig>(rig: &R) {
 }
 
 fn pending_memory_is_reported_or_waited_for<R: Rig>(rig: &R) {
-    let (mut lane, stream) = rig.lane(&pinned(rig, MIB));
+    let (lane, stream) = rig.lane(&pinned(rig, MIB));
     let gate = rig.hold(&stream);
     drop(rig.filled(&lane, MIB, 1));
     let error = out_of_memory(lane.alloc::<u8>(MIB));
@@ -128,7 +128,7 @@ fn managed_memory_is_shared_with_the_host<R: Rig>(rig: &R) {
 fn managed_memory_exceeds_the_card_and_is_prefetched() {
     simulated::run(|rig| {
         let builder = Pool::builder(rig.driver()).backing(Backing::Managed);
-        let (mut lane, stream) = rig.lane(&builder.budget(200 * GIB).build().unwrap());
+        let (lane, stream) = rig.lane(&builder.budget(200 * GIB).build().unwrap());
         let parts = [1, 2, 3].map(|value| rig.filled(&lane, 60 << 30, value));
         assert_eq!(rig.sim.calls("prefetch"), 3, "one for each growth");
         parts[0].prefetch(&stream, false).unwrap();

@@ -110,7 +110,7 @@ fn gpu_staging_buffer_recycled_with_cudarcs_tracking_on_and_off() {
 fn gpu_cudarc_and_kernels_on_a_side_stream_with_and_without_a_lane() {
     gpu::run(|rig| {
         let (pool, results) = (rig.pool(2 * MIB), rig.pool(2 * MIB));
-        let ((mut lane, _), (side, b)) = (rig.lane(&pool), rig.lane(&results));
+        let ((lane, _), (side, b)) = (rig.lane(&pool), rig.lane(&results));
         let mut copy = side.alloc::<u8>(2 * MIB).unwrap();
         let mut _known = None;
         for value in [1, 3] {
@@ -133,7 +133,7 @@ fn gpu_cudarc_and_kernels_on_a_side_stream_with_and_without_a_lane() {
 #[ignore = "needs a GPU"]
 fn gpu_waiting_for_a_kernel_on_a_stream_with_no_lane_spares_a_capture() {
     gpu::run(|rig| {
-        let ((mut lane, _), capturing, stranger) =
+        let ((lane, _), capturing, stranger) =
             (rig.lane(&rig.pool(2 * MIB)), rig.stream(), rig.stream());
         let x = rig.filled(&lane, MIB, 1);
         rig.capture(&capturing, || rig.check(&stranger, x.as_view(), 1));
@@ -145,7 +145,7 @@ fn gpu_waiting_for_a_kernel_on_a_stream_with_no_lane_spares_a_capture() {
 fn gpu_cudarcs_hook_works_beside_a_capture_and_panics_where_it_must_refuse() {
     gpu::run(|rig| {
         let pool = rig.pool(16 * MIB);
-        let ((mut lane, a), (side, b)) = (rig.lane(&pool), rig.lane(&pool));
+        let ((lane, a), (side, b)) = (rig.lane(&pool), rig.lane(&pool));
         let (weights, mut copy) = (rig.filled(&lane, MIB, 1), side.alloc::<u8>(MIB).unwrap());
         let mut staging = pinned(rig, MIB).lane(&b).unwrap().alloc_host::<u8>(MIB).unwrap();
         let (_graph, mut on_scratch) = rig.capture_in(CaptureMode::ThreadLocal, &a, || {

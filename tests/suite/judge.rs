@@ -47,7 +47,7 @@ fn dropping_the_pools_waits_fails_each_scenario_that_needs_one() {
 
 /// The side-stream read of a raw-address caller who does not declare it.
 fn hide_a_read_from_the_pool<R: Rig>(rig: &R) {
-    let ((mut lane, a), b) = (rig.lane(&rig.pool(2 * MIB)), rig.stream());
+    let ((lane, a), b) = (rig.lane(&rig.pool(2 * MIB)), rig.stream());
     let x = rig.filled(&lane, MIB, 1);
     rig.finish(&a);
     let gate = rig.hold(&b);
@@ -78,7 +78,7 @@ fn gpu_an_undeclared_read_is_caught() {
 
 /// A caller keeps a view's address after its drop, while another buffer has the same page.
 fn use_two_mappings_of_one_page<R: Rig>(rig: &R) {
-    let (mut lane, stream) = rig.lane(&rig.pool(6 * MIB));
+    let (lane, stream) = rig.lane(&rig.pool(6 * MIB));
     let [first, _live, last] = [(); 3].map(|()| rig.filled(&lane, 2 * MIB, 1));
     drop((first, last));
     let view = rig.filled(&lane, 4 * MIB, 2).address(&stream).unwrap();

@@ -26,7 +26,7 @@ fn lanes_join_and_leave_and_their_slots_are_reused<R: Rig>(rig: &R) {
     let pool = rig.builder(BUDGET).lanes(3).build().unwrap();
     let mut inherited = None;
     for round in 0..100 {
-        let (mut lane, stream) = rig.lane(&pool);
+        let (lane, stream) = rig.lane(&pool);
         let x = rig.filled(&lane, BUDGET / 2, round);
         if let Some(earlier) = inherited.replace(x) {
             rig.check(&stream, earlier.as_view(), round - 1);
@@ -36,7 +36,7 @@ fn lanes_join_and_leave_and_their_slots_are_reused<R: Rig>(rig: &R) {
     }
     drop(inherited);
     pool.reclaim().unwrap();
-    let mut lanes: Vec<_> = (0..3).map(|_| rig.lane(&pool).0).collect();
+    let lanes: Vec<_> = (0..3).map(|_| rig.lane(&pool).0).collect();
     let refusal = pool.lane(&rig.stream()).unwrap_err();
     assert_eq!(refusal, Error::Capacity { setting: "lanes", capacity: 3 });
     rig.filled(&lanes[0], BUDGET, 0);
@@ -74,7 +74,7 @@ fn a_callers_weak_references_keep_no_stream<R: Rig>(rig: &R) {
 fn a_callers_weak_references_end_no_stream_early<R: Rig>(rig: &R) {
     for count in [1, 16, 32] {
         let pool = rig.pool(BUDGET);
-        let ((mut lane, a), (side, b)) = (rig.lane(&pool), rig.lane(&pool));
+        let ((lane, a), (side, b)) = (rig.lane(&pool), rig.lane(&pool));
         let _watches: Vec<_> = (0..count).map(|_| std::sync::Arc::downgrade(&b)).collect();
         let x = rig.filled(&lane, BUDGET, 1);
         let address = x.address(&b).unwrap();
@@ -97,7 +97,7 @@ fn use_everything<R: Rig>(rig: &R, lane: &Lane<R::Driver>) {
 fn stranded_memory_of_a_quiet_lane<R: Rig>(rig: &R) {
     for builder in [rig.builder(BUDGET), rig.builder(BUDGET).fixed()] {
         let pool = builder.build().unwrap();
-        let ((mut quiet, _), (mut lane, b)) = (rig.lane(&pool), rig.lane(&pool));
+        let ((quiet, _), (lane, b)) = (rig.lane(&pool), rig.lane(&pool));
         use_everything(rig, &quiet);
         rig.check(&b, rig.filled(&lane, BUDGET, 2).as_view(), 2);
     }
@@ -105,7 +105,7 @@ fn stranded_memory_of_a_quiet_lane<R: Rig>(rig: &R) {
 
 fn stranded_memory_of_a_thread_that_is_gone<R: Rig>(rig: &R) {
     let pool = rig.pool(BUDGET);
-    let (mut lane, b) = rig.lane(&pool);
+    let (lane, b) = rig.lane(&pool);
     rig.on_new_thread(true, || use_everything(rig, &rig.lane(&pool).0));
     rig.check(&b, rig.filled(&lane, BUDGET, 2).as_view(), 2);
 }
@@ -113,7 +113,7 @@ fn stranded_memory_of_a_thread_that_is_gone<R: Rig>(rig: &R) {
 /// The GPU waits, and the host does not.
 pub fn stranded_memory_of_a_busy_lane<R: Rig>(rig: &R) {
     let pool = rig.pool(BUDGET);
-    let ((mut busy, a), (mut lane, b)) = (rig.lane(&pool), rig.lane(&pool));
+    let ((busy, a), (lane, b)) = (rig.lane(&pool), rig.lane(&pool));
     let gate = rig.hold(&a);
     use_everything(rig, &busy);
     let x = rig.filled(&lane, BUDGET, 2);
@@ -125,7 +125,7 @@ pub fn stranded_memory_of_a_busy_lane<R: Rig>(rig: &R) {
 fn finished_memory_is_preferred_to_busy_memory<R: Rig>(rig: &R) {
     for busy in 0..2 {
         let pool = rig.pool(BUDGET);
-        let (mut donors, (mut lane, c)) = ([(); 2].map(|()| rig.lane(&pool)), rig.lane(&pool));
+        let (mut donors, (lane, c)) = ([(); 2].map(|()| rig.lane(&pool)), rig.lane(&pool));
         let _gate = rig.hold(&donors[busy].1);
         drop(donors.each_mut().map(|(donor, _)| rig.filled(donor, BUDGET / 2, 1)));
         rig.finish(&donors[1 - busy].1);
@@ -136,7 +136,7 @@ fn finished_memory_is_preferred_to_busy_memory<R: Rig>(rig: &R) {
 
 fn a_reservation_is_kept_until_its_lane_closes<R: Rig>(rig: &R) {
     let pool = rig.pool(BUDGET);
-    let ((urgent, a), (mut greedy, _)) = (rig.lane(&pool), rig.lane(&pool));
+    let ((urgent, a), (greedy, _)) = (rig.lane(&pool), rig.lane(&pool));
     urgent.reserve(BUDGET as u64 / 4).unwrap();
     out_of_memory(greedy.alloc::<u8>(BUDGET / 4 * 3 + 1));
     pool.trim_to(0).unwrap();
@@ -151,7 +151,7 @@ fn a_reservation_is_kept_until_its_lane_closes<R: Rig>(rig: &R) {
 
 fn without_taking_no_lane_takes_or_waits<R: Rig>(rig: &R) {
     let pool = rig.builder(BUDGET).take_from_lanes(false).build().unwrap();
-    let ((mut first, a), (second, b)) = (rig.lane(&pool), rig.lane(&pool));
+    let ((first, a), (second, b)) = (rig.lane(&pool), rig.lane(&pool));
     drop(rig.filled(&first, BUDGET, 1));
     rig.finish(&a);
     assert_eq!(out_of_memory(second.alloc::<u8>(MIB)).limit, Limit::Fragmentation);

@@ -21,7 +21,7 @@ fn foreign_thread<R: Rig>(rig: &R) {
     {
         let free_bytes = rig.memory().0;
         let pool = rig.builder(256 * MIB).backing(backing).build().unwrap();
-        let (mut lane, _) = rig.lane(&pool);
+        let (lane, _) = rig.lane(&pool);
         let x = rig.filled(&lane, 256 * MIB, 1);
         other.on_new_thread(bound, || drop(x));
         other.on_new_thread(bound, || drop(lane.alloc::<u8>(256 * MIB).unwrap()));
@@ -36,7 +36,7 @@ type Parts = Vec<Box<dyn Any>>;
 /// A pool, a lane, its stream, their context and a buffer with work queued.
 fn parts<R: Rig>(rig: &R) -> Parts {
     let pool = rig.pool(4 * MIB);
-    let (mut lane, stream) = rig.lane(&pool);
+    let (lane, stream) = rig.lane(&pool);
     let buffer = rig.filled(&lane, 4 * MIB, 1);
     rig.check(&stream, buffer.as_view(), 1);
     vec![Box::new(pool), Box::new(lane), Box::new(stream), Box::new(rig.driver()), Box::new(buffer)]
@@ -69,7 +69,7 @@ fn teardown_when_only_the_pool_keeps_its_context<R: Rig>(rig: &R) {
 
 fn teardown_waits_for_the_pools_work_and_no_other<R: Rig>(rig: &R) {
     let (pool, unrelated) = (rig.pool(4 * MIB), rig.stream());
-    let ((mut lane, _), (side, b)) = (rig.lane(&pool), rig.lane(&pool));
+    let ((lane, _), (side, b)) = (rig.lane(&pool), rig.lane(&pool));
     let x = rig.filled(&lane, 4 * MIB, 1);
     let (_shut, gate) = (rig.hold(&unrelated), rig.hold(&b));
     rig.check(&b, x.as_view(), 1);
@@ -80,7 +80,7 @@ fn teardown_waits_for_the_pools_work_and_no_other<R: Rig>(rig: &R) {
 
 fn forked_child<R: Rig>(rig: &R) {
     let pool = rig.pool(16 * MIB);
-    let (mut lane, stream) = rig.lane(&pool);
+    let (lane, stream) = rig.lane(&pool);
     let x = rig.filled(&lane, 4 * MIB, 1);
     let address = x.address(&stream).unwrap();
     let mut everything = Some((pool, lane, x));

@@ -22,7 +22,7 @@ const DEVICE_BACKINGS: [Backing; 3] = [Backing::Virtual, Backing::Plain, Backing
 fn cached_block_in_the_way<R: Rig>(rig: &R) {
     for backing in DEVICE_BACKINGS {
         let pool = rig.builder(1024 * MIB).backing(backing).build().unwrap();
-        let (mut lane, stream) = rig.lane(&pool);
+        let (lane, stream) = rig.lane(&pool);
         drop(rig.filled(&lane, 512 * MIB, 1));
         if backing != Backing::Virtual {
             // A segment goes back to the driver only when its work is over.
@@ -34,7 +34,7 @@ fn cached_block_in_the_way<R: Rig>(rig: &R) {
 
 fn pool_too_small<R: Rig>(rig: &R) {
     let pool = rig.pool(16 * MIB);
-    let ((mut lane, a), (_side, b)) = (rig.lane(&pool), rig.lane(&pool));
+    let ((lane, a), (_side, b)) = (rig.lane(&pool), rig.lane(&pool));
     let [live, pending, free] = [8, 2, 6].map(|size| rig.filled(&lane, size * MIB, 1));
     let gate = rig.hold(&b);
     rig.check(&b, pending.as_view(), 1);
@@ -56,7 +56,7 @@ fn pool_too_small<R: Rig>(rig: &R) {
 
 fn empty_buffer<R: Rig>(rig: &R) {
     let pool = rig.pool(2 * MIB);
-    let ((mut lane, a), (_side, b)) = (rig.lane(&pool), rig.lane(&pool));
+    let ((lane, a), (_side, b)) = (rig.lane(&pool), rig.lane(&pool));
     let full = rig.filled(&lane, 2 * MIB, 1);
     let (mut x, y) = (rig.filled(&lane, 0, 2), lane.alloc_zeros::<u8>(0).unwrap());
     x.upload(&a, &[]).unwrap();
@@ -68,8 +68,8 @@ fn empty_buffer<R: Rig>(rig: &R) {
 
 fn stall_after_a_sync<R: Rig>(rig: &R) {
     let pool = Pool::builder(rig.driver()).build().unwrap();
-    let (mut lane, stream) = rig.lane(&pool);
-    let mut figures_after = |rounds: u32| {
+    let (lane, stream) = rig.lane(&pool);
+    let figures_after = |rounds: u32| {
         for _ in 0..rounds {
             drop(rig.filled(&lane, MIB, 1));
             rig.finish(&stream);
@@ -83,7 +83,7 @@ fn stall_after_a_sync<R: Rig>(rig: &R) {
 fn memory_never_returns<R: Rig>(rig: &R) {
     for backing in [Backing::Virtual, Backing::Plain] {
         let pool = Pool::builder(rig.driver()).backing(backing).build().unwrap();
-        let (mut lane, stream) = rig.lane(&pool);
+        let (lane, stream) = rig.lane(&pool);
         let (free_bytes, huge) = (rig.memory().0, 4096 * MIB);
         drop(rig.filled(&lane, huge, 1));
         assert!(rig.memory().0 <= free_bytes - huge as u64);
@@ -102,7 +102,7 @@ fn memory_never_returns<R: Rig>(rig: &R) {
 
 fn trim_leaves_memory_with_queued_work<R: Rig>(rig: &R) {
     let pool = rig.pool(8 * MIB);
-    let ((mut lane, a), (_side, b)) = (rig.lane(&pool), rig.lane(&pool));
+    let ((lane, a), (_side, b)) = (rig.lane(&pool), rig.lane(&pool));
     for reader in [&a, &b] {
         let x = rig.filled(&lane, 8 * MIB, 1);
         let gate = rig.hold(reader);
@@ -135,7 +135,7 @@ fn leave_holes<R: Rig>(rig: &R, lane: &Lane<R::Driver>) -> (Vec<Bytes<R>>, R::Ga
 
 fn move_pages_under_queued_work<R: Rig>(rig: &R, taker: usize) {
     let pool = rig.pool(8 * PIECE);
-    let mut lanes = [(); 2].map(|()| rig.lane(&pool).0);
+    let lanes = [(); 2].map(|()| rig.lane(&pool).0);
     let (kept, gate) = leave_holes(rig, &lanes[0]);
     let joined = rig.filled(&lanes[taker], 4 * PIECE, 3);
     assert!(pool.stats().page_moves > 0);
@@ -160,7 +160,7 @@ pub fn pages_move_under_another_streams_queued_work<R: Rig>(rig: &R) {
 fn sixty_four_pools_stay_independent<R: Rig>(rig: &R) {
     let stream = rig.stream();
     let open = |value| {
-        let mut lane = rig.pool(8 * MIB).lane(&stream).unwrap();
+        let lane = rig.pool(8 * MIB).lane(&stream).unwrap();
         (rig.filled(&lane, 4 * MIB, value), lane, value)
     };
     let mut pools: Vec<_> = (0..64).map(open).collect();
@@ -178,7 +178,7 @@ fn sixty_four_pools_stay_independent<R: Rig>(rig: &R) {
 fn a_dropped_growable_buffers_pages_serve_behind_its_work<R: Rig>(rig: &R) {
     for (is_same_stream, grows) in [(true, false), (true, true), (false, false)] {
         let pool = rig.pool(64 * MIB);
-        let ((mut lane, a), (mut side, _)) = (rig.lane(&pool), rig.lane(&pool));
+        let ((lane, a), (side, _)) = (rig.lane(&pool), rig.lane(&pool));
         let mut cache = lane.alloc_growable::<u8>(48 * MIB, 64 * MIB).unwrap();
         let gate = rig.hold(&a);
         rig.write(&a, cache.as_view_mut(), 1);

@@ -76,8 +76,8 @@ pub fn launches_and_other_streams_are_ordered_both_ways<R: Rig>(rig: &R) {
 pub fn a_launch_follows_the_last_owner_of_each_block<R: Rig>(rig: &R) {
     for is_forked in [false, true] {
         let pool = rig.pool(4 * BLOCK);
-        let ((mut lane, a), (mut side, b), c) = (rig.lane(&pool), rig.lane(&pool), rig.stream());
-        let (mut x, gate) = heir_of_a_held_read(rig, &mut side);
+        let ((mut lane, a), (side, b), c) = (rig.lane(&pool), rig.lane(&pool), rig.stream());
+        let (mut x, gate) = heir_of_a_held_read(rig, &side);
         let (graph, ()) = capture(rig, &mut lane, |_| {
             if is_forked {
                 rig.wait_for(&b, &a);
@@ -430,7 +430,7 @@ pub fn a_use_that_another_threads_launch_overtakes_is_not_forgotten<R: Rig>(rig:
 pub fn every_launch_follows_the_replays_of_a_callers_graph<R: Rig>(rig: &R) {
     for is_captured_first in [false, true] {
         let pool = rig.pool(4 * BLOCK);
-        let [(mut lane, a), (mut side, b)] = [(); 2].map(|()| rig.lane(&pool));
+        let [(mut lane, a), (side, b)] = [(); 2].map(|()| rig.lane(&pool));
         let (mut x, mut output) = (rig.filled(&side, BLOCK, 0), rig.filled(&lane, BLOCK, 0));
         let fill = |x: &mut Bytes<R>| rig.capture(&b, || rig.write(&b, x.as_view_mut(), 7));
         let early = is_captured_first.then(|| fill(&mut x));

@@ -23,10 +23,7 @@ scenarios!(
 const BLOCK: usize = 4 * MIB;
 
 /// Queues a read of a block behind a gate, and returns the next buffer to get that block.
-pub fn heir_of_a_held_read<R: Rig>(
-    rig: &R,
-    lane: &mut cupool::Lane<R::Driver>,
-) -> (Bytes<R>, R::Gate) {
+pub fn heir_of_a_held_read<R: Rig>(rig: &R, lane: &cupool::Lane<R::Driver>) -> (Bytes<R>, R::Gate) {
     let old = rig.filled(lane, BLOCK, 7);
     rig.finish(lane.stream());
     let gate = rig.hold(lane.stream());
@@ -38,7 +35,7 @@ pub fn heir_of_a_held_read<R: Rig>(
 pub fn a_replay_follows_the_last_owner_of_a_block_from_another_lane<R: Rig>(rig: &R) {
     for has_lane in [true, false] {
         let pool = rig.pool(4 * BLOCK);
-        let ((mut lane, a), b) = (rig.lane(&pool), rig.stream());
+        let ((lane, a), b) = (rig.lane(&pool), rig.stream());
         let _side = has_lane.then(|| pool.lane(&b).unwrap());
         let (mut x, gate) = heir_of_a_held_read(rig, &lane);
         let mut y = None;
@@ -58,9 +55,9 @@ pub fn a_replay_follows_the_last_owner_of_a_block_from_another_lane<R: Rig>(rig:
 
 fn a_replay_follows_the_last_owners_on_two_lanes<R: Rig>(rig: &R) {
     let pool = rig.pool(4 * BLOCK);
-    let [(mut first, a), (mut second, b), (_capturing, c)] = [(); 3].map(|()| rig.lane(&pool));
-    let (mut y, second_gate) = heir_of_a_held_read(rig, &mut second);
-    let (mut x, first_gate) = heir_of_a_held_read(rig, &mut first);
+    let [(first, a), (second, b), (_capturing, c)] = [(); 3].map(|()| rig.lane(&pool));
+    let (mut y, second_gate) = heir_of_a_held_read(rig, &second);
+    let (mut x, first_gate) = heir_of_a_held_read(rig, &first);
     let graph = rig.capture(&c, || {
         rig.write(&c, x.as_view_mut(), 9);
         rig.write(&c, y.as_view_mut(), 9);
@@ -73,7 +70,7 @@ fn a_replay_follows_the_last_owners_on_two_lanes<R: Rig>(rig: &R) {
 
 fn a_replay_follows_the_last_owner_of_a_forked_streams_block<R: Rig>(rig: &R) {
     let pool = rig.pool(4 * BLOCK);
-    let ((_main, a), (mut side, b)) = (rig.lane(&pool), rig.lane(&pool));
+    let ((_main, a), (side, b)) = (rig.lane(&pool), rig.lane(&pool));
     let (mut x, gate) = heir_of_a_held_read(rig, &side);
     rig.open_soon(gate);
     let graph = rig.capture(&a, || {
@@ -86,7 +83,7 @@ fn a_replay_follows_the_last_owner_of_a_forked_streams_block<R: Rig>(rig: &R) {
 }
 
 fn a_replay_on_its_own_stream_needs_no_wait<R: Rig>(rig: &R) {
-    let (mut lane, stream) = rig.lane(&rig.pool(4 * BLOCK));
+    let (lane, stream) = rig.lane(&rig.pool(4 * BLOCK));
     let (mut x, gate) = heir_of_a_held_read(rig, &lane);
     let graph = rig.capture(&stream, || rig.write(&stream, x.as_view_mut(), 9));
     rig.launch(&graph, &stream);
@@ -96,7 +93,7 @@ fn a_replay_on_its_own_stream_needs_no_wait<R: Rig>(rig: &R) {
 
 pub fn a_later_use_follows_a_replay_whose_fork_wrote_the_buffer<R: Rig>(rig: &R) {
     let pool = rig.pool(4 * BLOCK);
-    let [(_main, a), (mut side, b), (_reader, c)] = [(); 3].map(|()| rig.lane(&pool));
+    let [(_main, a), (side, b), (_reader, c)] = [(); 3].map(|()| rig.lane(&pool));
     let mut x = rig.filled(&side, BLOCK, 1);
     rig.finish(&b);
     let graph = rig.capture(&a, || {
@@ -130,7 +127,7 @@ pub fn a_fork_with_no_lane_is_ordered_with_the_other_branches<R: Rig>(rig: &R) {
 
 fn a_buffer_is_used_elsewhere_while_its_writer_captures<R: Rig>(rig: &R) {
     let pool = rig.pool(4 * BLOCK);
-    let ((mut lane, a), (_side, b)) = (rig.lane(&pool), rig.lane(&pool));
+    let ((lane, a), (_side, b)) = (rig.lane(&pool), rig.lane(&pool));
     rig.open_soon(rig.hold(&a));
     let mut weights = rig.filled(&lane, BLOCK, 1);
     let _graph = rig.capture(&a, || {
@@ -144,7 +141,7 @@ fn a_buffer_is_used_elsewhere_while_its_writer_captures<R: Rig>(rig: &R) {
 }
 
 fn capture_more_than_was_freed<R: Rig>(rig: &R, backing: Backing) {
-    let (mut lane, stream) = rig.lane(&rig.builder(4 * BLOCK).backing(backing).build().unwrap());
+    let (lane, stream) = rig.lane(&rig.builder(4 * BLOCK).backing(backing).build().unwrap());
     drop([1, 2].map(|value| rig.filled(&lane, 2 * BLOCK, value)));
     rig.finish(&stream);
     let graph = rig.capture(&stream, || {
@@ -162,7 +159,7 @@ fn a_capture_gets_pinned_memory_that_its_stream_has_freed<R: Rig>(rig: &R) {
 }
 
 fn a_block_returns_whatever_other_graphs_are_alive<R: Rig>(rig: &R) {
-    let (mut lane, stream) = rig.lane(&rig.pool(4 * BLOCK));
+    let (lane, stream) = rig.lane(&rig.pool(4 * BLOCK));
     let (large, small) = (rig.filled(&lane, 3 * BLOCK, 1), rig.filled(&lane, MIB, 1));
     let capture = |x: &Bytes<R>| rig.capture(&stream, || rig.check(&stream, x.as_view(), 1));
     let first = capture(&large);
@@ -199,7 +196,7 @@ fn a_graph_that_outlives_its_pool_keeps_only_its_own_pages<R: Rig>(rig: &R) {
 
 fn a_pool_that_is_dropped_during_a_capture_loses_nothing<R: Rig>(rig: &R) {
     let (free_bytes, pool) = (rig.memory().0, rig.pool(64 * BLOCK));
-    let (mut lane, stream) = rig.lane(&pool);
+    let (lane, stream) = rig.lane(&pool);
     let x = rig.filled(&lane, 64 * BLOCK, 1);
     let (_graph, closed) = rig.capture_in(CaptureMode::Global, &stream, || {
         drop((x, lane));

@@ -7,7 +7,7 @@ use crate::rig::{MIB, Rig};
 scenarios!(
     lent_blocks_return_only_after_their_work,
     recalled_blocks_keep_their_contents_for_any_stream,
-    the_slabs_memory_waits_for_a_dropped_or_leaked_loan,
+    the_slabs_memory_waits_for_a_loan_that_is_dropped_before_or_after_it,
 );
 
 /// Each pool here holds one slab of one such block.
@@ -15,7 +15,7 @@ const BLOCK: usize = 4 * MIB;
 
 fn lent_blocks_return_only_after_their_work<R: Rig>(rig: &R) {
     let pool = rig.pool(BLOCK);
-    let ((mut lane, home), (_lane, side)) = (rig.lane(&pool), rig.lane(&pool));
+    let ((lane, home), (_lane, side)) = (rig.lane(&pool), rig.lane(&pool));
     let slab = Slab::<u8, _>::new(&lane, 1, BLOCK).unwrap();
     let (mut batch, gate) = (slab.take_batch(1).unwrap(), rig.hold(&home));
     rig.write_raw(&home, slab.address_mut(&home).unwrap(), BLOCK, 1);
@@ -31,7 +31,7 @@ fn lent_blocks_return_only_after_their_work<R: Rig>(rig: &R) {
 
 fn recalled_blocks_keep_their_contents_for_any_stream<R: Rig>(rig: &R) {
     let pool = rig.pool(BLOCK);
-    let [(mut lane, _), (_second, side), (_third, third)] = [(); 3].map(|()| rig.lane(&pool));
+    let [(lane, _), (_second, side), (_third, third)] = [(); 3].map(|()| rig.lane(&pool));
     let mut slab = Slab::<u8, _>::new(&lane, 1, BLOCK).unwrap();
     rig.write(&third, slab.as_view_mut(), 0);
     let gate = rig.hold(&side);
@@ -43,20 +43,19 @@ fn recalled_blocks_keep_their_contents_for_any_stream<R: Rig>(rig: &R) {
     rig.open(gate);
 }
 
-fn the_slabs_memory_waits_for_a_dropped_or_leaked_loan<R: Rig>(rig: &R) {
-    for leak in [false, true] {
+fn the_slabs_memory_waits_for_a_loan_that_is_dropped_before_or_after_it<R: Rig>(rig: &R) {
+    for loan_goes_first in [false, true] {
         let pool = rig.pool(BLOCK);
-        let ((mut lane, _), (_lane, side)) = (rig.lane(&pool), rig.lane(&pool));
+        let ((lane, _), (_lane, side)) = (rig.lane(&pool), rig.lane(&pool));
         let slab = Slab::from_buffer(rig.filled(&lane, BLOCK, 1), BLOCK).unwrap();
         let gate = rig.hold(&side);
         let loan = slab.lend(&mut slab.take_batch(1).unwrap(), &side).unwrap();
         rig.check_raw(&side, loan.address().unwrap(), BLOCK, 1);
-        if leak {
-            std::mem::forget(loan)
+        if loan_goes_first {
+            drop((loan, slab))
         } else {
-            drop(loan)
+            drop((slab, loan))
         }
-        drop(slab);
         let _next = rig.filled(&lane, BLOCK, 2);
         rig.open(gate);
     }

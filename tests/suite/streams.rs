@@ -35,7 +35,7 @@ const BLOCK: usize = 4 * MIB;
 
 fn a_freed_block_is_reused_at_once_on_its_stream<R: Rig>(rig: &R) {
     let pool = rig.pool(BLOCK);
-    let (mut lane, stream) = rig.lane(&pool);
+    let (lane, stream) = rig.lane(&pool);
     let address = lane.alloc::<u8>(BLOCK).unwrap().address(&stream).unwrap();
     let (misses, _gate) = (pool.stats().misses, rig.hold(&stream));
     for value in 0..10 {
@@ -53,7 +53,7 @@ fn side_stream_read<R: Rig>(
     [a, b]: [&Arc<Stream<R>>; 2],
     read: impl FnOnce(&Bytes<R>),
 ) {
-    let (mut lane, _side) = (pool.lane(a).unwrap(), pool.lane(b).unwrap());
+    let (lane, _side) = (pool.lane(a).unwrap(), pool.lane(b).unwrap());
     let x = rig.filled(&lane, BLOCK, 1);
     rig.finish(a);
     let gate = rig.hold(b);
@@ -88,7 +88,7 @@ pub fn side_stream_read_by_raw_address<R: Rig>(rig: &R) {
 
 fn a_declaration_outlasts_later_writes<R: Rig>(rig: &R) {
     let pool = rig.pool(BLOCK);
-    let [(mut lane, a), (_b, b), (_c, c)] = [(); 3].map(|()| rig.lane(&pool));
+    let [(lane, a), (_b, b), (_c, c)] = [(); 3].map(|()| rig.lane(&pool));
     for writer in [&a, &c] {
         let mut x = lane.alloc::<u8>(BLOCK).unwrap();
         x.declare(&b).unwrap();
@@ -126,7 +126,7 @@ fn side_stream_read_between_all_kinds_of_stream<R: Rig>(rig: &R) {
 
 pub fn a_first_use_elsewhere_follows_the_blocks_last_owner<R: Rig>(rig: &R) {
     let pool = rig.pool(BLOCK);
-    let ((mut lane, a), (_side, b)) = (rig.lane(&pool), rig.lane(&pool));
+    let ((lane, a), (_side, b)) = (rig.lane(&pool), rig.lane(&pool));
     let gate = rig.hold(&a);
     drop(rig.filled(&lane, BLOCK, 1));
     let mut x = lane.alloc::<u8>(BLOCK).unwrap();
@@ -138,7 +138,7 @@ pub fn a_first_use_elsewhere_follows_the_blocks_last_owner<R: Rig>(rig: &R) {
 
 pub fn conflicting_uses_are_ordered<R: Rig>(rig: &R) {
     let pool = rig.pool(BLOCK);
-    let [(mut lane, a), (_b, b), (_c, c)] = [(); 3].map(|()| rig.lane(&pool));
+    let [(lane, a), (_b, b), (_c, c)] = [(); 3].map(|()| rig.lane(&pool));
     let mut x = rig.filled(&lane, BLOCK, 0);
     for held in [&a, &b, &c] {
         let gate = rig.hold(held);
@@ -156,7 +156,7 @@ pub fn conflicting_uses_are_ordered<R: Rig>(rig: &R) {
 
 fn readers_do_not_wait_for_one_another<R: Rig>(rig: &R) {
     let pool = rig.pool(BLOCK);
-    let [(mut lane, a), (_b, b), (_c, c)] = [(); 3].map(|()| rig.lane(&pool));
+    let [(lane, a), (_b, b), (_c, c)] = [(); 3].map(|()| rig.lane(&pool));
     let weights = rig.filled(&lane, BLOCK, 1);
     let _gate = rig.hold(&b);
     for stream in [&b, &c, &a, &b, &c] {
@@ -168,7 +168,7 @@ fn readers_do_not_wait_for_one_another<R: Rig>(rig: &R) {
 
 pub fn split_views_go_to_two_streams<R: Rig>(rig: &R) {
     let pool = rig.pool(BLOCK);
-    let [(mut lane, a), (_b, b), (_c, c)] = [(); 3].map(|()| rig.lane(&pool));
+    let [(lane, a), (_b, b), (_c, c)] = [(); 3].map(|()| rig.lane(&pool));
     for held in [&b, &c] {
         let mut x = rig.filled(&lane, BLOCK, 0);
         let gate = rig.hold(held);
@@ -185,7 +185,7 @@ pub fn split_views_go_to_two_streams<R: Rig>(rig: &R) {
 
 pub fn a_buffer_is_read_on_more_than_64_streams<R: Rig>(rig: &R) {
     let pool = rig.pool(BLOCK);
-    let mut lanes: Vec<_> = (0..70).map(|_| rig.lane(&pool)).collect();
+    let lanes: Vec<_> = (0..70).map(|_| rig.lane(&pool)).collect();
     // Streams 64 apart share a bit in the pool's sets.
     for (home, held) in [(0, 64), (0, 69), (66, 2), (63, 1)] {
         let x = rig.filled(&lanes[home].0, BLOCK, 1);
@@ -199,7 +199,7 @@ pub fn a_buffer_is_read_on_more_than_64_streams<R: Rig>(rig: &R) {
 
 fn a_stream_with_no_lane_is_refused_or_waited_for<R: Rig>(rig: &R) {
     let (pool, stranger) = (rig.pool(BLOCK), rig.stream());
-    let (mut lane, a) = rig.lane(&pool);
+    let (lane, a) = rig.lane(&pool);
     let gate = rig.hold(&a);
     let mut x = rig.filled(&lane, BLOCK, 1);
     assert_eq!(x.address(&stranger), Err(Error::UnknownStream));
@@ -218,7 +218,7 @@ fn a_stream_with_no_lane_is_refused_or_waited_for<R: Rig>(rig: &R) {
 
 pub fn a_reader_may_leave_before_the_buffer_drops<R: Rig>(rig: &R) {
     let pool = rig.pool(BLOCK);
-    let ((mut lane, a), (side, b)) = (rig.lane(&pool), rig.lane(&pool));
+    let ((lane, a), (side, b)) = (rig.lane(&pool), rig.lane(&pool));
     let x = rig.filled(&lane, BLOCK, 1);
     let gate = rig.hold(&b);
     rig.check(&b, x.as_view(), 1);
@@ -233,13 +233,13 @@ pub fn a_reader_may_leave_before_the_buffer_drops<R: Rig>(rig: &R) {
 
 fn per_thread_streams_are_told_apart<R: Rig>(rig: &R) {
     let (pool, stream) = (rig.pool(BLOCK), rig.borrow(RawStream::PER_THREAD));
-    let mut lane = pool.lane(&stream).unwrap();
+    let lane = pool.lane(&stream).unwrap();
     rig.finish(&stream);
     thread::scope(|scope| {
         let ((send_gate, gate), (_stay, stays)) = (mpsc::channel(), mpsc::channel::<()>());
         let (pool, stream) = (&pool, &stream);
         scope.spawn(move || {
-            let (mut lane, gate) = (pool.lane(stream).unwrap(), rig.hold(stream));
+            let (lane, gate) = (pool.lane(stream).unwrap(), rig.hold(stream));
             drop(rig.filled(&lane, BLOCK, 1));
             send_gate.send(gate).unwrap();
             _ = stays.recv();
@@ -256,7 +256,7 @@ fn per_thread_stream_of_a_thread_that_has_exited<R: Rig>(rig: &R) {
     let (pool, stream) = (rig.pool(BLOCK), rig.borrow(RawStream::PER_THREAD));
     let mut orphan = None;
     rig.on_new_thread(true, || {
-        let (mut lane, gate) = (pool.lane(&stream).unwrap(), rig.hold(&stream));
+        let (lane, gate) = (pool.lane(&stream).unwrap(), rig.hold(&stream));
         orphan = Some(rig.filled(&lane, BLOCK, 1));
         // The driver may make an exiting thread wait for its stream.
         rig.open_soon(gate);
@@ -270,7 +270,7 @@ fn per_thread_stream_of_a_thread_that_has_exited<R: Rig>(rig: &R) {
 
 fn a_per_thread_lane_may_change_threads<R: Rig>(rig: &R) {
     let (pool, stream) = (rig.pool(BLOCK), rig.borrow(RawStream::PER_THREAD));
-    let mut lane = pool.lane(&stream).unwrap();
+    let lane = pool.lane(&stream).unwrap();
     let gate = rig.hold(&stream);
     drop(rig.filled(&lane, BLOCK, 1));
     let mut x = None;
@@ -283,7 +283,7 @@ fn a_per_thread_lane_may_change_threads<R: Rig>(rig: &R) {
 
 pub fn recycled_handle_of_an_owned_stream<R: Rig>(rig: &R) {
     let pool = rig.pool(BLOCK);
-    let (mut lane, stream) = rig.lane(&pool);
+    let (lane, stream) = rig.lane(&pool);
     let (handle, gate) = (rig.driver().locate(&stream).0, rig.hold(&stream));
     drop(rig.filled(&lane, BLOCK, 1));
     drop((lane, stream));
@@ -329,7 +329,7 @@ fn overwrite_and_check<R: Rig>(
 #[test]
 fn reuse_on_one_stream_needs_no_event() {
     crate::simulated::run(|rig| {
-        let (mut lane, _) = rig.lane(&rig.pool(BLOCK));
+        let (lane, _) = rig.lane(&rig.pool(BLOCK));
         rig.filled(&lane, BLOCK, 0);
         let calls = rig.sim.total_calls();
         (1..10).for_each(|value| drop(rig.filled(&lane, BLOCK, value)));

@@ -37,7 +37,7 @@ fn check_all<R: Rig>(rig: &R, pieces: &[Option<Bytes<R>>]) {
 
 fn a_view_is_used_again_with_no_mapping<R: Rig>(rig: &R) {
     let pool = rig.pool(8 * PIECE);
-    let (mut lane, stream) = rig.lane(&pool);
+    let (lane, stream) = rig.lane(&pool);
     let kept = perforate(rig, &lane, 0b1010_1010);
     for (value, bytes) in (2..).zip([4 * PIECE, 4 * PIECE, 3 * PIECE - 256, 2 * PIECE + 1]) {
         rig.check(&stream, rig.filled(&lane, bytes, value).as_view(), value);
@@ -48,7 +48,7 @@ fn a_view_is_used_again_with_no_mapping<R: Rig>(rig: &R) {
 
 fn a_view_and_its_pages_take_turns_under_queued_work<R: Rig>(rig: &R) {
     let pool = rig.pool(8 * PIECE);
-    let (mut lane, stream) = rig.lane(&pool);
+    let (lane, stream) = rig.lane(&pool);
     let (kept, gate) = (perforate(rig, &lane, 0b1010_1010), rig.hold(&stream));
     for value in (2..20).step_by(2) {
         rig.check(&stream, rig.filled(&lane, 4 * PIECE, value).as_view(), value);
@@ -92,7 +92,7 @@ fn a_view_that_has_work_queued_is_not_changed<R: Rig>(rig: &R) {
 
 pub fn a_view_that_another_stream_reads_keeps_its_pages<R: Rig>(rig: &R) {
     let pool = rig.pool(8 * PIECE);
-    let ((mut lane, a), (_side, b)) = (rig.lane(&pool), rig.lane(&pool));
+    let ((lane, a), (_side, b)) = (rig.lane(&pool), rig.lane(&pool));
     let kept = perforate(rig, &lane, 0b1010_1010);
     let (view, gate) = (rig.filled(&lane, 4 * PIECE, 2), rig.hold(&b));
     rig.check(&b, view.as_view(), 2);
@@ -105,7 +105,7 @@ pub fn a_view_that_another_stream_reads_keeps_its_pages<R: Rig>(rig: &R) {
 
 fn a_graph_holds_its_view<R: Rig>(rig: &R) {
     let pool = rig.pool(8 * PIECE);
-    let (mut lane, stream) = rig.lane(&pool);
+    let (lane, stream) = rig.lane(&pool);
     let mut kept = perforate(rig, &lane, 0b0000_1010);
     let graph = rig.capture(&stream, || {
         for (value, bytes) in [(2, 2 * PIECE), (3, PIECE), (4, 2 * PIECE)] {
@@ -129,7 +129,7 @@ fn a_graph_holds_its_view<R: Rig>(rig: &R) {
 
 fn no_number_of_idle_views_pushes_out_a_graphs<R: Rig>(rig: &R) {
     let pool = rig.pool(284 * 2 * MIB);
-    let (mut lane, stream) = rig.lane(&pool);
+    let (lane, stream) = rig.lane(&pool);
     let pages: Vec<_> = (0..284).map(|_| rig.filled(&lane, 2 * MIB, 1)).collect();
     let _kept: Vec<_> = pages.into_iter().step_by(2).collect();
     let graph = rig.capture(&stream, || {
@@ -147,7 +147,7 @@ fn no_number_of_idle_views_pushes_out_a_graphs<R: Rig>(rig: &R) {
 /// The streams have been idle so far, so each lane takes over all that the other has left.
 fn a_lane_that_takes_its_load_back_leaves_what_is_busy<R: Rig>(rig: &R) {
     let pool = rig.pool(1024 * MIB);
-    let mut lanes = [(); 2].map(|()| rig.lane(&pool).0);
+    let lanes = [(); 2].map(|()| rig.lane(&pool).0);
     let mut gates = Vec::new();
     for (turn, is_held) in [false, false, false, true, false].into_iter().enumerate() {
         let (lane, value) = (&lanes[turn % 2], turn as u8);
@@ -163,7 +163,7 @@ fn a_lane_that_takes_its_load_back_leaves_what_is_busy<R: Rig>(rig: &R) {
 
 fn a_lane_that_takes_its_load_back_leaves_what_a_closed_lane_has_busy<R: Rig>(rig: &R) {
     let pool = rig.pool(1024 * MIB);
-    let ((mut lane, a), (mut other, b)) = (rig.lane(&pool), rig.lane(&pool));
+    let ((lane, a), (other, b)) = (rig.lane(&pool), rig.lane(&pool));
     drop(rig.filled(&lane, 100 * MIB, 1));
     rig.finish(&a);
     let buffer = rig.filled(&other, 100 * MIB, 2);
@@ -179,7 +179,7 @@ fn a_lane_that_takes_its_load_back_leaves_what_a_closed_lane_has_busy<R: Rig>(ri
 /// The other stream has used the buffer last, so only the growth can make it wait again.
 fn a_growable_buffers_new_pages_bring_their_queued_work<R: Rig>(rig: &R) {
     let pool = rig.pool(2 * PIECE);
-    let ((mut lane, a), (_side, b)) = (rig.lane(&pool), rig.lane(&pool));
+    let ((lane, a), (_side, b)) = (rig.lane(&pool), rig.lane(&pool));
     let mut cache = lane.alloc_growable::<u8>(PIECE, 2 * PIECE).unwrap();
     rig.write(&b, cache.as_view_mut(), 1);
     let gate = rig.hold(&a);
@@ -192,7 +192,7 @@ fn a_growable_buffers_new_pages_bring_their_queued_work<R: Rig>(rig: &R) {
 
 fn a_steal_of_two_batches_waits_for_the_later<R: Rig>(rig: &R) {
     let pool = rig.pool(2 * PIECE);
-    let ((mut lane, a), (_side, b)) = (rig.lane(&pool), rig.lane(&pool));
+    let ((lane, a), (_side, b)) = (rig.lane(&pool), rig.lane(&pool));
     let gate = rig.hold(&b);
     for piece in [(); 2].map(|()| rig.filled(&lane, PIECE, 1)) {
         rig.check(&b, piece.as_view(), 1);
@@ -207,7 +207,7 @@ fn a_steal_of_two_batches_waits_for_the_later<R: Rig>(rig: &R) {
 fn a_trim_gives_back_the_pages_under_an_idle_view<R: Rig>(rig: &R) {
     let piece = 64 * MIB;
     let pool = rig.pool(8 * piece);
-    let ((mut lane, stream), free_bytes) = (rig.lane(&pool), rig.memory().0);
+    let ((lane, stream), free_bytes) = (rig.lane(&pool), rig.memory().0);
     let pieces: Vec<_> = (0..8).map(|_| rig.filled(&lane, piece, 1)).collect();
     let kept: Vec<_> = pieces.into_iter().step_by(2).collect();
     drop(rig.filled(&lane, 4 * piece, 2));
@@ -274,7 +274,7 @@ fn a_pipeline_stays_small<R: Rig>(rig: &R) {
 fn busy_streams_that_take_turns_share_their_memory<R: Rig>(rig: &R) {
     for (streams, is_busy) in [(2, false), (16, false), (250, false), (16, true)] {
         let pool = Pool::builder(rig.driver()).build().unwrap();
-        let mut lanes: Vec<_> = (0..streams).map(|_| rig.lane(&pool).0).collect();
+        let lanes: Vec<_> = (0..streams).map(|_| rig.lane(&pool).0).collect();
         let (mut last, mut random, mut peak_bytes) = (None, fastrand::Rng::with_seed(1), 0);
         for request in 0..if R::SIMULATED { 40 } else { 1000 } {
             let lane = &lanes[request % streams];

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use cudarc::driver::{CudaStream, DevicePtr, DevicePtrMut, DeviceSlice, HostSlice, SyncOnDrop};
 
-use super::{Buffer, Extent, Growable, HostBuffer, Plain, View, ViewMut};
+use super::{Buffer, Extent, Growable, HostBuffer, Plain, SharedBuffer, View, ViewMut};
 use crate::{Access, Cuda, DriverError, Error};
 
 #[inline(always)]
@@ -62,14 +62,14 @@ macro_rules! mutable_device_slices {
         impl<T> DevicePtrMut<T> for $type {
             #[inline(always)]
             fn device_ptr_mut<'a>(&'a mut self, stream: &'a CudaStream) -> (u64, SyncOnDrop<'a>) {
-                hook(self.extent(), stream, Access::Write)
+                hook(self.extent_mut(), stream, Access::Write)
             }
         }
     )*};
 }
 
-device_slices!(Buffer<T>, Growable<T>, HostBuffer<T>, View<'_, T>, ViewMut<'_, T>);
-mutable_device_slices!(Buffer<T>, Growable<T>, HostBuffer<T>, ViewMut<'_, T>);
+device_slices!(Buffer<T>, SharedBuffer<T>, Growable<T>, HostBuffer<T>, View<'_, T>, ViewMut<'_, T>);
+mutable_device_slices!(Buffer<T>, SharedBuffer<T>, Growable<T>, HostBuffer<T>, ViewMut<'_, T>);
 
 impl<T: Plain> HostSlice<T> for HostBuffer<T> {
     fn len(&self) -> usize {

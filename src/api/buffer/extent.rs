@@ -3,18 +3,19 @@
 use std::marker::PhantomData;
 use std::ops::{Bound, RangeBounds};
 
-use super::has_invalid_patterns;
-use crate::block::{Access, BlockId, Intent};
+use super::{Plain, has_invalid_patterns};
+use crate::block::{Access, BlockId, End, Intent};
 use crate::driver::{Capture, Driver, DriverResult, RawStream};
 use crate::error::Error;
-use crate::pool::{self, Lane, Target};
+use crate::pool::{self, Lane, Target, Use};
+use crate::sync::{MutexGuard, lock};
 
 pub(crate) struct Extent<'a, T, D: Driver> {
     pub(crate) lane: Lane<'a, D>,
     pub(crate) address: u64,
     pub(super) len: usize,
     pub(crate) block: BlockId,
-    /// False once the block has been split for writing: another part may be in use.
+    /// False if the borrow does not keep other writers out, as for a part or a shared block.
     is_whole: bool,
     element: PhantomData<&'a T>,
 }
@@ -38,8 +39,37 @@ impl<'a, T, D: Driver> Extent<'a, T, D> {
         Self { is_whole: false, ..self }
     }
 
-    pub(super) fn untyped(self) -> Extent<'a, (), D> {
-        Extent { is_whole: self.is_whole, ..Extent::whole(self.lane, self.block, self.address, 0) }
+    fn retyped<U>(self, len: usize) -> Extent<'a, U, D> {
+        Extent {
+            is_whole: self.is_whole,
+            ..Extent::whole(self.lane, self.block, self.address, len)
+        }
+    }
+
+    pub(super) fn untyped(self) -> Extent<'a, u8, D> {
+        self.retyped(self.bytes() as usize)
+    }
+
+    /// Both types are plain, so what is written as one can be read as the other.
+    pub(super) fn cast<U: Plain>(self) -> Result<Extent<'a, U, D>, Error>
+    where
+        T: Plain,
+    {
+        let (bytes, size) = (self.bytes(), size_of::<U>() as u64);
+        if size == 0 || !bytes.is_multiple_of(size) {
+            Err(Error::Invalid("a cast needs bytes for a whole number of the new elements"))
+        } else if !self.address.is_multiple_of(align_of::<U>() as u64) {
+            Err(Error::Invalid("a cast needs an address that is aligned for the new elements"))
+        } else {
+            Ok(self.retyped((bytes / size) as usize))
+        }
+    }
+
+    /// Whether the two have a byte in common, as two owners of one block may.
+    pub(super) fn overlaps(&self, other: &Extent<T, D>) -> bool {
+        (std::ptr::from_ref(self.lane.core()), self.block) == (other.lane.core(), other.block)
+            && self.address.max(other.address)
+                < (self.address + self.bytes()).min(other.address + other.bytes())
     }
 
     pub(super) fn bytes(&self) -> u64 {
@@ -68,20 +98,38 @@ impl<'a, T, D: Driver> Extent<'a, T, D> {
     }
 
     #[inline(always)]
-    fn intent(&self, access: Option<Access>, can_synchronize: bool) -> Intent {
-        Intent { access, is_whole: self.is_whole, can_synchronize }
+    fn intent(&self, access: Option<Access>, end: End) -> Intent {
+        Intent { access, is_whole: self.is_whole, end }
     }
 
     /// Orders `stream` for a use. Says whether it must be synchronised once the work is queued.
     #[inline(always)]
     pub(super) fn order_once(&self, stream: &D::Stream, access: Access) -> Result<bool, Error> {
-        pool::order_once(self.lane, self.block, stream, self.intent(Some(access), true))
+        pool::order_once(
+            self.lane,
+            self.block,
+            stream,
+            self.intent(Some(access), End::Synchronized),
+        )
     }
 
-    /// As `order_once`, for an operation that may take several buffers.
+    /// Orders the target for work that the pool queues itself.
     #[inline]
-    pub(super) fn order(&self, target: &mut Target<D>, access: Access) -> Result<bool, Error> {
-        pool::order(self.lane, self.block, target, self.intent(Some(access), true))
+    pub(super) fn begin_use(
+        &self,
+        target: &mut Target<D>,
+        access: Access,
+    ) -> Result<Use<'a, D>, Error> {
+        Use::begin(self.lane, self.block, target, access, self.is_whole)
+    }
+
+    /// The caller has the right to write these elements.
+    pub(super) fn mark(&self, target: &mut Target<D>) -> Result<(), Error> {
+        pool::mark(self.lane, self.block, target, self.is_whole)
+    }
+
+    pub(super) fn is_ready(&self) -> Result<bool, Error> {
+        pool::is_ready(self.lane, self.block, Access::Read, self.is_whole)
     }
 
     #[inline(always)]
@@ -90,29 +138,43 @@ impl<'a, T, D: Driver> Extent<'a, T, D> {
         stream: &D::Stream,
         access: Option<Access>,
     ) -> Result<u64, Error> {
-        pool::order_once(self.lane, self.block, stream, self.intent(access, false))
+        pool::order_once(self.lane, self.block, stream, self.intent(access, End::Unseen))
             .map(|_| self.address)
     }
 
-    /// Orders a stream, and queues `work` on it in its own context, unless there are no bytes.
-    pub(super) fn queue(
+    /// Orders a stream, for reading `source` too, and queues `work` on it in its own context, unless
+    /// there are no bytes.
+    pub(crate) fn queue(
         &self,
         target: &mut Target<D>,
         access: Access,
-        must_synchronize: bool,
+        source: Option<Extent<T, D>>,
         work: impl FnOnce(&D, RawStream) -> DriverResult,
     ) -> Result<(), Error> {
+        let pools = || [Some(*self), source].into_iter().flatten().map(|it| it.lane.core().pool());
         if self.bytes() == 0 {
             return Ok(());
         }
         if self.lane.driver().forked() {
             return Err(Error::Forked);
         }
-        let must_synchronize = self.order(target, access)? || must_synchronize;
-        target.call(self.lane.driver(), |scope, stream| {
-            work(scope.driver(), stream.raw())?;
-            if must_synchronize { Ok(scope.synchronize_stream(stream)?) } else { Ok(()) }
-        })
+        let read = source.map(|source| source.begin_use(target, Access::Read)).transpose()?;
+        let own = self.begin_use(target, access)?;
+        let turns = take_turns(*self, source)?;
+        let queued = target
+            .call(self.lane.driver(), |scope, stream| Ok(work(scope.driver(), stream.raw())?));
+        drop(turns);
+        queued.and(read.map_or(Ok(()), |read| read.end(target))).and(own.end(target))?;
+        if let Some(source) = source
+            && pools().any(|pool| pool.config.memory.physical.is_host_memory)
+        {
+            // A mark that fails only makes a later wait longer.
+            _ = self.mark(target);
+            if source.lane.records().get(source.block).is_tracked() {
+                _ = source.shared().mark(target);
+            }
+        }
+        Ok(())
     }
 
     /// Whether work queued on the stream now would not simply run.
@@ -134,7 +196,7 @@ impl<'a, T, D: Driver> Extent<'a, T, D> {
     /// The caller has the right to write these elements, and any bytes of `value` make a valid `T`.
     pub(super) unsafe fn fill(&self, stream: &D::Stream, value: u8) -> Result<(), Error> {
         // SAFETY: the range is this extent's, and the stream has been ordered for writing it.
-        self.queue(&mut Target::new(stream), Access::Write, false, |driver, stream| unsafe {
+        self.queue(&mut Target::new(stream), Access::Write, None, |driver, stream| unsafe {
             driver.fill(self.address, self.bytes(), value, stream)
         })
     }
@@ -146,7 +208,7 @@ impl<'a, T, D: Driver> Extent<'a, T, D> {
         self.refuse_capture(&mut target)?;
         // SAFETY: each caller below passes room for the elements, and the range is this extent's.
         let mut copy_to = |to: *mut u8| unsafe {
-            self.queue(&mut target, Access::Read, false, |driver, stream| {
+            self.queue(&mut target, Access::Read, None, |driver, stream| {
                 driver.download(to, self.address, self.bytes(), stream)
             })
         };
@@ -167,6 +229,25 @@ impl<'a, T, D: Driver> Extent<'a, T, D> {
         unsafe { to.cast::<u8>().copy_from_nonoverlapping(bytes.as_ptr(), bytes.len()) };
         Ok(())
     }
+}
+
+/// On host memory a copy runs on the caller's thread, so two on one shared block would be a data race.
+/// This takes the locks that keep them apart, in order of address.
+pub(crate) fn take_turns<'a, T, D: Driver>(
+    one: Extent<'a, T, D>,
+    other: Option<Extent<'a, T, D>>,
+) -> Result<[Option<MutexGuard<'a, ()>>; 2], Error> {
+    let lock_of =
+        |it: Extent<'a, T, D>| it.lane.core().pool().host_work.as_ref().filter(|_| !it.is_whole);
+    let mut locks = [lock_of(one), other.and_then(lock_of)];
+    locks.sort_by_key(|it| it.map(std::ptr::from_ref));
+    if locks[0].map(std::ptr::from_ref) == locks[1].map(std::ptr::from_ref) {
+        locks[0] = None;
+    }
+    if locks[1].is_some() {
+        one.lane.pool().check_not_forked()?;
+    }
+    Ok(locks.map(|it| it.map(lock)))
 }
 
 pub(super) fn same_length(source: usize, destination: usize) -> Result<(), Error> {

@@ -36,7 +36,11 @@ impl<T, D: Driver> Growable<T, D> {
         self.buffer.extent()
     }
 
-    reading_methods!();
+    pub(super) fn extent_mut(&mut self) -> Extent<'_, T, D> {
+        self.extent()
+    }
+
+    reading_methods!('_);
     writing_methods!();
 
     /// The most elements that it can grow to.

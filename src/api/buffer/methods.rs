@@ -1,10 +1,11 @@
-//! The methods that buffers and views have in common. Each type supplies `extent`.
+//! The methods that buffers and views have in common. Each type supplies `extent`, and `extent_mut` if it can be written.
 //!
 //! They are macros, not a `Deref` target, because `mem::swap` on two such targets would exchange
 //! the memory of two owners.
 
+/// Its views live for `$life`.
 macro_rules! reading_methods {
-    () => {
+    ($life:lifetime) => {
         /// The number of elements.
         pub fn len(&self) -> usize {
             self.extent().len
@@ -26,7 +27,7 @@ macro_rules! reading_methods {
         }
 
         /// A view of all of it.
-        pub fn as_view(&self) -> $crate::View<'_, T, D> {
+        pub fn as_view(&self) -> $crate::View<$life, T, D> {
             $crate::View(self.extent())
         }
 
@@ -34,7 +35,7 @@ macro_rules! reading_methods {
         pub fn slice(
             &self,
             range: impl std::ops::RangeBounds<usize>,
-        ) -> Result<$crate::View<'_, T, D>, $crate::Error> {
+        ) -> Result<$crate::View<$life, T, D>, $crate::Error> {
             self.extent().slice(range).map($crate::View)
         }
 
@@ -55,6 +56,13 @@ macro_rules! reading_methods {
         /// If the stream has no lane and is not capturing.
         pub fn declare(&self, stream: &D::Stream) -> Result<(), $crate::Error> {
             self.extent().address_for(stream, None).map(drop)
+        }
+
+        /// Whether the writes that have been queued on it have finished. It never blocks, and says no
+        /// if another thread is in its way. Unless a write has been marked, the first call
+        /// after it stands for its mark.
+        pub fn is_ready(&self) -> Result<bool, $crate::Error> {
+            self.extent().is_ready()
         }
 
         /// Copies it to a slice of the same length, in the order of `stream`, and waits.
@@ -95,7 +103,7 @@ macro_rules! reading_methods {
                 return Ok(());
             }
             // SAFETY: the range is this extent's, and managed.
-            extent.queue(target, $crate::Access::Read, false, |driver, stream| unsafe {
+            extent.queue(target, $crate::Access::Read, None, |driver, stream| unsafe {
                 driver.prefetch(extent.address, extent.bytes(), to_host, stream)
             })
         }
@@ -106,7 +114,7 @@ macro_rules! writing_methods {
     () => {
         /// A mutable view of all of it.
         pub fn as_view_mut(&mut self) -> $crate::ViewMut<'_, T, D> {
-            $crate::ViewMut::new(self.extent())
+            $crate::ViewMut::new(self.extent_mut())
         }
 
         /// A mutable view of a range of its elements, if the range lies within it.
@@ -114,7 +122,7 @@ macro_rules! writing_methods {
             &mut self,
             range: impl std::ops::RangeBounds<usize>,
         ) -> Result<$crate::ViewMut<'_, T, D>, $crate::Error> {
-            self.extent().slice(range).map($crate::ViewMut::new)
+            self.extent_mut().slice(range).map($crate::ViewMut::new)
         }
 
         /// Mutable views of the elements before `middle` and of the rest. They may go to different
@@ -123,7 +131,7 @@ macro_rules! writing_methods {
             &mut self,
             middle: usize,
         ) -> Result<($crate::ViewMut<'_, T, D>, $crate::ViewMut<'_, T, D>), $crate::Error> {
-            let extent = self.extent().shared();
+            let extent = self.extent_mut().shared();
             Ok((
                 $crate::ViewMut::new(extent.slice(..middle)?),
                 $crate::ViewMut::new(extent.slice(middle..)?),
@@ -133,7 +141,16 @@ macro_rules! writing_methods {
         /// As [`address`](Self::address), for writing: `stream` is put behind all earlier uses.
         #[inline(always)]
         pub fn address_mut(&mut self, stream: &D::Stream) -> Result<u64, $crate::Error> {
-            self.extent().address_for(stream, Some($crate::Access::Write))
+            self.extent_mut().address_for(stream, Some($crate::Access::Write))
+        }
+
+        /// Says that its uses on `stream` are all queued, and records an event there. Later waits for
+        /// those uses, by other streams or the host, then cover nothing that the stream is given afterwards.
+        ///
+        /// While the storage has other owners or parts, a use by address cannot be ended so, since
+        /// another thread may have yet to queue its work. During a capture this does nothing.
+        pub fn mark(&mut self, stream: &D::Stream) -> Result<(), $crate::Error> {
+            self.extent_mut().mark(&mut $crate::pool::Target::new(stream))
         }
 
         /// Queues a fill with zeros.
@@ -142,7 +159,7 @@ macro_rules! writing_methods {
             T: cudarc::driver::ValidAsZeroBits,
         {
             // SAFETY: the borrow is exclusive, and zeros make a valid `T`.
-            unsafe { self.extent().fill(stream, 0) }
+            unsafe { self.extent_mut().fill(stream, 0) }
         }
 
         /// Queues a fill of every byte with `value`.
@@ -151,7 +168,7 @@ macro_rules! writing_methods {
             T: $crate::Plain,
         {
             // SAFETY: the borrow is exclusive, and any bytes make a valid `T`.
-            unsafe { self.extent().fill(stream, value) }
+            unsafe { self.extent_mut().fill(stream, value) }
         }
 
         /// Queues a copy from a slice of the same length, which is free again on return.
@@ -159,17 +176,18 @@ macro_rules! writing_methods {
         where
             T: Copy,
         {
-            let extent = self.extent();
+            let extent = self.extent_mut();
             $crate::api::buffer::extent::same_length(from.len(), extent.len)?;
             let target = &mut $crate::pool::Target::new(stream);
             extent.refuse_capture(target)?;
             // SAFETY: the borrow is exclusive, and both ranges have this size.
-            extent.queue(target, $crate::Access::Write, false, |driver, stream| unsafe {
+            extent.queue(target, $crate::Access::Write, None, |driver, stream| unsafe {
                 driver.upload(extent.address, from.as_ptr().cast(), extent.bytes(), stream)
             })
         }
 
-        /// Queues a copy from a buffer or view of the same length, of this pool or another.
+        /// Queues a copy from a buffer or view of the same length, of this pool or another. A copy to or
+        /// from pinned or managed memory [marks](Self::mark) itself.
         pub fn copy_from<'s>(
             &mut self,
             stream: &D::Stream,
@@ -178,15 +196,21 @@ macro_rules! writing_methods {
         where
             T: 's,
         {
-            let (to, from) = (self.extent(), from.into().0);
+            let (to, from) = (self.extent_mut(), from.into().0);
             $crate::api::buffer::extent::same_length(from.len, to.len)?;
-            let target = &mut $crate::pool::Target::new(stream);
-            let must_synchronize = from.bytes() > 0 && from.order(target, $crate::Access::Read)?;
-            // SAFETY: both ranges have this size, the borrows keep them apart, and both are ordered.
+            if to.overlaps(&from) {
+                return Err($crate::Error::Invalid("the two sides of a copy overlap"));
+            }
+            // SAFETY: both ranges have this size, they are apart, and both are ordered.
             let copy = |driver: &D, stream| unsafe {
                 driver.copy(to.address, from.address, to.bytes(), stream)
             };
-            to.queue(target, $crate::Access::Write, must_synchronize, copy)
+            to.queue(
+                &mut $crate::pool::Target::new(stream),
+                $crate::Access::Write,
+                Some(from),
+                copy,
+            )
         }
     };
 }

@@ -12,18 +12,21 @@ mod growable;
 mod host;
 mod ipc;
 mod launch;
+mod mirror;
 mod plain;
+mod shared;
 mod view;
 
 use std::marker::PhantomData;
 
-pub(crate) use self::extent::Extent;
+pub(crate) use self::extent::{Extent, take_turns};
 pub use self::growable::Growable;
 pub use self::host::HostBuffer;
 pub use self::ipc::{Imported, IpcHandle};
 pub use self::launch::{KernelArg, Launch};
 pub use self::plain::Plain;
 pub(crate) use self::plain::has_invalid_patterns;
+pub use self::shared::SharedBuffer;
 pub use self::view::{View, ViewMut};
 use crate::driver::{Cuda, Driver};
 use crate::error::Error;
@@ -98,8 +101,28 @@ impl<T, D: Driver> Buffer<T, D> {
         Extent::whole(self.block.lane(), self.block.id(), self.block.address(), self.len)
     }
 
-    reading_methods!();
+    #[inline(always)]
+    fn extent_mut(&mut self) -> Extent<'_, T, D> {
+        self.extent()
+    }
+
+    reading_methods!('_);
     writing_methods!();
+
+    /// Makes it a buffer of the same bytes, as elements of type `U`.
+    ///
+    /// # Errors
+    /// Hands the buffer back unless its bytes fit `U` in size and alignment.
+    #[allow(clippy::result_large_err, reason = "the buffer comes back beside the error")]
+    pub fn cast<U: Plain>(self) -> Result<Buffer<U, D>, (Self, Error)>
+    where
+        T: Plain,
+    {
+        match self.extent().cast::<U>().map(|extent| extent.len) {
+            Ok(len) => Ok(Buffer::new(self.block, len)),
+            Err(error) => Err((self, error)),
+        }
+    }
 
     /// The size of its block, which rounding and guard zones make larger than it.
     pub fn allocated_bytes(&self) -> u64 {

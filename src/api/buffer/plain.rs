@@ -30,6 +30,8 @@ macro_rules! plain {
 plain!(u8, u16, u32, u64, u128, usize, i8, i16, i32, i64, i128, isize, f32, f64);
 #[cfg(feature = "f16")]
 plain!(half::f16, half::bf16);
+#[cfg(feature = "f8")]
+plain!(float8::F8E4M3, float8::F8E5M2);
 
 // SAFETY: an array adds no padding to its elements.
 unsafe impl<T: Plain, const N: usize> Plain for [T; N] {}

@@ -1,8 +1,10 @@
 //! Borrowed parts of a buffer.
 
 use std::marker::PhantomData;
+use std::ops::RangeBounds;
 
-use super::Extent;
+use super::{Extent, Plain};
+use crate::Error;
 use crate::driver::{Cuda, Driver};
 
 /// A part of a buffer, for reading.
@@ -39,13 +41,21 @@ impl<T, D: Driver> Clone for View<'_, T, D> {
 
 impl<T, D: Driver> Copy for View<'_, T, D> {}
 
-impl<T, D: Driver> View<'_, T, D> {
+impl<'a, T, D: Driver> View<'a, T, D> {
     #[inline(always)]
-    pub(super) fn extent(&self) -> Extent<'_, T, D> {
+    pub(super) fn extent(&self) -> Extent<'a, T, D> {
         self.0
     }
 
-    reading_methods!();
+    reading_methods!('a);
+
+    /// A view of the same bytes as elements of type `U`, if they fit it in size and alignment.
+    pub fn cast<U: Plain>(self) -> Result<View<'a, U, D>, Error>
+    where
+        T: Plain,
+    {
+        self.0.cast().map(View)
+    }
 }
 
 impl<'a, T, D: Driver> ViewMut<'a, T, D> {
@@ -63,8 +73,33 @@ impl<'a, T, D: Driver> ViewMut<'a, T, D> {
         self.0
     }
 
-    reading_methods!();
+    #[inline(always)]
+    pub(super) fn extent_mut(&mut self) -> Extent<'_, T, D> {
+        self.0
+    }
+
+    reading_methods!('_);
     writing_methods!();
+
+    /// As [`slice_mut`](Self::slice_mut), for a view that lives as long as this one could have, and so
+    /// can be returned from a function.
+    pub fn narrow(self, range: impl RangeBounds<usize>) -> Result<Self, Error> {
+        self.0.slice(range).map(Self::new)
+    }
+
+    /// As [`View::cast`].
+    pub fn cast<U: Plain>(self) -> Result<ViewMut<'a, U, D>, Error>
+    where
+        T: Plain,
+    {
+        self.0.cast().map(ViewMut::new)
+    }
+}
+
+impl<'a, T, D: Driver> From<ViewMut<'a, T, D>> for View<'a, T, D> {
+    fn from(view: ViewMut<'a, T, D>) -> Self {
+        Self(view.0)
+    }
 }
 
 readable!(['a, 'v, T, D: Driver] View<'v, T, D>);

@@ -3,7 +3,7 @@
 use std::ptr::NonNull;
 
 use crate::arena::{Link, List, NIL};
-use crate::sync::{AtomicU64, Ordering};
+use crate::sync::{AtomicU32, AtomicU64, Ordering};
 
 /// Keeps a list's head off the cache lines of fields that are only read.
 #[repr(align(128))]
@@ -31,10 +31,20 @@ fn back_off() -> impl FnMut() {
 pub(super) struct Ledger {
     free: Padded,
     pub(super) links: Box<[Link]>,
+    /// For each free block, how many lie from it to the end of the list. Whoever returns a block writes
+    /// this first, so that no count has to change with each take and return.
+    depths: Box<[AtomicU32]>,
     /// For each shared block, its number of tokens. 64 bits cannot overflow by cloning.
     pub(super) shares: Box<[AtomicU64]>,
     /// The blocks that are back, plus one for the owner, once the flag is up.
     settled: AtomicU64,
+}
+
+/// The length of the free list whose first block is `top`, if that list still stands.
+#[inline]
+fn depth(depths: &[AtomicU32], top: u32) -> u32 {
+    // Acquire: pairs with the Release in a chain's drop. Whoever sees a later depth sees the list changed.
+    depths.get(top as usize).map_or(0, |depth| depth.load(Ordering::Acquire))
 }
 
 /// Ownership of `len` linked blocks, from `first` to `last`. Dropping it frees them.
@@ -80,6 +90,7 @@ impl Owner {
         let ledger = Ledger {
             free: Padded(List::new()),
             links: (0..blocks).map(|_| Link::new()).collect(),
+            depths: (0..blocks).map(|index| AtomicU32::new(blocks - index)).collect(),
             shares: (0..blocks).map(|_| AtomicU64::new(0)).collect(),
             settled: AtomicU64::new(0),
         };
@@ -92,6 +103,10 @@ impl Owner {
     fn ledger(&self) -> &Ledger {
         // SAFETY: the owner keeps it alive.
         unsafe { self.0.as_ref() }
+    }
+
+    pub(super) fn free_blocks(&self) -> u32 {
+        self.ledger().free.0.peek(|top| depth(&self.ledger().depths, top))
     }
 
     pub(super) fn owns(&self, chain: &Chain) -> bool {
@@ -189,14 +204,14 @@ impl Chain {
         Ok(())
     }
 
-    /// Its first block, and the rest.
-    pub(super) fn split_first(mut self) -> (Self, Option<Self>) {
-        let rest = (self.len > 1).then(|| {
-            let first = self.ledger().links[self.first as usize].get();
-            Self { first, len: self.len - 1, ..self }
-        });
-        (self.last, self.len) = (self.first, 1);
-        (self, rest)
+    /// Keeps its first `len` blocks, which is not zero, and returns any others.
+    pub(super) fn split_off(&mut self, len: usize) -> Option<Self> {
+        let len = u32::try_from(len).ok().filter(|&len| len < self.len)?;
+        let links = &self.ledger().links;
+        let last = (1..len).fold(self.first, |index, _| links[index as usize].get());
+        let rest = Self { first: links[last as usize].get(), len: self.len - len, ..*self };
+        (self.last, self.len) = (last, len);
+        Some(rest)
     }
 }
 
@@ -205,8 +220,20 @@ impl Drop for Chain {
     fn drop(&mut self) {
         // A push that finds the flag down is this thread's last touch of the ledger, which the
         // owner may free at once. The borrows cover only atomics, which allows that.
-        let Ledger { free, links, .. } = self.ledger();
-        if free.0.push_chain_with(&**links, self.first, self.last, back_off()) {
+        let (Ledger { free, links, depths, .. }, mut written_for) = (self.ledger(), None);
+        let write_depths = |top| {
+            let below = depth(depths, top);
+            // Other threads' takes and returns mostly cancel out, and a long chain then need not be walked again.
+            if written_for.replace(below) != Some(below) {
+                (0..self.len).fold(self.first, |index, place| {
+                    // Release: pairs with `depth`.
+                    depths[index as usize]
+                        .store(below.wrapping_add(self.len - place), Ordering::Release);
+                    links[index as usize].get()
+                });
+            }
+        };
+        if free.0.push_chain_onto(&**links, self.first, self.last, write_depths, back_off()) {
             // SAFETY: the owner's count missed these blocks, so they are still this chain's holds.
             unsafe { settle(self.ledger, self.len.into()) }
         }

@@ -1,49 +1,33 @@
-//! Blocks that another stream works on, and their way back.
+//! Blocks that another stream works on.
 
 use std::fmt;
-use std::marker::PhantomData;
+use std::sync::Arc;
+use std::thread::{self, ThreadId};
 
-use super::ledger::Shelf;
-use super::{Batch, Slab};
-use crate::Error;
-use crate::driver::{Cuda, Driver, Scope, StreamRef};
-use crate::pool::{add_borrowers, lend_to_stream};
-use crate::stream::{AtomicFence, Progress, SharedSet, StreamId, User, Waiter};
+use super::{Batch, SharedBlock, Slab, Storage};
+use crate::api::buffer::take_turns;
+use crate::driver::{Cuda, Driver, Place, RawStream, Scope};
+use crate::pool::{self, Target};
+use crate::stream::{StreamId, Tick};
+use crate::sync::Word;
+use crate::{Error, Plain};
 
-/// A slab's record of its loans.
-pub(super) struct Loans {
-    /// The blocks of dropped loans, until their streams are seen to be done with them.
-    pending: Shelf,
-    /// For each pending block, the fence that it waits for. `pending` orders them.
-    fences: Box<[AtomicFence]>,
-    /// Every stream that has had a loan, even a leaked one. Only the slab's drop reads it.
-    borrowers: SharedSet,
-}
-
-impl Loans {
-    pub(super) fn new(blocks: u32) -> Self {
-        let fences = (0..blocks).map(|_| AtomicFence::default()).collect();
-        Self { pending: Shelf::default(), fences, borrowers: SharedSet::default() }
-    }
-}
-
-fn check_not_capturing<D: Driver>(driver: &D, stream: &D::Stream) -> Result<(), Error> {
-    if driver.is_eager(stream) { Ok(()) } else { Err(Error::Capturing) }
-}
-
-/// A batch that one stream works on while the slab's other users go on.
+/// Blocks that one stream works on while the slab's other users go on. It keeps the slab's memory
+/// and the stream alive, and can be sent to any thread.
 ///
-/// Dropping it is lock-free and calls no driver. Its blocks become free once the work queued on its
-/// stream before the drop has finished, which one event shows.
-///
-/// It stays on its thread, since a per-thread stream is another stream elsewhere.
+/// Dropping it is lock-free and calls no driver, unless it is the last thing that keeps the pool or
+/// the stream alive. It holds its blocks until its work on that stream has finished.
 #[must_use = "dropping a loan gives up its blocks"]
-pub struct Loan<'a, T, D: Driver = Cuda> {
-    slab: &'a Slab<T, D>,
-    stream: &'a D::Stream,
+pub struct Loan<T, D: Driver = Cuda> {
+    slab: Arc<Storage<T, D>>,
+    stream: Arc<D::Stream>,
     borrower: StreamId,
-    batch: Batch,
-    on_one_thread: PhantomData<*const ()>,
+    /// Whose per-thread stream it is. That handle names another queue on any other thread.
+    thread: Option<ThreadId>,
+    own: Batch,
+    shared: Vec<SharedBlock>,
+    /// A tick behind all its work, or `Tick::END` while the caller may be queueing more.
+    end: Word,
 }
 
 impl<T, D: Driver> Slab<T, D> {
@@ -52,145 +36,176 @@ impl<T, D: Driver> Slab<T, D> {
     ///
     /// ```
     /// use cupool::sim::Sim;
-    /// use cupool::{Pool, Slab};
+    /// use cupool::{Backing, Pool, Slab};
     ///
     /// let sim = Sim::new(1 << 30);
     /// let (compute, transfer) = (sim.stream(), sim.stream());
-    /// let pool = Pool::builder(sim).build()?;
-    /// let slab = Slab::<u8, _>::new(&pool.lane(&compute)?, 2, 4096)?;
+    /// let pool = Pool::builder(sim.clone()).build()?;
+    /// let pinned = Pool::builder(sim).backing(Backing::Pinned).build()?;
+    /// let cache = Slab::<u8, _>::new(&pool.lane(&compute)?, 2, 4096)?;
+    /// let swap = Slab::<u8, _>::new(&pinned.lane(&transfer)?, 2, 4096)?;
     /// let _lane = pool.lane(&transfer)?;
     ///
-    /// let loan = slab.lend(&mut slab.take_batch(2).unwrap(), &transfer)?;
-    /// for index in loan.blocks().indices() {
-    ///     transfer.read(loan.address()? + 4096 * u64::from(index), 4096);
-    /// }
-    /// drop(loan);
+    /// let mut victim = cache.lend(&mut cache.take_batch(2).unwrap(), &transfer)?;
+    /// let mut saved = swap.lend(&mut swap.take_batch(2).unwrap(), &transfer)?;
+    /// saved.copy_from(&mut victim)?;
+    /// drop(victim);
     /// transfer.synchronize();
-    /// assert!(slab.take_batch(2).is_some());
+    /// assert!(saved.is_ready()? && cache.free_blocks() == 2);
     /// # Ok::<(), cupool::Error>(())
     /// ```
     ///
     /// # Errors
     /// If the batch is of another slab, or if the stream has no lane or is capturing. The batch
     /// then keeps its blocks.
-    pub fn lend<'a>(
-        &'a self,
-        batch: &mut Batch,
-        stream: &'a D::Stream,
-    ) -> Result<Loan<'a, T, D>, Error> {
-        if batch.0.as_ref().is_some_and(|chain| !self.owner.owns(chain)) {
-            return Err(Error::Invalid("the batch is of another slab"));
-        }
-        let extent = self.extent();
-        let borrower = lend_to_stream(extent.lane, extent.block, stream)?;
-        self.loans.borrowers.insert(borrower);
-        Ok(Loan {
-            slab: self,
-            stream,
-            borrower,
-            batch: std::mem::take(batch),
-            on_one_thread: PhantomData,
-        })
+    pub fn lend(&self, batch: &mut Batch, stream: &Arc<D::Stream>) -> Result<Loan<T, D>, Error> {
+        self.0.check_owns(batch)?;
+        let mut loan = self.lend_shared(Vec::new(), stream)?;
+        loan.own = std::mem::take(batch);
+        Ok(loan)
     }
 
-    /// Whether, a moment ago, blocks of dropped loans were waiting for their streams.
-    pub fn has_pending(&self) -> bool {
-        !self.loans.pending.is_empty()
-    }
-
-    /// Frees the pending blocks whose streams are done with them, and returns their number.
+    /// As [`lend`](Self::lend), for blocks that the stream only reads, and whose other holders go on
+    /// reading them. None is freed or made unique until the loan's work has finished.
     ///
-    /// It asks the driver under the lock of each such stream, and waits for no work. Meanwhile other
-    /// threads do not see the blocks that it is looking at.
-    pub fn reclaim(&self) -> Result<usize, Error> {
-        if !self.has_pending() {
-            return Ok(0);
+    /// # Errors
+    /// As for [`lend`](Self::lend). These holders of the blocks are then dropped.
+    pub fn lend_shared(
+        &self,
+        blocks: Vec<SharedBlock>,
+        stream: &Arc<D::Stream>,
+    ) -> Result<Loan<T, D>, Error> {
+        if !blocks.iter().all(|block| self.0.owner.owns(block.chain())) {
+            return Err(Error::Invalid("a block is of another slab"));
         }
-        let (mut blocks, mut freed) = (self.take_pending(), 0);
-        let shared = self.extent().lane.core().pool();
-        let has_finished = |fence| {
-            Ok(shared.streams.has_passed(fence)
-                || shared.streams.progress(&Scope::enter(&shared.driver)?, fence)?
-                    == Progress::Finished)
+        let extent = self.0.extent();
+        let borrower = pool::lend_to_stream(extent.lane, extent.block, stream)?;
+        self.0.borrowers.insert(borrower);
+        let is_per_thread = extent.lane.driver().locate(stream).0 == RawStream::PER_THREAD;
+        let loan = Loan {
+            slab: self.0.clone(),
+            stream: stream.clone(),
+            borrower,
+            thread: is_per_thread.then(|| thread::current().id()),
+            own: Batch::new(),
+            shared: blocks,
+            end: Word::default(),
         };
-        let mut verdict = Ok(false);
-        let (mut asked, mut failure) = (None, None);
-        while let Some(block) = blocks.pop_front() {
-            // A loan's blocks lie side by side and share a fence, so the driver is asked once.
-            let fence = self.loans.fences[block.index() as usize].get();
-            if asked.replace(fence) != Some(fence) {
-                verdict = has_finished(fence);
-                failure = failure.or(verdict.err());
-            }
-            match verdict {
-                Ok(true) => freed += 1,
-                _ => self.loans.pending.put(block.0),
-            }
-        }
-        failure.map_or(Ok(freed), Err)
-    }
-
-    fn take_pending(&self) -> Batch {
-        // SAFETY: only loans put blocks there, and `lend` has checked that they are this slab's.
-        Batch(unsafe { self.loans.pending.clear(&self.owner) })
+        loan.end.set(Tick::END.number());
+        Ok(loan)
     }
 }
 
-impl<T, D: Driver> Drop for Slab<T, D> {
-    fn drop(&mut self) {
-        drop(self.take_pending());
-        let (extent, borrowers) = (self.extent(), self.loans.borrowers.get());
-        if !borrowers.is_empty() {
-            add_borrowers(extent.lane, extent.block, borrowers);
-        }
-    }
-}
-
-impl<T, D: Driver> Loan<'_, T, D> {
+impl<T, D: Driver> Loan<T, D> {
     /// The blocks that its stream may read and write.
     pub fn blocks(&self) -> &Batch {
-        &self.batch
+        &self.own
+    }
+
+    /// The blocks that its stream may only read.
+    pub fn shared_blocks(&self) -> &[SharedBlock] {
+        &self.shared
+    }
+
+    /// Allows more work on its stream, which the next `close` then covers.
+    fn open(&self) -> Result<(), Error> {
+        let lane = self.slab.extent().lane;
+        lane.pool().check_not_forked()?;
+        lane.check_awake()?;
+        if self.thread.is_some_and(|thread| thread != thread::current().id()) {
+            return Err(Error::Invalid("the loan is to another thread's per-thread stream"));
+        } else if !lane.driver().is_eager(&self.stream) {
+            return Err(Error::Capturing);
+        }
+        self.end.set(Tick::END.number());
+        Ok(())
+    }
+
+    /// The tick behind its work, all of which is queued, since the borrow is exclusive.
+    fn close(&mut self) -> Tick {
+        let streams = &self.slab.extent().lane.core().pool().streams;
+        let end = streams.fence_at(self.borrower, Tick::from_number(self.end.get())).tick;
+        self.end.set(end.number());
+        end
     }
 
     /// The address of the slab's block 0, for work on the loan's blocks and stream. Queue the work
-    /// before the loan ends, and ask again for each later use.
+    /// before the loan's next call or its end, and ask again for each later use.
     ///
     /// # Errors
     /// If the stream is capturing: a replay would touch the blocks after their return.
     pub fn address(&self) -> Result<u64, Error> {
-        let extent = self.slab.extent();
-        check_not_capturing(extent.lane.driver(), self.stream).map(|()| extent.address)
+        self.open().map(|()| self.slab.extent().address)
     }
 
-    /// Takes the blocks back with their contents, as a swap-in needs. The slab's own stream, and so
-    /// every later use of the slab, is put behind the loan's work.
+    /// Says that its work is all queued, and records an event there. A recall, a poll and the reuse of
+    /// its blocks then wait for nothing that the stream is given later.
+    pub fn mark(&mut self) -> Result<(), Error> {
+        self.close();
+        let shared = self.slab.extent().lane.core().pool();
+        shared.streams.mark(&Scope::enter(&shared.driver)?, self.borrower)
+    }
+
+    /// Whether its work has finished. It never blocks, and says no if another thread is in its way.
+    pub fn is_ready(&mut self) -> Result<bool, Error> {
+        let end = self.close();
+        pool::has_finished(self.slab.extent().lane.pool(), self.borrower, end)
+    }
+
+    /// Queues a copy into each of its blocks, in order, from those of a loan to the same stream, and
+    /// [marks](Self::mark) both. Between a device slab and a pinned one, this is a swap.
+    ///
+    /// # Errors
+    /// If the two differ in their stream, or in the number or length of their blocks.
+    pub fn copy_from(&mut self, source: &mut Self) -> Result<(), Error>
+    where
+        T: Plain,
+    {
+        let (to, from) = (self.slab.extent(), source.slab.extent());
+        let indices = source.own.indices().chain(source.shared.iter().map(SharedBlock::index));
+        self.slab.check_copy(&self.own, &source.slab, source.own.len() + source.shared.len())?;
+        let driver = to.lane.driver();
+        if driver.locate(&source.stream) != (driver.locate(&self.stream).0, Place::Here) {
+            return Err(Error::Invalid("the two loans are to different streams"));
+        }
+        let awake = (to.lane.core().stay_awake()?, from.lane.core().stay_awake()?);
+        self.open().and_then(|()| source.open())?;
+        let turns = take_turns(to, Some(from))?;
+        // SAFETY: both loans have put the stream behind their blocks' earlier uses, and keep later ones off.
+        let copied = Target::new(&*self.stream).call(driver, |_, stream| unsafe {
+            Ok(self.slab.copy(driver, stream.raw(), &self.own, &source.slab, indices)?)
+        });
+        drop((awake, turns));
+        // A mark that fails only makes a later wait longer.
+        _ = (self.mark(), source.mark());
+        copied
+    }
+
+    /// Takes back the blocks that it may write, with their contents, as a swap-in needs. Unless its work is
+    /// known to have finished, the slab's own stream, and so every later use of the slab, is put behind it.
     ///
     /// # Errors
     /// If the slab's stream is capturing. The loan then keeps its blocks.
     pub fn recall(&mut self) -> Result<Batch, Error> {
-        let (shared, home) = (self.slab.extent().lane.core().pool(), self.slab.buffer.stream());
-        shared.check_not_forked()?;
-        check_not_capturing(&shared.driver, home)?;
-        let waiter = Waiter::local(StreamRef::locate(&shared.driver, home).0, User::Unknown);
-        shared.streams.put_behind(&shared.driver, &waiter, self.borrower.into())?;
-        self.slab.address_mut(home)?;
-        Ok(std::mem::take(&mut self.batch))
+        let (end, extent) = (self.close(), self.slab.extent());
+        pool::recall(extent.lane, extent.block, self.borrower, end)?;
+        Ok(std::mem::take(&mut self.own))
     }
 }
 
-impl<T, D: Driver> Drop for Loan<'_, T, D> {
+impl<T, D: Driver> Drop for Loan<T, D> {
     fn drop(&mut self) {
-        let (loans, fence) =
-            (&self.slab.loans, self.slab.extent().lane.pool().streams.fence(self.borrower));
-        self.batch.indices().for_each(|index| loans.fences[index as usize].set(fence));
-        if let Some(chain) = self.batch.0.take() {
-            loans.pending.put(chain);
+        let (tick, streams) = (self.close(), &self.slab.extent().lane.core().pool().streams);
+        let end = streams.fence_at(self.borrower, tick);
+        let (own, shared) = (std::mem::take(&mut self.own), self.shared.drain(..));
+        if !streams.has_passed(end) {
+            self.slab.pending.add(own, shared, end);
         }
     }
 }
 
-impl<T, D: Driver> fmt::Debug for Loan<'_, T, D> {
+impl<T, D: Driver> fmt::Debug for Loan<T, D> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Loan").field(&self.batch).finish()
+        f.debug_tuple("Loan").field(&self.own).field(&self.shared).finish()
     }
 }

@@ -1,20 +1,25 @@
 //! Equal blocks of one buffer, known by index, as a paged KV cache needs.
 
+mod copy;
 mod ledger;
 mod loan;
+mod pending;
 mod tokens;
 
 use std::fmt;
+use std::sync::Arc;
 
 use self::ledger::Owner;
 pub use self::loan::Loan;
-use self::loan::Loans;
+use self::pending::Pending;
 pub use self::tokens::{Batch, Block, SharedBlock};
 use super::buffer::Extent;
-use crate::driver::{Cuda, Driver};
+use crate::driver::{Cuda, Driver, Launcher, Scope};
+use crate::pool::add_borrowers;
+use crate::stream::{Awaited, SharedSet};
 use crate::{Access, Buffer, Error, KernelArg, Lane, Launch, Plain, View, ViewMut};
 
-/// The most blocks in one slab. Each costs 28 bytes of host memory.
+/// The most blocks in one slab. Each costs 40 bytes of host memory.
 pub const MAX_BLOCKS: u32 = 1 << 24;
 
 /// A buffer cut into equal blocks, which any thread takes and returns lock-free.
@@ -42,11 +47,56 @@ pub const MAX_BLOCKS: u32 = 1 << 24;
 /// assert!(slab.take_batch(3).is_some());
 /// # Ok::<(), cupool::Error>(())
 /// ```
-pub struct Slab<T, D: Driver = Cuda> {
+pub struct Slab<T, D: Driver = Cuda>(Arc<Storage<T, D>>);
+
+/// What a slab and its loans share.
+struct Storage<T, D: Driver> {
     buffer: Buffer<T, D>,
     block_len: usize,
     owner: Owner,
-    loans: Loans,
+    pending: Pending,
+    /// Every stream that has had a loan.
+    borrowers: SharedSet,
+}
+
+impl<T, D: Driver> Storage<T, D> {
+    /// A shared borrow does not keep other writers out, so the pool forgets none of the streams.
+    fn extent(&self) -> Extent<'_, T, D> {
+        self.buffer.extent().shared()
+    }
+
+    fn blocks(&self) -> u32 {
+        (self.buffer.len() / self.block_len) as u32
+    }
+
+    fn check_owns(&self, batch: &Batch) -> Result<(), Error> {
+        let is_own = batch.0.as_ref().is_none_or(|chain| self.owner.owns(chain));
+        if is_own { Ok(()) } else { Err(Error::Invalid("the batch is of another slab")) }
+    }
+
+    fn release_pending(
+        &self,
+        has_finished: impl FnMut(Awaited) -> Result<bool, Error>,
+    ) -> Result<usize, Error> {
+        // SAFETY: only loans add blocks there, and each has checked that they are this slab's.
+        unsafe { self.pending.release(&self.owner, has_finished) }
+    }
+
+    /// Puts later uses of the whole buffer, and its reuse, behind the work of the loans so far.
+    fn follow_borrowers(&self) {
+        let (extent, borrowers) = (self.extent(), self.borrowers.get());
+        if !borrowers.is_empty() {
+            add_borrowers(extent.lane, extent.block, borrowers);
+        }
+    }
+}
+
+impl<T, D: Driver> Drop for Storage<T, D> {
+    fn drop(&mut self) {
+        // With the slab gone, a token can no longer be turned into memory.
+        _ = self.release_pending(|_| Ok(true));
+        self.follow_borrowers();
+    }
 }
 
 fn check_shape(blocks: usize, block_len: usize) -> Result<u32, Error> {
@@ -77,17 +127,26 @@ impl<T, D: Driver> Slab<T, D> {
                 "a slab's buffer must hold a whole number of blocks, which are not empty",
             ));
         }
-        Ok(Self { buffer, block_len, owner: Owner::new(blocks), loans: Loans::new(blocks) })
+        let (owner, pending, borrowers) =
+            (Owner::new(blocks), Pending::new(blocks), SharedSet::default());
+        Ok(Self(Arc::new(Storage { buffer, block_len, owner, pending, borrowers })))
     }
 
     /// The number of blocks, free or not.
     pub fn blocks(&self) -> u32 {
-        (self.buffer.len() / self.block_len) as u32
+        self.0.blocks()
+    }
+
+    /// How many blocks were free a moment ago. This takes constant time, unless some are
+    /// [pending](Self::has_pending). Then it first tries to [`reclaim`](Self::reclaim) them.
+    pub fn free_blocks(&self) -> u32 {
+        self.replenish();
+        self.0.owner.free_blocks()
     }
 
     /// The number of elements in a block.
     pub fn block_len(&self) -> usize {
-        self.block_len
+        self.0.block_len
     }
 
     /// Takes a free block, if there is one.
@@ -96,7 +155,7 @@ impl<T, D: Driver> Slab<T, D> {
     /// [pending](Self::has_pending). Then it first tries to [`reclaim`](Self::reclaim) them.
     #[inline]
     pub fn take(&self) -> Option<Block> {
-        self.owner.take(1, || self.replenish()).map(Block)
+        self.0.owner.take(1, || self.replenish()).map(Block)
     }
 
     /// As [`take`](Self::take), for exactly `count` blocks or none, in time linear in `count`.
@@ -108,7 +167,7 @@ impl<T, D: Driver> Slab<T, D> {
         if count > self.blocks() {
             return None;
         }
-        Some(Batch(Some(self.owner.take(count, || self.replenish())?)))
+        Some(Batch(Some(self.0.owner.take(count, || self.replenish())?)))
     }
 
     #[cold]
@@ -117,39 +176,61 @@ impl<T, D: Driver> Slab<T, D> {
         _ = self.reclaim();
     }
 
-    /// A shared borrow does not keep other writers out, so the pool forgets none of the streams.
-    fn extent(&self) -> Extent<'_, T, D> {
-        self.buffer.extent().shared()
+    /// Whether, a moment ago, blocks of dropped loans were waiting for their streams.
+    pub fn has_pending(&self) -> bool {
+        !self.0.pending.is_empty()
+    }
+
+    /// Lets go of the pending blocks whose streams are done with them, and returns their number.
+    ///
+    /// It asks the driver under the lock of each such stream, and waits for no work. Meanwhile other
+    /// threads do not see the blocks that it is looking at.
+    pub fn reclaim(&self) -> Result<usize, Error> {
+        if !self.has_pending() {
+            return Ok(0);
+        }
+        let shared = self.0.extent().lane.core().pool();
+        self.0.release_pending(|awaited| {
+            let has_passed = || shared.streams.unfinished(awaited.streams, awaited.tick).is_empty();
+            if !has_passed() {
+                shared.streams.poll(&Scope::enter(&shared.driver)?, awaited)?;
+            }
+            Ok(has_passed())
+        })
     }
 
     /// The address of block 0, for reading on `stream`. See [`Buffer::address`].
     #[inline]
     pub fn address(&self, stream: &D::Stream) -> Result<u64, Error> {
-        self.extent().address_for(stream, Some(Access::Read))
+        self.0.extent().address_for(stream, Some(Access::Read))
     }
 
     /// The address of block 0, for writing on `stream`. See [`Buffer::address_mut`].
     #[inline]
     pub fn address_mut(&self, stream: &D::Stream) -> Result<u64, Error> {
-        self.extent().address_for(stream, Some(Access::Write))
+        self.0.extent().address_for(stream, Some(Access::Write))
     }
 
     /// A view of all the blocks, for copies and for kernels that only read.
     pub fn as_view(&self) -> View<'_, T, D> {
-        View(self.extent())
+        View(self.0.extent())
     }
 
-    /// A mutable view of all the blocks. After a write through it, later uses no longer wait for
-    /// the other streams that have used the slab.
+    /// A mutable view of all the blocks, whose uses come after the loans' work so far. If no loan is
+    /// out, then after a write through it later uses no longer wait for the other streams that have used the slab.
     pub fn as_view_mut(&mut self) -> ViewMut<'_, T, D> {
-        self.buffer.as_view_mut()
+        let is_alone = Arc::get_mut(&mut self.0).is_some();
+        if !is_alone || self.has_pending() {
+            self.0.follow_borrowers();
+        }
+        ViewMut::new(if is_alone { self.0.buffer.extent() } else { self.0.extent() })
     }
 }
 
 /// The kernel may write the blocks that the caller holds.
-impl<'a, T> KernelArg<'a> for &'a Slab<T> {
-    fn push_to(self, launch: &mut Launch<'a>) {
-        ViewMut::new(self.extent()).push_to(launch);
+impl<'a, T, D: Launcher> KernelArg<'a, D> for &'a Slab<T, D> {
+    fn push_to(self, launch: &mut Launch<'a, D>) {
+        ViewMut::new(self.0.extent()).push_to(launch);
     }
 }
 
@@ -157,7 +238,7 @@ impl<T, D: Driver> fmt::Debug for Slab<T, D> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Slab")
             .field("blocks", &self.blocks())
-            .field("buffer", &self.buffer)
+            .field("buffer", &self.0.buffer)
             .finish()
     }
 }

@@ -65,6 +65,23 @@ impl SharedBlock {
         Ok(Block(unsafe { ManuallyDrop::new(self).0.alias() }))
     }
 
+    pub(super) fn chain(&self) -> &Chain {
+        &self.0
+    }
+
+    /// Gives up this share for a chain, which must come back to `from_chain` and not be dropped. Its
+    /// link is free to use, as long as no other share of the block is a chain at the same time.
+    pub(super) fn into_chain(self) -> Chain {
+        // SAFETY: this holder is not dropped, and its share keeps the others from dropping theirs.
+        unsafe { ManuallyDrop::new(self).0.alias() }
+    }
+
+    /// # Safety
+    /// The chain is of one block, and stands for a share that `into_chain` gave up.
+    pub(super) unsafe fn from_chain(chain: Chain) -> Self {
+        Self(ManuallyDrop::new(chain))
+    }
+
     fn shares(&self) -> &AtomicU64 {
         &self.0.ledger().shares[self.index() as usize]
     }
@@ -91,7 +108,7 @@ impl Drop for SharedBlock {
 }
 
 /// A sequence of blocks of one slab, such as a request's block table. It uses no host memory, and
-/// dropping it returns all its blocks in one lock-free step.
+/// dropping it returns all its blocks together, lock-free.
 #[derive(Default)]
 #[must_use = "dropping a batch returns its blocks"]
 pub struct Batch(pub(super) Option<Chain>);
@@ -113,7 +130,7 @@ impl Batch {
     }
 
     /// The blocks' places in the slab, in the batch's order.
-    pub fn indices(&self) -> impl ExactSizeIterator<Item = u32> + '_ {
+    pub fn indices(&self) -> impl ExactSizeIterator<Item = u32> + Clone + '_ {
         let (links, mut next) = match &self.0 {
             Some(chain) => (&*chain.ledger().links, chain.first()),
             None => (&[][..], 0),
@@ -142,9 +159,36 @@ impl Batch {
 
     /// Takes out the first block, in constant time.
     pub fn pop_front(&mut self) -> Option<Block> {
-        let (first, rest) = self.0.take()?.split_first();
-        self.0 = rest;
-        Some(Block(first))
+        let rest = self.split_off(1);
+        std::mem::replace(self, rest).0.map(Block)
+    }
+
+    /// Keeps its first `len` blocks, and returns the rest, in time linear in `len`.
+    pub fn split_off(&mut self, len: usize) -> Self {
+        match &mut self.0 {
+            Some(chain) if len > 0 => Self(chain.split_off(len)),
+            _ => std::mem::take(self),
+        }
+    }
+
+    /// Gives back all but its first `len` blocks, such as those of rejected draft tokens.
+    pub fn truncate(&mut self, len: usize) {
+        drop(self.split_off(len));
+    }
+
+    /// Whether it has any of these blocks, all of which exist in its slab.
+    pub(super) fn has_any(&mut self, mut indices: impl Iterator<Item = u32>) -> bool {
+        let Some(shares) = self.0.as_ref().map(|chain| &chain.ledger().shares) else {
+            return false;
+        };
+        // A block that is not shared has no use for its count. Another thread's mark is on a block that
+        // it is about to write, which is no block to copy from either. Relaxed: the marks guard no data.
+        let set =
+            |mark| self.indices().for_each(|it| shares[it as usize].store(mark, Ordering::Relaxed));
+        set(u64::MAX);
+        let found = indices.any(|it| shares[it as usize].load(Ordering::Relaxed) == u64::MAX);
+        set(0);
+        found
     }
 }
 

@@ -1,13 +1,14 @@
 //! All the memory that a pool has from its backing. After an error, nothing has been lost.
 
 mod release;
+mod sleep;
 
 use std::ops::Range;
 
 use super::mapper::{self, Mapper};
 use super::resources::Resource;
 use super::unowned::Unowned;
-use super::{Alias, Budget, Page, PageTable, Run, Supply, Traits, Views, segments};
+use super::{Alias, Budget, Page, PageTable, Presence, Run, Supply, Traits, Views, segments};
 use crate::arena::Joins;
 use crate::block::{ALIGN, BlockId};
 use crate::driver::{Driver, OwnStream, Scope, StreamRef};
@@ -45,6 +46,7 @@ pub(crate) struct Memory {
     resources: Vec<Resource>,
     mapper: Mapper,
     own_stream: Option<OwnStream>,
+    absent_bytes: u64,
 }
 
 impl Memory {
@@ -59,6 +61,7 @@ impl Memory {
             resources: reserved_vec(pages)?,
             mapper: Mapper::new(pages, setup.page_bytes, peers, setup.guests)?,
             own_stream: None,
+            absent_bytes: 0,
         })
     }
 
@@ -379,8 +382,9 @@ impl Memory {
             return Err(Error::Invalid("peer access is limited to the first 64 devices"));
         }
         let pages = if self.setup.traits.supply == Supply::Pages { self.pages.all() } else { &[] };
-        let aliases = self.views.all_aliases().iter().map(|alias| alias.start..alias.end());
-        let mapped = pages.iter().map(Page::range).chain(aliases);
+        let aliases = self.views.all_aliases().iter().map(|it| (it.presence, it.start..it.end()));
+        let all = pages.iter().map(|page| (page.presence, page.range())).chain(aliases);
+        let mapped = all.filter(|it| it.0 == Presence::Present).map(|(_, range)| range);
         Ok(self.mapper.add_peer(scope.driver(), mapped, device)?)
     }
 }

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use super::Memory;
 use crate::backing::resources::{Kind, Resource};
-use crate::backing::{Page, Supply, segments};
+use crate::backing::{Page, Presence, Supply, segments};
 use crate::driver::{Driver, OwnStream, Scope};
 use crate::error::Error;
 use crate::stream::FenceContext;
@@ -92,17 +92,18 @@ impl Memory {
         scope: &Scope<impl Driver>,
         page: Page,
     ) -> Result<(), Error> {
-        let traits = self.setup.traits;
+        let (traits, is_absent) = (self.setup.traits, page.presence == Presence::Absent);
         // SAFETY: the caller's promise, and the table lists only what is the pool's.
         unsafe {
             match traits.supply {
+                Supply::Pages if is_absent => self.absent_bytes -= page.bytes,
                 Supply::Pages => scope.driver().unmap(page.start, page.bytes)?,
                 Supply::Segments => segments::free(scope, traits, page.start, self.own_stream())?,
                 Supply::Nothing => {}
             }
             self.unowned.remove(&page.range());
             self.pages.remove(page.start);
-            if traits.supply == Supply::Pages {
+            if traits.supply == Supply::Pages && !is_absent {
                 let released = scope.driver().release_page(page.handle);
                 released.inspect_err(|_| {
                     self.resources.push(Resource::page(Page { start: 0, ..page }))

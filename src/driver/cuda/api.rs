@@ -43,10 +43,12 @@ pub(super) struct PageProperties {
 }
 
 impl PageProperties {
-    /// Resident memory of one device. A shareable page can be exported as a file descriptor.
-    pub(super) fn on(ordinal: i32, is_shareable: bool) -> Self {
+    /// Resident memory of one device. A shareable page can be exported as a file descriptor, and one
+    /// that is for RDMA can be registered with a network card.
+    pub(super) fn on(ordinal: i32, is_shareable: bool, is_for_rdma: bool) -> Self {
         let (location, handle_types) = (Location::device(ordinal), is_shareable.into());
-        Self { kind: 1, handle_types, location, win32_metadata: 0, flags: [0; 8] }
+        let flags = [0, is_for_rdma.into(), 0, 0, 0, 0, 0, 0];
+        Self { kind: 1, handle_types, location, win32_metadata: 0, flags }
     }
 }
 
@@ -62,6 +64,33 @@ impl AccessDescription {
         Self { location: Location::device(ordinal), flags: 3 }
     }
 }
+
+/// `CUmemcpyAttributes`.
+#[repr(C)]
+pub(super) struct CopyAttributes {
+    source_access_order: u32,
+    /// Where the two sides are. The driver reads these only for managed and pageable memory.
+    hints: [Location; 2],
+    flags: u32,
+}
+
+impl CopyAttributes {
+    pub(super) const IN_STREAM_ORDER: Self =
+        Self { source_access_order: 1, hints: [Location { kind: 0, id: 0 }; 2], flags: 0 };
+}
+
+/// `cuMemcpyBatchAsync`, as CUDA 12.8 declares it. Its sizes are `size_t`, which has 64 bits wherever CUDA runs.
+pub(super) type CopyBatch = unsafe extern "system" fn(
+    *const u64,
+    *const u64,
+    *const u64,
+    usize,
+    *const CopyAttributes,
+    *const usize,
+    usize,
+    *mut usize,
+    Handle,
+) -> u32;
 
 pub(super) type HostFunction = unsafe extern "system" fn(*mut c_void);
 
@@ -88,12 +117,19 @@ macro_rules! functions {
         #[allow(non_snake_case, reason = "the fields are the driver's symbols")]
         pub(super) struct Api {
             $(pub(super) $name: unsafe extern "system" fn($($argument),*) -> u32,)*
+            /// Older drivers lack it.
+            pub(super) cuMemcpyBatchAsync: Option<CopyBatch>,
         }
 
         impl Api {
             fn resolve(library: &Library) -> Result<Self, Error> {
                 // SAFETY: each type is the one that cuda.h declares for the symbol.
-                unsafe { Ok(Self { $($name: symbol(library, stringify!($name))?,)* }) }
+                unsafe {
+                    Ok(Self {
+                        $($name: symbol(library, stringify!($name))?,)*
+                        cuMemcpyBatchAsync: symbol(library, "cuMemcpyBatchAsync").ok(),
+                    })
+                }
             }
         }
     };

@@ -6,10 +6,10 @@ use std::sync::Arc;
 use cudarc::driver::CudaStream;
 
 use super::api::{AccessDescription, Handle, PageProperties, call, check, output};
-use super::{Bound, Cuda};
+use super::{Bound, Cuda, work};
 use crate::driver::{
     Backing, Capabilities, Capture, Driver, DriverError, DriverResult, GraphWatch, Neighbours,
-    Place, RawEvent, RawGraph, RawPage, RawStream, os,
+    Place, RangeCopy, RawEvent, RawGraph, RawPage, RawStream, os,
 };
 
 const CAPTURE_NONE: u32 = 0;
@@ -273,7 +273,8 @@ unsafe impl Driver for Cuda {
     }
 
     fn create_page(&self, bytes: u64) -> DriverResult<RawPage> {
-        let properties = PageProperties::on(self.device(), self.0.has_shareable_pages);
+        let properties =
+            PageProperties::on(self.device(), self.0.has_shareable_pages, self.0.has_rdma);
         // SAFETY: the pointers are to locals.
         output(|page| unsafe { call!(self, cuMemCreate(page, bytes as _, &properties, 0)) })
             .map(RawPage)
@@ -412,6 +413,20 @@ unsafe impl Driver for Cuda {
     unsafe fn copy(&self, to: u64, from: u64, bytes: u64, stream: RawStream) -> DriverResult {
         // SAFETY: the caller's promise. Unified addressing tells the driver what each address is.
         unsafe { call!(self, cuMemcpyAsync(to, from, bytes as _, stream.0 as _)) }
+    }
+
+    unsafe fn copy_batch(&self, copies: &[RangeCopy], stream: RawStream) -> DriverResult {
+        // SAFETY: the caller's promise. The driver takes no batch on a default stream or in a capture.
+        unsafe {
+            match self.0.api.cuMemcpyBatchAsync {
+                Some(call)
+                    if stream.0 > RawStream::PER_THREAD.0 && !self.is_capturing(stream)? =>
+                {
+                    work::copy_batch(call, copies, stream)
+                }
+                _ => copies.iter().try_for_each(|it| self.copy(it.to, it.from, it.bytes, stream)),
+            }
+        }
     }
 
     unsafe fn upload(

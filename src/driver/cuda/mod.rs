@@ -3,6 +3,7 @@
 mod api;
 mod calls;
 mod graphs;
+mod work;
 
 use std::mem::ManuallyDrop;
 use std::sync::Arc;
@@ -41,6 +42,7 @@ struct Bound {
     fork: Arc<ForkWatch>,
     page_bytes: Option<u64>,
     has_shareable_pages: bool,
+    has_rdma: bool,
     concurrent_managed_access: bool,
 }
 
@@ -56,10 +58,15 @@ impl Cuda {
         Self::bind(self.context(), true)
     }
 
+    pub(crate) fn has_shareable_pages(&self) -> bool {
+        self.0.has_shareable_pages
+    }
+
     fn bind(context: &Arc<CudaContext>, shares_pages: bool) -> Result<Self, Error> {
         const HAS_VIRTUAL_MEMORY: u32 = 102;
         const HAS_FILE_DESCRIPTORS: u32 = 103;
         const HAS_CONCURRENT_MANAGED_ACCESS: u32 = 89;
+        const HAS_RDMA_TO_VIRTUAL_MEMORY: u32 = 110;
         let (api, device, mut page_bytes) = (Api::load()?, context.cu_device(), 0);
         let has = |attribute| {
             let mut value = 0;
@@ -68,8 +75,9 @@ impl Cuda {
             api::check("cuDeviceGetAttribute", code).map(|()| value != 0)
         };
         let has_shareable_pages = shares_pages && has(HAS_FILE_DESCRIPTORS)?;
+        let has_rdma = has(HAS_RDMA_TO_VIRTUAL_MEMORY)?;
         if has(HAS_VIRTUAL_MEMORY)? {
-            let properties = PageProperties::on(device, has_shareable_pages);
+            let properties = PageProperties::on(device, has_shareable_pages, has_rdma);
             // SAFETY: the pointers are to locals.
             let code =
                 unsafe { (api.cuMemGetAllocationGranularity)(&mut page_bytes, &properties, 0) };
@@ -81,6 +89,7 @@ impl Cuda {
             fork: Arc::new(ForkWatch::new()),
             page_bytes: (page_bytes > 0).then_some(page_bytes as u64),
             has_shareable_pages,
+            has_rdma,
             concurrent_managed_access: has(HAS_CONCURRENT_MANAGED_ACCESS)?,
         })))
     }

@@ -1,0 +1,107 @@
+//! Copying blocks, within a slab or between two.
+
+use std::sync::Arc;
+
+use arrayvec::ArrayVec;
+
+use super::{Batch, Slab, Storage};
+use crate::driver::{Driver, DriverResult, MAX_BATCH, RangeCopy, RawStream};
+use crate::pool::Target;
+use crate::{Access, Error, Plain};
+
+impl<T: Plain, D: Driver> Slab<T, D> {
+    /// Queues a copy into each block of `to`, in order, from the block of `source` that `from` names.
+    /// `source` may be this slab, as for copy-on-write, or another with blocks of the same length.
+    ///
+    /// This is a use of both slabs as a whole, so later ones on other streams wait for it. To copy
+    /// beside those, as a swap should, use [`Loan::copy_from`](super::Loan::copy_from).
+    ///
+    /// ```
+    /// use cupool::{MIB, Pool, Slab};
+    ///
+    /// let lane = Pool::host().budget(MIB).build()?.host_lane()?;
+    /// let mut slab = Slab::<u8, _>::new(&lane, 2, 2)?;
+    /// slab.as_view_mut().upload(lane.stream(), &[1, 2, 0, 0])?;
+    /// let (prefix, mut own) = (slab.take().unwrap().share(), slab.take_batch(1).unwrap());
+    /// slab.copy_blocks(lane.stream(), &mut own, &slab, [prefix.index()])?;
+    /// assert_eq!(slab.as_view().to_vec(lane.stream())?, [1, 2, 1, 2]);
+    /// # Ok::<(), cupool::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// If the two sides differ in number or length, if `to` is of another slab, or if `from` names a
+    /// block that does not exist or is in `to`. Nothing is then queued.
+    pub fn copy_blocks(
+        &self,
+        stream: &D::Stream,
+        to: &mut Batch,
+        source: &Self,
+        from: impl IntoIterator<Item = u32, IntoIter: Clone>,
+    ) -> Result<(), Error> {
+        let (from, to) = (from.into_iter(), self.0.check_owns(to).map(|()| to)?);
+        self.0.check_copy(to, &source.0, from.clone().count())?;
+        if from.clone().any(|index| index >= source.blocks()) {
+            return Err(Error::Invalid("a block to copy from lies outside its slab"));
+        } else if Arc::ptr_eq(&self.0, &source.0) && to.has_any(from.clone()) {
+            return Err(Error::Invalid("a block cannot be copied from and to in one call"));
+        } else if to.is_empty() {
+            return Ok(());
+        }
+        // SAFETY: the stream has been ordered for both slabs, and the blocks have just been checked.
+        let copy = |driver: &D, stream| unsafe { self.0.copy(driver, stream, to, &source.0, from) };
+        self.0.extent().queue(
+            &mut Target::new(stream),
+            Access::Write,
+            Some(source.0.extent()),
+            copy,
+        )
+    }
+}
+
+impl<T, D: Driver> Storage<T, D> {
+    pub(super) fn check_copy(&self, to: &Batch, source: &Self, count: usize) -> Result<(), Error> {
+        if source.block_len != self.block_len {
+            Err(Error::Invalid("the two slabs have blocks of different lengths"))
+        } else if count != to.len() {
+            Err(Error::LengthMismatch { source: count, destination: to.len() })
+        } else {
+            Ok(())
+        }
+    }
+
+    /// Queues the copies in batches, with one copy for blocks that follow one another on both sides.
+    ///
+    /// # Safety
+    /// `check_copy` has passed, `to` is of this slab, and the stream may use the blocks.
+    pub(super) unsafe fn copy(
+        &self,
+        driver: &D,
+        stream: RawStream,
+        to: &Batch,
+        source: &Self,
+        from: impl Iterator<Item = u32>,
+    ) -> DriverResult {
+        let bytes = self.block_len as u64 * size_of::<T>() as u64;
+        let address = |slab: &Self, index| slab.extent().address + u64::from(index) * bytes;
+        let mut copies = ArrayVec::<RangeCopy, MAX_BATCH>::new();
+        // The caller's iterator could give other blocks than its clone did.
+        for (to, from) in to.indices().zip(from).filter(|&(_, from)| from < source.blocks()) {
+            let (to, from) = (address(self, to), address(source, from));
+            match copies.last_mut() {
+                Some(last) if (last.to + last.bytes, last.from + last.bytes) == (to, from) => {
+                    last.bytes += bytes
+                }
+                _ => {
+                    if copies.is_full() {
+                        // SAFETY: the caller's promise, and each range is within its slab.
+                        unsafe { driver.copy_batch(&copies, stream)? };
+                        copies.clear();
+                    }
+                    copies.push(RangeCopy { to, from, bytes });
+                }
+            }
+        }
+        // SAFETY: as above.
+        if copies.is_empty() { Ok(()) } else { unsafe { driver.copy_batch(&copies, stream) } }
+    }
+}

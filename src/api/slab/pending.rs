@@ -1,0 +1,103 @@
+//! The blocks of dropped loans, which wait for their streams before they can be reused.
+
+use super::ledger::{Owner, Shelf};
+use super::{Batch, SharedBlock};
+use crate::error::Error;
+use crate::stream::{Awaited, Fence, SharedSet, StreamSet, Tick};
+use crate::sync::{AtomicU64, Ordering};
+
+/// What one block waits for.
+#[derive(Default)]
+struct Wait {
+    /// The streams of its loans, and the latest of their ends. `loans` orders both.
+    streams: SharedSet,
+    tick: AtomicU64,
+    /// How many loans have left it here since it was put on the shelf, or zero while it is not there.
+    loans: AtomicU64,
+}
+
+/// Each block here has one share on the shelf, however many loans have left it. The first of them
+/// gives its own. The others only count themselves, which keeps that share from being dropped by a
+/// thread that has not seen their fences.
+pub(super) struct Pending {
+    shelf: Shelf,
+    waits: Box<[Wait]>,
+}
+
+impl Pending {
+    pub(super) fn new(blocks: u32) -> Self {
+        Self { shelf: Shelf::default(), waits: (0..blocks).map(|_| Wait::default()).collect() }
+    }
+
+    #[inline]
+    pub(super) fn is_empty(&self) -> bool {
+        self.shelf.is_empty()
+    }
+
+    /// Keeps blocks until the fence has passed. Lock-free.
+    pub(super) fn add(
+        &self,
+        mut own: Batch,
+        shared: impl Iterator<Item = SharedBlock>,
+        end: Fence,
+    ) {
+        let own = std::iter::from_fn(|| own.pop_front()).map(|block| {
+            // No other loan has the block, so the streams of earlier ones are done with it.
+            self.waits[block.index() as usize].streams.clear();
+            block.share()
+        });
+        for block in own.chain(shared) {
+            let wait = &self.waits[block.index() as usize];
+            wait.streams.insert(end.stream);
+            // Relaxed: see `Wait`.
+            wait.tick.fetch_max(end.tick.number(), Ordering::Relaxed);
+            // Release: pairs with the Acquire in `release`. Acquire: pairs with the Release there, so
+            // that thread has read the block's link before it is written again.
+            if wait.loans.fetch_add(1, Ordering::AcqRel) == 0 {
+                self.shelf.put(block.into_chain());
+            }
+        }
+    }
+
+    /// Lets go of the blocks whose work `has_finished`, and returns their number.
+    ///
+    /// # Safety
+    /// Every block that was added is of `owner`.
+    pub(super) unsafe fn release(
+        &self,
+        owner: &Owner,
+        mut has_finished: impl FnMut(Awaited) -> Result<bool, Error>,
+    ) -> Result<usize, Error> {
+        // SAFETY: the caller's promise. Each block is taken out as the share that it was put in as.
+        let mut blocks = Batch(unsafe { self.shelf.clear(owner) });
+        let (mut asked, mut verdict) = ((StreamSet::EMPTY, Tick::START), Ok(false));
+        let (mut released, mut failure) = (0, None);
+        while let Some(block) = blocks.pop_front() {
+            let wait = &self.waits[block.index() as usize];
+            // Acquire: pairs with the Release in `add`, so the fences of these loans are seen.
+            let loans = wait.loans.load(Ordering::Acquire);
+            // Relaxed: see `Wait`.
+            let (streams, tick) =
+                (wait.streams.get(), Tick::from_number(wait.tick.load(Ordering::Relaxed)));
+            // A loan's blocks lie side by side and share a fence, so the driver is asked once.
+            if std::mem::replace(&mut asked, (streams, tick)) != (streams, tick) {
+                verdict = has_finished(Awaited { streams, tick });
+                failure = failure.or(verdict.err());
+            }
+            // Release: pairs with the Acquire in `add`. Relaxed: after a failure the block stays.
+            if verdict == Ok(true)
+                && wait
+                    .loans
+                    .compare_exchange(loans, 0, Ordering::Release, Ordering::Relaxed)
+                    .is_ok()
+            {
+                // SAFETY: `add` made this chain from a share, which has not been dropped since.
+                drop(unsafe { SharedBlock::from_chain(block.0) });
+                released += 1;
+            } else {
+                self.shelf.put(block.0);
+            }
+        }
+        failure.map_or(Ok(released), Err)
+    }
+}

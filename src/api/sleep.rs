@@ -1,0 +1,91 @@
+//! Putting a pool to sleep, and waking it.
+
+use std::any::Any;
+use std::time::Duration;
+
+use super::builder::CHILD_PATIENCE;
+use super::retry::while_pending;
+use super::{Lane, Pool};
+use crate::driver::Driver;
+use crate::error::Error;
+use crate::pool::{self, Change};
+
+impl<D: Driver> Pool<D> {
+    /// Gives the pool's pages back to the driver, and returns their size. Its buffers and graphs keep
+    /// their addresses, and work again after [`wake`](Self::wake). A child also gives its budget back to
+    /// a parent that can grow.
+    ///
+    /// The contents are kept in one buffer from `keep_in`, a lane of a pinned pool. With `None` they are
+    /// discarded, and read as zeros afterwards. Meanwhile allocations, addresses and launches give
+    /// [`Error::Asleep`], and drops work. The pool's children and exportable buffers stay as they are.
+    ///
+    /// It blocks until the device is idle and the copy is done. Work for an address that was taken
+    /// before must be queued by now, and a graph that the pool does not own must not be launched.
+    ///
+    /// ```
+    /// use cupool::{Backing, Error, GIB, Pool, sim::Sim};
+    ///
+    /// let sim = Sim::new(GIB);
+    /// let stream = sim.stream();
+    /// let pool = Pool::builder(sim.clone()).build()?;
+    /// let pinned = Pool::builder(sim.clone()).backing(Backing::Pinned).build()?;
+    /// let mut weights = pool.lane(&stream)?.alloc::<u32>(2)?;
+    /// weights.upload(&stream, &[1, 2])?;
+    ///
+    /// pool.sleep(Some(&pinned.lane(&stream)?))?;
+    /// assert_eq!((sim.used_bytes(), weights.to_vec(&stream)), (0, Err(Error::Asleep)));
+    /// pool.wake()?;
+    /// assert_eq!(weights.to_vec(&stream)?, [1, 2]);
+    /// # Ok::<(), Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// Unless the pool is awake and of a GPU's `Virtual` pages, or if `keep_in` has no room. The pool is
+    /// then as it was. If the driver refuses to take a page back, the pool is asleep all the same.
+    pub fn sleep(&self, keep_in: Option<&Lane<D>>) -> Result<u64, Error> {
+        let keep = keep_in.map(|lane| {
+            |bytes| {
+                let buffer = lane.alloc_host::<u8>(bytes as usize)?;
+                Ok((buffer.host_address()?, Box::new(buffer) as _))
+            }
+        });
+        // SAFETY: the buffer is new, so no work uses it, and it comes with its address.
+        unsafe { self.sleep_in(keep) }
+    }
+
+    /// As [`sleep`](Self::sleep), for an adapter whose host brings its own memory. `keep` is asked for a
+    /// number of bytes, at most the reserved ones, and gives their address and their owner.
+    ///
+    /// # Safety
+    /// The bytes must be host memory, which stays valid and is left alone until the owner is dropped.
+    #[doc(hidden)]
+    pub unsafe fn sleep_in(
+        &self,
+        keep: Option<impl FnOnce(u64) -> Result<(u64, Box<dyn Any + Send>), Error>>,
+    ) -> Result<u64, Error> {
+        // SAFETY: the caller's promise.
+        unsafe { pool::sleep(&self.handle, keep) }
+    }
+
+    /// Maps new pages at a sleeping pool's addresses, fills them, and frees the pinned buffer. It blocks
+    /// until that is done. A pool that is awake stays so.
+    ///
+    /// # Errors
+    /// [`Error::OutOfMemory`] if the device or the parent's budget has no room, and [`Error::Asleep`] if
+    /// that parent is. After any error the pool is still asleep, has lost nothing, and can be woken later.
+    pub fn wake(&self) -> Result<(), Error> {
+        let Some(mut change) = Change::wake(&self.handle)? else { return Ok(()) };
+        pool::regain_share(&self.handle, |parent, bytes, number| {
+            while_pending(parent, CHILD_PATIENCE, |parent| pool::lend_again(parent, number, bytes))
+        })?;
+        let owner = pool::owner_of_pages(&self.handle)?;
+        while_pending(&owner, Duration::ZERO, |owner| change.restore(owner))
+            .and_then(|()| change.refill())
+            .inspect_err(|_| _ = change.evict())
+    }
+
+    /// Whether it is asleep, falling asleep or waking.
+    pub fn is_asleep(&self) -> bool {
+        self.handle.check_awake().is_err()
+    }
+}

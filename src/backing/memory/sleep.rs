@@ -1,0 +1,95 @@
+//! Giving pages back to the driver while their addresses stay the pool's, and getting new ones.
+//!
+//! Each page and each mapping in a view has a presence of its own. So either direction can stop at
+//! any error, and be run again or undone.
+
+use std::ops::Range;
+
+use super::Memory;
+use crate::backing::resources::Resource;
+use crate::backing::{Page, Presence};
+use crate::driver::{Driver, DriverResult, Scope};
+
+impl Memory {
+    /// The size of the pages that have been evicted. They count as reserved in the budget.
+    pub(crate) fn absent_bytes(&self) -> u64 {
+        self.absent_bytes
+    }
+
+    /// The size of the evicted pages that lie wholly inside `range`.
+    pub(crate) fn absent_bytes_in(&self, range: &Range<u64>) -> u64 {
+        let pages = self.pages.inside(range).iter();
+        pages.filter(|page| page.presence == Presence::Absent).map(Page::bytes).sum()
+    }
+
+    /// Unmaps and releases the pages that lie wholly inside `range`, in every view too.
+    ///
+    /// # Safety
+    /// No queued work uses them, and none will until they have been restored.
+    pub(crate) unsafe fn evict(
+        &mut self,
+        scope: &Scope<impl Driver>,
+        range: &Range<u64>,
+    ) -> DriverResult {
+        let (driver, extent) = (scope.driver(), Page::extent(self.pages.inside(range)));
+        // SAFETY: the caller's promise, and the tables say which mappings exist.
+        unsafe {
+            for alias in self.views.showing(&extent).filter(|it| it.presence != Presence::Absent) {
+                driver.unmap(alias.start, alias.bytes)?;
+                alias.presence = Presence::Absent;
+            }
+            for page in
+                self.pages.inside_mut(range).iter_mut().filter(|it| it.presence != Presence::Absent)
+            {
+                driver.unmap(page.start, page.bytes)?;
+                page.presence = Presence::Absent;
+                self.absent_bytes += page.bytes;
+                driver.release_page(page.handle).inspect_err(|_| {
+                    self.budget.keep_unusable(page.bytes);
+                    self.resources.push(Resource::page(Page { start: 0, ..*page }));
+                })?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Maps new pages in place of the evicted ones in `range`, and opens them.
+    pub(crate) fn restore(
+        &mut self,
+        scope: &Scope<impl Driver>,
+        range: &Range<u64>,
+    ) -> DriverResult {
+        let (driver, extent) = (scope.driver(), Page::extent(self.pages.inside(range)));
+        for page in
+            self.pages.inside_mut(range).iter_mut().filter(|it| it.presence == Presence::Absent)
+        {
+            page.handle = driver.create_page(page.bytes)?;
+            // SAFETY: the page is new, and the addresses are the pool's and vacant.
+            unsafe { driver.map(page.start, page.bytes, page.handle) }.inspect_err(|_| {
+                // SAFETY: it is mapped nowhere.
+                if unsafe { driver.release_page(page.handle) }.is_err() {
+                    self.budget.keep_unusable(page.bytes);
+                    self.resources.push(Resource::page(Page { start: 0, ..*page }));
+                }
+            })?;
+            page.presence = Presence::Closed;
+            self.absent_bytes -= page.bytes;
+        }
+        let is_one_run = |one: &Page, next: &Page| {
+            one.presence == next.presence && one.range().end == next.start
+        };
+        for run in self.pages.inside_mut(range).chunk_by_mut(is_one_run) {
+            if run[0].presence == Presence::Closed {
+                self.mapper.open(driver, Page::extent(run))?;
+                run.iter_mut().for_each(|page| page.presence = Presence::Present);
+            }
+        }
+        for alias in self.views.showing(&extent).filter(|it| it.presence == Presence::Absent) {
+            let page = self.pages.at(alias.source).expect("a view shows only the pool's pages");
+            // SAFETY: the page is the pool's, and the addresses are a view's and vacant.
+            unsafe { driver.map(alias.start, alias.bytes, page.handle)? };
+            alias.presence = Presence::Closed;
+        }
+        self.views.open_restored(|range| self.mapper.open(driver, range))
+    }
+}
