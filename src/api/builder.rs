@@ -443,7 +443,7 @@ impl<D: Driver> Builder<D> {
 }
 
 impl Builder<Cuda> {
-    /// Makes pages that can be exported as POSIX file descriptors, as NCCL, UCX and NIXL need to register
+    /// Makes `Virtual` pages that can be exported as POSIX file descriptors, as NCCL, UCX and NIXL need to register
     /// memory with other processes of the machine. Children inherit this. Building fails if the device
     /// cannot, and for a child of a fixed pool that was built without it.
     pub fn shareable(self) -> Self {
@@ -456,7 +456,7 @@ impl Builder<Cuda> {
                 Error::Invalid("this device cannot export its pages as file descriptors"),
             ),
         });
-        Self { driver, backing: self.backing.or(Some(Backing::Virtual)), ..self }
+        Self { driver, ..self }
     }
 }
 

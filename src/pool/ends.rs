@@ -6,7 +6,7 @@
 use super::ordering::{Target, order, track};
 use super::{Lane, Shared};
 use crate::block::{Access, BlockId, End, Intent};
-use crate::driver::{Driver, Place, Scope, StreamRef};
+use crate::driver::{Driver, Place, Scope, SharedEvent, StreamRef};
 use crate::error::Error;
 use crate::stream::{Awaited, Fence, StreamId, Tick, User};
 use crate::sync::Occupant;
@@ -38,63 +38,51 @@ impl<'a, D: Driver> Use<'a, D> {
         Ok(Self { user: order(lane, block, target, intent)?, lane, block, intent, _awake })
     }
 
+    /// The driver of its pool, if that does not know its stream. `end` then needs the stream's context.
+    pub(crate) fn stranger(&self) -> Option<&'a D> {
+        (self.user == Some(User::Unknown)).then(|| self.lane.core().driver())
+    }
+
     /// Notes that the work is queued. The host waits for it if the pool cannot follow its stream.
+    /// The context was `entered` before the work, so that this cannot fail for want of it.
     #[inline]
-    pub(crate) fn end(self, target: &mut Target<D>) -> Result<(), Error> {
+    pub(crate) fn end(self, target: &Target<D>, entered: Option<&Scope<D>>) -> Result<(), Error> {
         let (Some(user), Some(access)) = (self.user, self.intent.access) else { return Ok(()) };
-        let shared = self.lane.pool();
+        let (shared, uses) = (self.lane.pool(), self.lane.pool().blocks.uses(self.block));
         let end = match user.fenced_by() {
             Some(stream) => shared.streams.fence(stream),
             None => {
-                let Some(end) = relay(self.lane, target)? else { return Ok(()) };
-                shared.blocks.uses(self.block).note(self.intent, User::Known(end.stream));
+                let scope = entered.expect("the context of an unknown stream has been entered");
+                let (stream, place) = StreamRef::locate(&shared.driver, target.stream());
+                let relayed = (place != Place::Here).then(|| relay(self.lane, scope, stream));
+                let Some(Ok(end)) = relayed else { return Ok(scope.synchronize_stream(stream)?) };
+                uses.note(self.intent, User::Known(end.stream));
                 end
             }
         };
-        note_end(shared, self.block, access, end);
+        uses.add(access, end.stream, Some(end.tick));
+        if uses.conflicts_with_owned(access) {
+            shared.launches().note_end(self.block, access, end);
+        }
         Ok(())
     }
 }
 
-/// Notes that a use whose stream is already among the block's ends at this fence.
-pub(super) fn note_end<D: Driver>(shared: &Shared<D>, block: BlockId, access: Access, end: Fence) {
-    let uses = shared.blocks.uses(block);
-    uses.add(access, end.stream, Some(end.tick));
-    if uses.conflicts_with_owned(access) {
-        shared.launches().note_end(block, access, end);
-    }
-}
-
-/// A fence behind all that a stream which the pool does not know has queued, or `None` once the host
-/// has waited for that instead. A stream of another context can have no lane, so the pool's relay
-/// stream waits for it, and stands in for it.
+/// A fence behind all that a stream of another context has queued. Such a stream can have no lane, so
+/// the pool's relay stream waits for it, and stands in for it. `scope` is the stream's.
 #[cold]
-fn relay<D: Driver>(lane: Lane<D>, target: &mut Target<D>) -> Result<Option<Fence>, Error> {
+fn relay<D: Driver>(lane: Lane<D>, scope: &Scope<D>, stream: StreamRef) -> Result<Fence, Error> {
     let shared = lane.pool();
-    let is_foreign = StreamRef::locate(&shared.driver, target.stream()).1 != Place::Here;
-    let carry = || {
-        let relay = match shared.streams.relay() {
-            Some(relay) => relay,
-            None => shared.locked(|pool| pool.shared.streams.open_relay(pool.scope))?,
-        };
-        let home = Scope::enter(&shared.driver)?;
-        target.call(&shared.driver, |scope, stream| {
-            let event = scope.create_event()?;
-            let carried = (scope.record_event(&event, stream).map_err(Error::from))
-                .and_then(|()| shared.streams.carry(&shared.driver, relay, &event));
-            let mut event = Some(event);
-            _ = scope.destroy_event(&mut event).or_else(|_| scope.destroy_event(&mut event));
-            carried
-        })?;
-        let end = shared.streams.fence(relay);
-        shared.streams.mark(&home, relay).map(|()| end)
+    let relay = match shared.streams.relay() {
+        Some(relay) => relay,
+        None => shared.locked(|pool| pool.shared.streams.open_relay(pool.scope))?,
     };
-    // The work is queued, so after any failure it must be waited for.
-    if let Some(Ok(end)) = is_foreign.then(carry) {
-        return Ok(Some(end));
-    }
-    target.call(&shared.driver, |scope, stream| Ok(scope.synchronize_stream(stream)?))?;
-    Ok(None)
+    let event = SharedEvent::new(scope)?;
+    scope.record_event(event.event(), stream)?;
+    let home = Scope::enter(&shared.driver)?;
+    shared.streams.carry(&home, relay, event.event())?;
+    let end = shared.streams.fence(relay);
+    shared.streams.mark(&home, relay).map(|()| end)
 }
 
 /// Records an event behind a stream's uses of a block. If the caller `is_alone` with the block, its

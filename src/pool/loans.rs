@@ -4,7 +4,7 @@ use super::Lane;
 use super::ends::Use;
 use super::ordering::{Target, track};
 use crate::block::{Access, BlockId, Flags};
-use crate::driver::{Driver, StreamRef};
+use crate::driver::{Driver, Scope, StreamRef};
 use crate::error::Error;
 use crate::stream::{StreamId, StreamSet, Tick, User, Waiter};
 
@@ -51,7 +51,8 @@ pub(crate) fn recall<D: Driver>(
     let waiter = Waiter::local(StreamRef::locate(&shared.driver, home).0, User::Unknown);
     shared.streams.put_behind(&shared.driver, &waiter, borrower.into(), |_| end)?;
     let target = &mut Target::new(home);
-    Use::begin(lane, block, target, Access::Write, false)?.end(target)
+    let scope = Scope::enter(&shared.driver)?;
+    Use::begin(lane, block, target, Access::Write, false)?.end(target, Some(&scope))
 }
 
 /// Has later uses of a block, and its reuse, wait for what these streams have queued so far.

@@ -312,8 +312,13 @@ impl<D: Driver> Streams<D> {
     }
 
     /// Puts the relay stream behind an event of any context.
-    pub(crate) fn carry(&self, driver: &D, relay: StreamId, event: &Event) -> Result<(), Error> {
-        self.timeline(relay).wait_on_own(&Scope::enter(driver)?, event)
+    pub(crate) fn carry(
+        &self,
+        scope: &Scope<D>,
+        relay: StreamId,
+        event: &Event,
+    ) -> Result<(), Error> {
+        self.timeline(relay).wait_on_own(scope, event)
     }
 
     /// Counts lanes on a stream, which keep it from being retired.

@@ -161,10 +161,13 @@ impl<'a, T, D: Driver> Extent<'a, T, D> {
         let read = source.map(|source| source.begin_use(target, Access::Read)).transpose()?;
         let own = self.begin_use(target, access)?;
         let turns = take_turns(*self, source)?;
-        let queued = target
-            .call(self.lane.driver(), |scope, stream| Ok(work(scope.driver(), stream.raw())?));
-        drop(turns);
-        queued.and(read.map_or(Ok(()), |read| read.end(target))).and(own.end(target))?;
+        target.call(self.lane.driver(), |scope, stream| {
+            let queued = work(scope.driver(), stream.raw()).map_err(Error::from);
+            drop(turns);
+            read.into_iter()
+                .chain([own])
+                .fold(queued, |result, it| result.and(it.end(target, Some(scope))))
+        })?;
         if let Some(source) = source
             && pools().any(|pool| pool.config.memory.physical.is_host_memory)
         {

@@ -7,8 +7,8 @@ use cudarc::driver::{
 };
 
 use super::{Buffer, Extent, Growable, HostBuffer, SharedBuffer, View, ViewMut};
-use crate::driver::{Argument, Launcher, MAX_ARGUMENTS};
-use crate::pool::Target;
+use crate::driver::{Argument, Launcher, MAX_ARGUMENTS, Scope};
+use crate::pool::{Target, Use};
 use crate::{Access, Cuda, Error};
 
 enum Entry<'a, D: Launcher> {
@@ -122,10 +122,18 @@ impl<'a, D: Launcher> Launch<'a, D> {
                 }
             });
         }
-        // SAFETY: the caller's promise, and each value is still borrowed.
-        let launched =
-            unsafe { D::launch(self.stream, self.kernel, config, is_cooperative, &arguments) };
-        uses.drain(..).fold(launched.map_err(Error::from), |result, it| result.and(it.end(target)))
+        let stranger = uses.iter().find_map(Use::stranger);
+        let mut launch = |scope: Option<&Scope<D>>| {
+            // SAFETY: the caller's promise, and each value is still borrowed.
+            let launched =
+                unsafe { D::launch(self.stream, self.kernel, config, is_cooperative, &arguments) };
+            uses.drain(..)
+                .fold(launched.map_err(Error::from), |result, it| result.and(it.end(target, scope)))
+        };
+        match stranger {
+            Some(driver) => target.call(driver, |scope, _| launch(Some(scope))),
+            None => launch(None),
+        }
     }
 }
 
