@@ -13,6 +13,7 @@
 #   replay    `cupool replay --verify` on each trace, at 1.03 times its peak live bytes
 #   soak      the long GPU tests
 #   bench     cupool beside its peers
+#   serving   swapping a slab's blocks, and sleep and wake, beside the driver's calls
 #   quick     cupool alone: warm passes, tails, footprints, budgets, threads and the slab
 set -uo pipefail
 shopt -s nullglob
@@ -31,13 +32,13 @@ while (($#)); do
         declare "${1#--}=$2"
         shift
         ;;
-    tests | examples | decode | replay | soak | bench | quick) sections+=("$1") ;;
+    tests | examples | decode | replay | soak | bench | serving | quick) sections+=("$1") ;;
     *) usage ;;
     esac
     shift
 done
 [[ $limit =~ ^[1-9][0-9]*$ ]] || usage
-((${#sections[@]})) || sections=(tests examples decode replay soak bench)
+((${#sections[@]})) || sections=(tests examples decode replay soak bench serving)
 mkdir -p "$results" || exit 2
 rows=$results/rows.tsv summary=$results/summary.txt
 : >"$rows"
@@ -105,6 +106,8 @@ section_replay() {
 }
 
 section_quick() { stdout=$rows step "quick" "$bench" cupool "$bundle/traces" traces footprint budget threads ceilings costs slab; }
+
+section_serving() { stdout=$rows step serving "$bench" serving; }
 
 build_torch() {
     local site cuda=${CUDA_HOME:-/usr/local/cuda}

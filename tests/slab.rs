@@ -263,3 +263,79 @@ fn a_graph_keeps_the_whole_slab() {
     assert_all_free(&Slab::new(&rig.lane, BLOCKS, BLOCK_BYTES as usize).unwrap());
     rig.sim.assert_clean();
 }
+
+#[test]
+fn the_count_of_free_blocks_follows_takes_returns_and_truncations() {
+    let ((_rig, slab), mut random) = (rig(), fastrand::Rng::with_seed(1));
+    let mut batches: Vec<Batch> = Vec::new();
+    for _ in 0..2000 {
+        match (random.usize(..3), random.usize(..batches.len().max(1))) {
+            (0, _) => batches.extend(slab.take_batch(random.u32(..5))),
+            (_, _) if batches.is_empty() => {}
+            (1, which) => drop(batches.swap_remove(which)),
+            (_, which) => {
+                let (before, len) = (Vec::from_iter(batches[which].indices()), random.usize(..5));
+                batches[which].truncate(len);
+                assert!(batches[which].indices().eq(before.into_iter().take(len)));
+            }
+        }
+        assert_eq!(
+            slab.free_blocks() as usize + batches.iter().map(Batch::len).sum::<usize>(),
+            BLOCKS as usize
+        );
+    }
+}
+
+#[test]
+fn a_copy_of_blocks_that_makes_no_sense_is_refused() {
+    let (rig, slab) = rig();
+    let other_lane = Pool::builder(rig.sim.clone()).build().unwrap().lane(&rig.home).unwrap();
+    let [alike, narrow] =
+        [BLOCK_BYTES as usize, 1].map(|len| Slab::<u8, _>::new(&other_lane, 2, len).unwrap());
+    let (mut to, calls) = (slab.take_batch(2).unwrap(), rig.sim.calls("copy"));
+    let refusals = [
+        (slab.copy_blocks(&rig.home, &mut to, &slab, [2]), "1 elements"),
+        (slab.copy_blocks(&rig.home, &mut to, &slab, [2, BLOCKS]), "outside"),
+        (slab.copy_blocks(&rig.home, &mut to, &slab, [2, 0]), "from and to"),
+        (slab.copy_blocks(&rig.home, &mut to, &narrow, [0, 1]), "lengths"),
+        (alike.copy_blocks(&rig.home, &mut to, &slab, [2, 3]), "another slab"),
+        (
+            slab.lend_shared(vec![alike.take().unwrap().share()], &rig.side).map(drop),
+            "another slab",
+        ),
+        (
+            alike
+                .lend(&mut alike.take_batch(2).unwrap(), &rig.home)
+                .unwrap()
+                .copy_from(&mut slab.lend(&mut to, &rig.side).unwrap()),
+            "streams",
+        ),
+    ];
+    for (result, cause) in refusals {
+        assert!(result.unwrap_err().to_string().contains(cause), "{cause}");
+    }
+    assert_eq!(rig.sim.calls("copy"), calls);
+}
+
+#[test]
+fn a_loan_to_a_per_thread_stream_takes_no_work_elsewhere() {
+    let (rig, slab) = rig();
+    let loan = slab.lend(&mut slab.take_batch(1).unwrap(), &rig.sim.per_thread_stream()).unwrap();
+    assert!(loan.address().is_ok());
+    let elsewhere = std::thread::spawn(move || loan.address()).join().unwrap();
+    assert!(elsewhere.unwrap_err().to_string().contains("per-thread"));
+}
+
+#[test]
+fn a_write_to_the_whole_slab_follows_its_loans() {
+    for is_dropped in [false, true] {
+        let (rig, mut slab) = rig();
+        let (gate, loan) =
+            (rig.side.hold(), slab.lend(&mut slab.take_batch(1).unwrap(), &rig.side).unwrap());
+        write(&rig.side, loan.address().unwrap(), loan.blocks(), 1);
+        let _loan = Some(loan).filter(|_| !is_dropped);
+        slab.as_view_mut().zero(&rig.home).unwrap();
+        gate.open();
+        rig.sim.assert_clean();
+    }
+}

@@ -7,6 +7,7 @@ pub mod micro;
 pub mod player;
 pub mod report;
 pub mod scaling;
+pub mod serving;
 pub mod workload;
 
 /// Any failure. A benchmark only prints it.

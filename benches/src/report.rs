@@ -33,8 +33,13 @@ const TRACE_TABLES: [(&str, &str, f64); 19] = [
 ];
 
 /// The tables whose columns are not traces, and have no mean.
-const OTHER_TABLES: [(&str, &str); 3] =
-    [("threads", "threads, Mop/s"), ("slab", "slab threads, Mop/s"), ("cost", "cost, ns")];
+const OTHER_TABLES: [(&str, &str); 5] = [
+    ("threads", "threads, Mop/s"),
+    ("slab", "slab threads, Mop/s"),
+    ("cost", "cost, ns"),
+    ("swap", "swap, GB/s"),
+    ("sleep", "8 GiB, ms"),
+];
 
 /// A measure, a contestant, a peer, and the least ratio of the peer's time to the contestant's.
 const SPEED_TARGETS: [(&str, &str, &str, f64); 5] = [
@@ -196,6 +201,30 @@ impl<'a> Results<'a> {
             600.0,
         );
         judge("slab, ns/op", ratio(Some(1e3), self.get("slab", "slab", "1")), false, 20.0);
+        let cost = |name| self.get("cost", name, "each");
+        judge(
+            "a lane's clone on another thread / a lane",
+            ratio(cost("buffer from a clone"), cost("buffer on one stream")),
+            false,
+            1.5,
+        );
+        for side in ["out", "in"] {
+            let share =
+                ratio(self.get("swap", "cupool", side), self.get("swap", "(one copy)", side));
+            judge(&format!("swap {side} / one copy"), share, true, 0.8);
+        }
+        for pool in ["fixed", "growing"] {
+            let bare = format!("({pool}, bare)");
+            let ratios = ["sleep", "wake", "discard", "zero"]
+                .into_iter()
+                .filter_map(|it| ratio(self.get("sleep", pool, it), self.get("sleep", &bare, it)));
+            judge(
+                &format!("sleep and wake of a {pool} pool / bare calls, most"),
+                ratios.reduce(f64::max),
+                false,
+                1.25,
+            );
+        }
     }
 }
 

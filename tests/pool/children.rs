@@ -57,3 +57,29 @@ fn a_grandchild_keeps_its_ancestors_alive() {
     assert_eq!(sim.used_bytes(), 0);
     sim.assert_clean();
 }
+
+#[test]
+fn a_parent_lists_its_children_and_counts_each_byte_once() {
+    for is_fixed in [false, true] {
+        let bench =
+            Bench::new(|builder| if is_fixed { builder.fixed() } else { builder }.budget(64 * MIB));
+        let [weights, cache] =
+            ["weights", "cache"].map(|name| bench.pool.child(name, 16 * MIB).build().unwrap());
+        let inner = cache.child("inner", 8 * MIB).build().unwrap();
+        let buffers = [&bench.pool, &weights, &inner]
+            .map(|pool| pool.lane(&bench.stream).unwrap().alloc::<u8>(mib(4)).unwrap());
+        let names =
+            || Vec::from_iter(bench.pool.children().unwrap().iter().map(|it| it.name().to_owned()));
+        drop((weights, cache, inner));
+        assert_eq!(names(), ["weights", "cache"], "their buffers keep them alive");
+        let total = bench.pool.total_stats().unwrap();
+        assert_eq!((total.requested_bytes, total.live_buffers()), (12 * MIB, 3));
+        assert_eq!((total.reserved_bytes, total.budget_bytes), (bench.sim.used_bytes(), 64 * MIB));
+        let [own, first, second] = buffers;
+        drop(first);
+        assert_eq!(names(), ["cache"]);
+        drop((own, second));
+        assert!(names().is_empty());
+        bench.finish();
+    }
+}

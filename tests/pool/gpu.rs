@@ -4,7 +4,7 @@ use std::process::{Command, Output};
 use std::sync::Arc;
 use std::time::Duration;
 
-use cupool::cudarc::driver::{CudaContext, CudaFunction, CudaStream, LaunchConfig, result};
+use cupool::cudarc::driver::{CudaContext, CudaFunction, CudaStream, LaunchConfig, result, sys};
 use cupool::{Backing, Buffer, Checking, Error, GIB, Imported, IpcHandle, Launch, MIB, Pool};
 
 use crate::{assert_says, mib};
@@ -172,4 +172,90 @@ fn gpu_compute_sanitizer_is_clean_and_sees_a_pass_through_overrun() {
     assert!(clean.contains("1 passed") && clean.contains("ERROR SUMMARY: 0 errors"), "{clean}");
     let overrun = sanitize("overrun");
     assert!(overrun.contains("Invalid __global__ write of size 1"), "{overrun}");
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn gpu_an_engines_step_is_the_simulated_one() {
+    let gpu = Gpu::new();
+    let lane = |pool: cupool::Builder<_>| pool.build().unwrap().lane(&gpu.stream).unwrap();
+    let (device, host) = (lane(Pool::device(&gpu.context)), lane(Pool::pinned(&gpu.context)));
+    assert_eq!(
+        crate::tensors::engine_step(&device, &host, &gpu.write_bytes).unwrap(),
+        [1, 7, 7, 5]
+    );
+
+    // Only a cooperative launch needs all its blocks to be resident at once.
+    let config =
+        LaunchConfig { grid_dim: (1 << 20, 1, 1), block_dim: (32, 1, 1), shared_mem_bytes: 0 };
+    let mut x = device.alloc::<u8>(1).unwrap();
+    let mut launch = Launch::new(&gpu.stream, &gpu.write_bytes);
+    launch.arg(&mut x).arg(&1_u64).arg(&0_u32);
+    // SAFETY: these are the kernel's arguments.
+    let (plain, cooperative) =
+        unsafe { (launch.launch(config), launch.launch_cooperative(config)) };
+    assert_eq!(plain, Ok(()));
+    assert_says(cooperative, &["cuLaunchCooperativeKernel"]);
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn gpu_a_launch_takes_cudarcs_slices_and_keeps_their_order() {
+    const BYTES: usize = mib(256);
+    let (gpu, config) = (Gpu::new(), LaunchConfig::for_num_elems(1024));
+    let (side, count) = (gpu.context.new_stream().unwrap(), BYTES as u64 - 1);
+    let mut slice = gpu.stream.alloc_zeros::<u8>(BYTES).unwrap();
+    // SAFETY: these are the kernel's arguments. With so few threads it runs for a long time.
+    unsafe {
+        Launch::new(&side, &gpu.write_bytes)
+            .arg(&mut slice)
+            .arg(&count)
+            .arg(&1_u32)
+            .launch(config)
+            .unwrap();
+        let mut tail = slice.slice_mut(BYTES - 2..);
+        Launch::new(&gpu.stream, &gpu.write_bytes)
+            .arg(&mut tail)
+            .arg(&1_u64)
+            .arg(&2_u32)
+            .launch(config)
+            .unwrap();
+    }
+    side.synchronize().unwrap();
+    assert_eq!(gpu.stream.clone_dtoh(&slice.slice(BYTES - 3..)).unwrap(), [1, 2, 0]);
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn gpu_pages_can_be_registered_for_rdma_and_exported_on_request() {
+    let gpu = Gpu::new();
+    let has_rdma = gpu.context.attribute(
+        sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED,
+    );
+    println!("RDMA with virtual memory: {has_rdma:?}");
+    for is_shareable in [false, true] {
+        let builder = Pool::device(&gpu.context).budget(64 * MIB);
+        let parent = if is_shareable { builder.shareable() } else { builder }.build().unwrap();
+        let pool = parent.child("child", 32 * MIB).build().unwrap();
+        let x = pool.lane(&gpu.stream).unwrap().alloc::<u8>(mib(2)).unwrap();
+        pool.sleep(None).and_then(|_| pool.wake()).unwrap();
+        let (address, mut capable, mut page, mut file) =
+            (x.address(&gpu.stream).unwrap(), 0_i32, 0, -1_i32);
+        // SAFETY: the address is mapped, each call writes only its local, and the page is released again.
+        let exported = unsafe {
+            let attribute =
+                sys::CUpointer_attribute::CU_POINTER_ATTRIBUTE_IS_GPU_DIRECT_RDMA_CAPABLE;
+            sys::cuPointerGetAttribute((&raw mut capable).cast(), attribute, address)
+                .result()
+                .unwrap();
+            sys::cuMemRetainAllocationHandle(&mut page, address as _).result().unwrap();
+            let kind = sys::CUmemAllocationHandleType::CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
+            let exported = sys::cuMemExportToShareableHandle((&raw mut file).cast(), page, kind, 0);
+            sys::cuMemRelease(page).result().unwrap();
+            exported.result().is_ok()
+        };
+        assert_eq!((Ok(capable), exported, file >= 0), (has_rdma, is_shareable, is_shareable));
+    }
+    let fixed = Pool::device(&gpu.context).budget(64 * MIB).fixed().build().unwrap();
+    assert_says(fixed.child("child", MIB).shareable().build(), &["build the parent"]);
 }

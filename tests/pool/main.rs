@@ -12,6 +12,7 @@ mod growable;
 mod refusals;
 mod reports;
 mod soak;
+mod tensors;
 mod trimming;
 mod types;
 

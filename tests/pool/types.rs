@@ -2,8 +2,8 @@
 
 use cupool::sim::Sim;
 use cupool::{
-    Buffer, Error, Graph, Growable, Host, HostBuffer, Lane, Pool, RawBuffer, Recorder, Slab, View,
-    ViewMut,
+    Buffer, Error, Graph, Growable, Host, HostBuffer, Lane, Pool, RawBuffer, Recorder,
+    SharedBuffer, Slab, View, ViewMut,
 };
 use static_assertions::{assert_eq_size, assert_impl_all, assert_not_impl_any};
 
@@ -12,6 +12,7 @@ assert_impl_all!(Pool<Host>: Clone, Send, Sync);
 assert_impl_all!(Pool<Sim>: Clone, Send, Sync);
 assert_impl_all!(Lane: Clone, Send, Sync);
 assert_impl_all!(Buffer<f32>: Send, Sync);
+assert_impl_all!(SharedBuffer<f32>: Clone, Send, Sync);
 assert_impl_all!(Growable<f32>: Send, Sync);
 assert_impl_all!(HostBuffer<f32>: Send, Sync);
 assert_impl_all!(View<'static, f32>: Copy, Send, Sync);

@@ -80,3 +80,25 @@ fn a_refused_peer_stays_refused_and_the_pool_goes_on() {
         rig.filled(&lane, 3 * BLOCK, 3);
     });
 }
+
+#[test]
+fn copies_with_a_peer_are_ordered_on_the_devices_and_block_nothing_else() {
+    simulated::run(|rig| {
+        let peer = rig.other_device();
+        let (pool, far_pool) = (rig.pool(2 * BLOCK), peer.pool(2 * BLOCK));
+        pool.enable_peer(&peer.sim).and(far_pool.enable_peer(&rig.sim)).unwrap();
+        let ((lane, near), (far_lane, far)) = (rig.lane(&pool), peer.lane(&far_pool));
+        let (mut x, mut y) = (rig.filled(&lane, BLOCK, 1), peer.filled(&far_lane, BLOCK, 2));
+        for (value, stream) in [(3, &near), (5, &far)] {
+            let gate = rig.hold(stream);
+            rig.write(&near, x.as_view_mut(), value);
+            y.copy_from(stream, &x).unwrap();
+            peer.check(&far, y.as_view(), value);
+            peer.write(&far, y.as_view_mut(), value + 1);
+            x.copy_from(stream, &y).unwrap();
+            rig.check(&near, x.as_view(), value + 1);
+            rig.open(gate);
+        }
+        assert_eq!(rig.sim.calls("synchronize_stream") + rig.sim.calls("synchronize_device"), 0);
+    });
+}

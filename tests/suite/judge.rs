@@ -5,11 +5,11 @@ use cupool::sim::{Rule, Sim};
 
 use crate::rig::{MIB, Rig};
 use crate::simulated::{self, SEEDS, Simulated};
-use crate::{gpu, graphs, lanes, memory, owned, replays, streams, views};
+use crate::{gpu, graphs, lanes, marks, memory, owned, replays, slabs, streams, views};
 
 #[test]
 fn dropping_the_pools_waits_fails_each_scenario_that_needs_one() {
-    let scenarios: [fn(&Simulated); 24] = [
+    let scenarios: [fn(&Simulated); 33] = [
         streams::side_stream_read_by_a_kernel,
         streams::side_stream_read_by_raw_address,
         streams::a_first_use_elsewhere_follows_the_blocks_last_owner,
@@ -34,6 +34,15 @@ fn dropping_the_pools_waits_fails_each_scenario_that_needs_one() {
         owned::a_fork_with_no_lane_is_ordered,
         owned::a_buffer_is_used_elsewhere_during_the_capture_without_blocking,
         owned::a_slabs_loan_follows_a_launch,
+        marks::a_layer_runs_while_later_ones_upload,
+        marks::a_marked_read_lets_the_next_write_go_ahead,
+        marks::a_use_after_a_mark_is_waited_for,
+        marks::a_graph_waits_only_for_its_own_upload,
+        marks::shared_storage_is_written_in_place_on_any_stream,
+        marks::a_mark_on_shared_storage_leaves_another_owners_address_open,
+        marks::a_copy_in_another_context_does_not_block_the_host,
+        slabs::blocks_are_copied_on_any_kind_of_stream_and_in_a_graph,
+        slabs::blocks_are_swapped_out_and_in_beside_decoding,
     ];
     for (index, scenario) in scenarios.iter().enumerate() {
         for seed in 0..SEEDS {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use cupool::driver::RawStream;
+use cupool::driver::{Addressable, RawStream};
 use cupool::sim::CaptureMode;
 use cupool::{Buffer, Builder, Driver, Error, HostBuffer, Lane, OutOfMemory, Pool, View, ViewMut};
 
@@ -19,7 +19,7 @@ pub type Bytes<R> = Buffer<u8, <R as Rig>::Driver>;
 /// One context of a device. After a scenario, its runner fails the test if a kernel read a wrong
 /// byte, or if a gate stayed shut so long that the host must have been waiting behind it.
 pub trait Rig: Sync + Sized {
-    type Driver: Driver;
+    type Driver: Addressable;
     /// Dropping it lets its stream go on.
     type Gate: Send + 'static;
     type Graph;
