@@ -1,5 +1,7 @@
 //! Driver calls that fail, capacities that run out, and handlers that panic.
 
+#[path = "faults/copies.rs"]
+mod copies;
 #[path = "models/input.rs"]
 mod input;
 #[path = "models/pool/mod.rs"]

@@ -331,7 +331,9 @@ unsafe impl Driver for Sim {
         self.call("enable_peer", |state| {
             require(Arc::ptr_eq(&self.machine, &peer.machine), "a device of another machine")?;
             state.memory.check_peers(self.device, peer.device)?;
-            state.memory.devices[self.device as usize].peers.push((backing, peer.device));
+            // On a GPU every backing opens plain segments too, since exportable buffers are such.
+            let opened = [backing, Backing::Plain].map(|backing| (backing, peer.device));
+            state.memory.devices[self.device as usize].peers.extend(opened);
             Ok(peer.device)
         })
     }
