@@ -6,6 +6,8 @@ mod copies;
 mod input;
 #[path = "models/pool/mod.rs"]
 mod pool;
+#[path = "faults/sleep.rs"]
+mod sleep;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;

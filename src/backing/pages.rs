@@ -12,6 +12,8 @@ pub(crate) enum Presence {
     Present,
     /// Nothing is mapped at its address, and a page's handle means nothing.
     Absent,
+    /// A page that exists, and that the driver has refused to map or to take back.
+    Unmapped,
     /// It is mapped again, and has yet to be opened to the device.
     Closed,
 }
@@ -35,6 +37,10 @@ impl Page {
     /// From the start of the first of these pages to the end of the last.
     pub(crate) fn extent(pages: &[Self]) -> Range<u64> {
         pages.first().map_or(0..0, |first| first.start..pages[pages.len() - 1].range().end)
+    }
+
+    pub(super) fn is_mapped(&self) -> bool {
+        matches!(self.presence, Presence::Present | Presence::Closed)
     }
 
     pub(crate) fn range(&self) -> Range<u64> {

@@ -97,6 +97,7 @@ impl Memory {
         unsafe {
             match traits.supply {
                 Supply::Pages if is_absent => self.absent_bytes -= page.bytes,
+                Supply::Pages if !page.is_mapped() => {}
                 Supply::Pages => scope.driver().unmap(page.start, page.bytes)?,
                 Supply::Segments => segments::free(scope, traits, page.start, self.own_stream())?,
                 Supply::Nothing => {}

@@ -6,7 +6,6 @@
 use std::ops::Range;
 
 use super::Memory;
-use crate::backing::resources::Resource;
 use crate::backing::{Page, Presence};
 use crate::driver::{Driver, DriverResult, Scope};
 
@@ -38,16 +37,16 @@ impl Memory {
                 driver.unmap(alias.start, alias.bytes)?;
                 alias.presence = Presence::Absent;
             }
-            for page in
-                self.pages.inside_mut(range).iter_mut().filter(|it| it.presence != Presence::Absent)
-            {
-                driver.unmap(page.start, page.bytes)?;
-                page.presence = Presence::Absent;
-                self.absent_bytes += page.bytes;
-                driver.release_page(page.handle).inspect_err(|_| {
-                    self.budget.keep_unusable(page.bytes);
-                    self.resources.push(Resource::page(Page { start: 0, ..*page }));
-                })?;
+            for page in self.pages.inside_mut(range) {
+                if page.is_mapped() {
+                    driver.unmap(page.start, page.bytes)?;
+                    page.presence = Presence::Unmapped;
+                }
+                if page.presence == Presence::Unmapped {
+                    driver.release_page(page.handle)?;
+                    page.presence = Presence::Absent;
+                    self.absent_bytes += page.bytes;
+                }
             }
         }
         Ok(())
@@ -60,20 +59,15 @@ impl Memory {
         range: &Range<u64>,
     ) -> DriverResult {
         let (driver, extent) = (scope.driver(), Page::extent(self.pages.inside(range)));
-        for page in
-            self.pages.inside_mut(range).iter_mut().filter(|it| it.presence == Presence::Absent)
-        {
-            page.handle = driver.create_page(page.bytes)?;
-            // SAFETY: the page is new, and the addresses are the pool's and vacant.
-            unsafe { driver.map(page.start, page.bytes, page.handle) }.inspect_err(|_| {
-                // SAFETY: it is mapped nowhere.
-                if unsafe { driver.release_page(page.handle) }.is_err() {
-                    self.budget.keep_unusable(page.bytes);
-                    self.resources.push(Resource::page(Page { start: 0, ..*page }));
-                }
-            })?;
+        for page in self.pages.inside_mut(range).iter_mut().filter(|it| !it.is_mapped()) {
+            if page.presence == Presence::Absent {
+                (page.handle, page.presence) =
+                    (driver.create_page(page.bytes)?, Presence::Unmapped);
+                self.absent_bytes -= page.bytes;
+            }
+            // SAFETY: the page is the pool's, and so are the addresses, which are vacant.
+            unsafe { driver.map(page.start, page.bytes, page.handle)? };
             page.presence = Presence::Closed;
-            self.absent_bytes -= page.bytes;
         }
         let is_one_run = |one: &Page, next: &Page| {
             one.presence == next.presence && one.range().end == next.start
