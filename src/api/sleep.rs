@@ -41,7 +41,8 @@ impl<D: Driver> Pool<D> {
     ///
     /// # Errors
     /// Unless the pool is awake and of a GPU's `Virtual` pages, or if `keep_in` has no room. The pool is
-    /// then as it was. If the driver refuses to take a page back, the pool is asleep all the same.
+    /// then as it was. If the driver refuses to take a page back, or to wait for the copy, the pool is
+    /// asleep all the same, and has lost nothing.
     pub fn sleep(&self, keep_in: Option<&Lane<D>>) -> Result<u64, Error> {
         let keep = keep_in.map(|lane| {
             |bytes| {

@@ -37,6 +37,36 @@ struct Contents {
     /// The parts of that which may be in use. They lie side by side in `keep`.
     used: Vec<Range<u64>>,
     keep: Option<Keep>,
+    /// Whether the driver has refused to wait for the pool's own copies or fills, which may be running.
+    is_busy: bool,
+    /// Whether that happened on the way out, so that the pages still have the contents and `keep` may not.
+    is_in_place: bool,
+}
+
+impl Contents {
+    /// Until this succeeds, neither the pages nor `keep` may be written or given up.
+    fn finish(&mut self, driver: &impl Driver) -> Result<(), Error> {
+        if self.is_busy {
+            Scope::enter(driver)?.driver().synchronize_device()?;
+            self.is_busy = false;
+        }
+        Ok(())
+    }
+}
+
+impl Drop for Contents {
+    fn drop(&mut self) {
+        if self.is_busy {
+            std::mem::forget(self.keep.take());
+        }
+    }
+}
+
+impl Sleep {
+    /// Waits for any copies that a failed sleep or wake has left running, for the pool's teardown.
+    pub(super) fn finish(&mut self, driver: &impl Driver) -> Result<(), Error> {
+        self.contents.as_mut().map_or(Ok(()), |contents| contents.finish(driver))
+    }
 }
 
 /// A pool that is falling asleep or waking. Dropping it leaves the pool asleep if it has contents to
@@ -95,9 +125,15 @@ pub(crate) unsafe fn sleep<D: Driver>(
     contents.keep = keep.filter(|_| used_bytes > 0).map(|keep| keep(used_bytes)).transpose()?;
     if contents.keep.is_some() {
         // SAFETY: the pages stay mapped, nothing else uses them, and the caller's promise covers `kept`.
-        transfer(pool, &mut contents, |driver, stream, address, bytes, kept| unsafe {
+        let copied = transfer(pool, &mut contents, |driver, stream, address, bytes, kept| unsafe {
             kept.map_or(Ok(()), |kept| driver.copy(kept, address, bytes, stream))
-        })?;
+        });
+        if let Err(error) = copied {
+            // No use may begin under copies that are still running, so the pool then stays asleep.
+            contents.is_in_place = true;
+            change.contents = contents.is_busy.then_some(contents);
+            return Err(error);
+        }
     }
     change.contents = Some(contents);
     change.evict()
@@ -128,7 +164,8 @@ fn survey<D: Driver>(pool: &Locked<D>) -> Contents {
             holes.extend(heap.tail().into_iter().chain(binned).map(|(_, range)| range));
         }
     }
-    Contents { used: without(ranges.clone(), holes), ranges, keep: None }
+    let used = without(ranges.clone(), holes);
+    Contents { used, ranges, keep: None, is_busy: false, is_in_place: false }
 }
 
 /// What is left of `ranges`, which are in order, once `holes` are cut out.
@@ -155,22 +192,17 @@ fn transfer<D: Driver>(
     contents: &mut Contents,
     queue: impl Fn(&D, RawStream, u64, u64, Option<u64>) -> DriverResult,
 ) -> Result<(), Error> {
-    let scope = Scope::enter(&pool.driver)?;
-    let (stream, mut kept) = (scope.create_stream()?, contents.keep.as_ref().map(|keep| keep.0));
+    let stream = pool.locked(|pool| pool.state.memory.open_own_stream(pool.scope))?;
+    let (_scope, mut kept) = (Scope::enter(&pool.driver)?, contents.keep.as_ref().map(|it| it.0));
+    contents.is_busy = true;
     let queued = contents.used.iter().try_for_each(|range| {
         let (bytes, place) = (range.end - range.start, kept);
         kept = kept.map(|address| address + bytes);
-        queue(&pool.driver, stream.borrow().raw(), range.start, bytes, place)
+        queue(&pool.driver, stream, range.start, bytes, place)
     });
-    let finished =
-        scope.synchronize_stream(stream.borrow()).or_else(|_| pool.driver.synchronize_device());
-    if let (Err(_), Some((_, owner))) = (finished, &mut contents.keep) {
-        // Copies may still be running, so that memory must never be used for anything else.
-        std::mem::forget(std::mem::replace(owner, Box::new(())));
-    }
-    let mut stream = Some(stream);
-    _ = scope.destroy_stream(&mut stream).or_else(|_| scope.destroy_stream(&mut stream));
-    Ok(queued.and(finished)?)
+    // SAFETY: the pool keeps its own stream until its teardown.
+    contents.is_busy = unsafe { pool.driver.synchronize_stream(stream) }.is_err();
+    queued.map_err(Error::from).and(contents.finish(&pool.driver))
 }
 
 impl<'a, D: Driver> Change<'a, D> {
@@ -188,7 +220,11 @@ impl<'a, D: Driver> Change<'a, D> {
     }
 
     /// Gives the pool's pages to the driver, and its budget to its parent. Returns the pages' size.
-    pub(crate) fn evict(&self) -> Result<u64, Error> {
+    pub(crate) fn evict(&mut self) -> Result<u64, Error> {
+        let Some(contents) = self.contents.as_mut().filter(|it| !it.is_in_place) else {
+            return Ok(0);
+        };
+        contents.finish(&self.pool.driver)?;
         let (owner, mut bytes) = (owner_of_pages(self.pool)?, 0);
         let evicted = owner.locked(|owner| {
             let memory = &mut owner.state.memory;
@@ -220,6 +256,11 @@ impl<'a, D: Driver> Change<'a, D> {
     /// Fills the new pages, after which the pool is awake.
     pub(crate) fn refill(&mut self) -> Result<(), Error> {
         let Some(contents) = &mut self.contents else { return Ok(()) };
+        contents.finish(&self.pool.driver)?;
+        if contents.is_in_place {
+            self.contents = None;
+            return Ok(());
+        }
         // SAFETY: the pages are mapped, nothing else uses them, and `keep` still holds its memory.
         transfer(self.pool, contents, |driver, stream, address, bytes, kept| unsafe {
             match kept {
@@ -232,7 +273,10 @@ impl<'a, D: Driver> Change<'a, D> {
         self.pool.locked(|pool| {
             let State { guards, memory, sleep, .. } = &mut *pool.state;
             if has_lost_guards {
-                guards.rewrite((pool.scope, memory.own_stream()), &pool.shared.blocks)?;
+                let queue = (pool.scope, memory.own_stream());
+                guards
+                    .rewrite(queue, &pool.shared.blocks)
+                    .inspect_err(|_| contents.is_busy = true)?;
             }
             sleep.evicted_bytes = 0;
             Ok(())

@@ -71,6 +71,7 @@ fn release_memory<D: Driver>(pool: &mut Locked<D>, outcome: &mut Outcome) -> Lef
             streams.finish(scope, streams.fence(stream)).or_else(|_| streams.wait_for_device(scope))
         });
     }
+    is_idle &= outcome.attempt(|| pool.state.sleep.finish(scope.driver()));
     is_idle &= outcome.attempt(|| await_graphs(pool));
     let is_reclaimed = outcome.attempt(|| reclaim_all(pool));
     let State { guards, memory, graphs, children, lanes, .. } = &mut *pool.state;

@@ -11,7 +11,7 @@ use super::unowned::Unowned;
 use super::{Alias, Budget, Page, PageTable, Presence, Run, Supply, Traits, Views, segments};
 use crate::arena::Joins;
 use crate::block::{ALIGN, BlockId};
-use crate::driver::{Driver, OwnStream, Scope, StreamRef};
+use crate::driver::{Driver, OwnStream, RawStream, Scope, StreamRef};
 use crate::error::{Error, reserved_vec};
 use crate::stream::{Awaited, Fence, FenceContext, StreamId, Streams};
 
@@ -123,6 +123,14 @@ impl Memory {
         self.own_stream.as_ref().map_or(StreamRef::LEGACY, OwnStream::borrow)
     }
 
+    /// The same stream, which this creates if the pool has had no use for it yet.
+    pub(crate) fn open_own_stream(&mut self, scope: &Scope<impl Driver>) -> Result<RawStream, Error> {
+        if self.own_stream.is_none() {
+            self.own_stream = Some(scope.create_stream()?);
+        }
+        Ok(self.own_stream().raw())
+    }
+
     /// Gets what the backing needs before any memory: a stream, and addresses.
     pub(crate) fn start(
         &mut self,
@@ -131,7 +139,7 @@ impl Memory {
     ) -> Result<(), Error> {
         let (traits, unit_bytes) = (self.setup.traits, self.budget.unit_bytes());
         if self.setup.is_checked || traits.needs_stream() {
-            self.own_stream = Some(scope.create_stream()?);
+            self.open_own_stream(scope)?;
         }
         if traits.is_stream_ordered {
             scope.driver().raise_release_threshold(self.setup.release_threshold_bytes)?;
