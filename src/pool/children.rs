@@ -233,11 +233,15 @@ pub(crate) fn announce<D: Driver>(pool: &Handle<D>) -> Result<(), Error> {
     parent.with_state(|state| state.children.get(number).pool = Some(pool.watch()))
 }
 
-/// Gives a sleeping child's parent all the budget that the child is not using.
-pub(super) fn return_spare_share<D: Driver>(pool: &Handle<D>) -> Result<(), Error> {
+/// Gives a sleeping child's parent all the budget that the child is not using, now that `evicted_bytes`
+/// of its own pages are away. Those of a child that lives in it stay counted, since that one may wake first.
+pub(super) fn return_spare_share<D: Driver>(
+    pool: &Handle<D>,
+    evicted_bytes: u64,
+) -> Result<(), Error> {
     let spare = with_share(pool, |share, memory| {
         let budget = memory.budget();
-        let used_bytes = budget.reserved_bytes() - memory.absent_bytes() + budget.lent_bytes();
+        let used_bytes = budget.reserved_bytes() - evicted_bytes + budget.lent_bytes();
         let bytes = share.bytes.checked_sub(used_bytes).filter(|_| share.region.is_none())?;
         share.bytes = used_bytes;
         Some((share.parent.clone(), share.number, bytes))

@@ -237,7 +237,7 @@ impl<'a, D: Driver> Change<'a, D> {
         if owner.pointer() != self.pool.pointer() {
             self.pool.with_state(|state| state.sleep.evicted_bytes = bytes)?;
         }
-        return_spare_share(self.pool)?;
+        return_spare_share(self.pool, bytes)?;
         evicted.map(|()| bytes)
     }
 

@@ -17,7 +17,8 @@ enum Kind {
     ChildOfFixed,
 }
 
-const KINDS: [Kind; 5] = [Kind::Growing, Kind::Guarded, Kind::Fixed, Kind::Child, Kind::ChildOfFixed];
+const KINDS: [Kind; 5] =
+    [Kind::Growing, Kind::Guarded, Kind::Fixed, Kind::Child, Kind::ChildOfFixed];
 
 /// A pool with buffers of ones.
 struct Sleeper {
@@ -41,7 +42,9 @@ impl Sleeper {
         };
         let (root, stream) = (root.build().unwrap(), sim.stream());
         let pool = match kind {
-            Kind::Child | Kind::ChildOfFixed => root.child("child", 3 * PAGE as u64).build().unwrap(),
+            Kind::Child | Kind::ChildOfFixed => {
+                root.child("child", 3 * PAGE as u64).build().unwrap()
+            }
             _ => root.clone(),
         };
         let lane = pool.lane(&stream).unwrap();
@@ -123,4 +126,18 @@ fn a_page_that_the_driver_does_not_take_back_serves_the_wake() {
     assert_eq!(sim.used_bytes(), BUDGET as u64);
     sim.heal();
     assert_whole(&sim, pool, BUDGET);
+}
+
+#[test]
+fn a_sleeping_child_keeps_the_budget_of_one_that_lives_in_it() {
+    let sim = device();
+    let root = builder(&sim).build().unwrap();
+    let child =
+        root.child("child", 2 * PAGE as u64).fixed().page_size(PAGE as u64).build().unwrap();
+    let inner = child.child("inner", PAGE as u64).build().unwrap();
+    inner.sleep(None).and_then(|_| child.sleep(None)).unwrap();
+    let _all =
+        root.child("rest", BUDGET as u64 - root.stats().child_bytes).fixed().build().unwrap();
+    inner.wake().unwrap();
+    assert_eq!(sim.used_bytes(), BUDGET as u64);
 }
