@@ -174,6 +174,19 @@ impl<D: Driver> Drop for Share<D> {
     }
 }
 
+/// Takes back the regions of children that were dropped asleep, if the driver has pages for them now.
+/// A pool that lives in its parent's memory cannot, since those pages are under another lock.
+pub(super) fn recover_lost<D: Driver>(pool: &mut Locked<D>) {
+    let State { children, memory, .. } = &mut *pool.state;
+    if pool.shared.config.memory.traits.supply == Supply::Pages && pool.shared.check_awake().is_ok()
+    {
+        children.lost.retain(|region| {
+            let restored = memory.restore(pool.scope, region);
+            restored.map(|()| memory.add_unowned(region.clone(), Fence::PASSED, None)).is_err()
+        });
+    }
+}
+
 /// Makes an attempt to set memory aside, and another if a wait for the device may help.
 fn set_aside<D: Driver, R>(
     pool: &mut Locked<D>,

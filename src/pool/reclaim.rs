@@ -196,6 +196,7 @@ fn end_views<D: Driver>(pool: &mut Locked<D>, lane: LaneId, mut blocks: BlockSta
 pub(super) fn reclaim<D: Driver>(pool: &mut Locked<D>) -> Result<(), Error> {
     let (shared, context) = (pool.shared, pool.fence_context());
     pool.state.guards.finish((pool.scope, pool.state.memory.own_stream()))?;
+    super::children::recover_lost(pool);
     forget_graphs(pool)?;
     collect_ordinary(pool, |state, lane| state.lanes.role(lane) == Some(Role::Closed))?;
     pool.state.memory.release_due(context, VIEWS_PER_MISS)?;

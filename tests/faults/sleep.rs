@@ -141,3 +141,23 @@ fn a_sleeping_child_keeps_the_budget_of_one_that_lives_in_it() {
     inner.wake().unwrap();
     assert_eq!(sim.used_bytes(), BUDGET as u64);
 }
+
+#[test]
+fn a_fixed_pool_gets_back_a_child_that_was_dropped_asleep_on_a_full_card() {
+    for misses in [false, true] {
+        let sim = device();
+        let pool = builder(&sim).fixed().page_size(PAGE as u64).build().unwrap();
+        let child = pool.child("child", 2 * PAGE as u64).build().unwrap();
+        child.sleep(None).unwrap();
+        let rival = builder(&sim).budget((BUDGET + PAGE) as u64).fixed().build().unwrap();
+        drop(child);
+        pool.reclaim().unwrap();
+        assert_eq!(pool.stats().child_bytes, 2 * PAGE as u64);
+        drop(rival);
+        // A miss looks for the pages, as `reclaim` does.
+        if misses {
+            pool.lane(&sim.stream()).unwrap().alloc_zeros::<u8>(BUDGET).unwrap();
+        }
+        assert_whole(&sim, pool, BUDGET);
+    }
+}
