@@ -6,7 +6,7 @@
 use super::ordering::{Target, order, track};
 use super::{Lane, Shared};
 use crate::block::{Access, BlockId, End, Intent};
-use crate::driver::{Driver, Place, Scope, SharedEvent, StreamRef};
+use crate::driver::{Driver, Place, Scope, StreamRef};
 use crate::error::Error;
 use crate::stream::{Awaited, Fence, StreamId, Tick, User};
 use crate::sync::Occupant;
@@ -77,10 +77,16 @@ fn relay<D: Driver>(lane: Lane<D>, scope: &Scope<D>, stream: StreamRef) -> Resul
         Some(relay) => relay,
         None => shared.locked(|pool| pool.shared.streams.open_relay(pool.scope))?,
     };
-    let event = SharedEvent::new(scope)?;
-    scope.record_event(event.event(), stream)?;
-    let home = Scope::enter(&shared.driver)?;
-    shared.streams.carry(&home, relay, event.event())?;
+    let event = scope.create_event()?;
+    let carried = scope
+        .record_event(&event, stream)
+        .map_err(Error::from)
+        .and_then(|()| shared.streams.carry(&Scope::enter(&shared.driver)?, relay, &event));
+    let mut event = Some(event);
+    if scope.destroy_event(&mut event).is_err() {
+        shared.with_state(|state| state.stray_events.push((scope.driver().clone(), event)))?;
+    }
+    let home = carried.and_then(|()| Scope::enter(&shared.driver))?;
     let end = shared.streams.fence(relay);
     shared.streams.mark(&home, relay).map(|()| end)
 }

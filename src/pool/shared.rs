@@ -63,6 +63,8 @@ pub(crate) struct State<D: Driver> {
     pub(super) layout: Layout,
     pub(super) origin: Origin<D>,
     pub(super) sleep: Sleep,
+    /// Events of other contexts that the driver has refused to destroy, each with its context.
+    pub(super) stray_events: Vec<(D, Option<crate::driver::Event>)>,
 }
 
 /// Later layers may look at the state. They change it only through this folder's operations.
@@ -177,6 +179,7 @@ impl<D: Driver> Shared<D> {
             layout: Layout::new(setup.pages as usize)?,
             origin,
             sleep: Sleep::default(),
+            stray_events: Vec::new(),
         };
         let blocks = Arc::new(Blocks::new(setup.blocks)?);
         Ok(Kept::new(Self {

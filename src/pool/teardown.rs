@@ -104,6 +104,9 @@ fn release_streams<D: Driver>(pool: &mut Locked<D>, outcome: &mut Outcome) {
     {
         outcome.attempt(|| pool.scope.destroy_event(&mut event));
     }
+    for (driver, mut event) in pool.state.stray_events.drain(..) {
+        outcome.attempt(|| Scope::enter(&driver)?.destroy_event(&mut event).map_err(Error::from));
+    }
     for mut stream in [pool.state.memory.take_own_stream(), relay, relay_stream] {
         outcome.attempt(|| pool.scope.destroy_stream(&mut stream));
     }
