@@ -13,7 +13,8 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use cupool::sim::{CaptureMode, Fault, Live, Sim};
+use cupool::cudarc::driver::LaunchConfig;
+use cupool::sim::{CaptureMode, Fault, Live, Sim, SimKernel};
 use cupool::{Backing, Builder, Checking, Error, MIB, Pool};
 use pool::{DRIVER_CALLS, Faults, RECORD_BYTES};
 
@@ -52,6 +53,9 @@ fn tour(sim: &Sim, pool: &Pool<Sim>, can_move: bool) -> Result<(), Error> {
     let shared = on_a.alloc_zeros::<u8>(PAGE / 2)?;
     b.read(shared.address(&b)?, 1);
     copy.copy_from(&b, &kept)?;
+    let kernel = SimKernel::default();
+    // SAFETY: this kernel takes any arguments.
+    unsafe { on_b.launch_builder(&kernel).arg(&shared).launch(LaunchConfig::for_num_elems(1))? };
     drop(shared);
     if can_move {
         // The budget runs out, so the other stream gets a view of pages with held work on them.

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use cupool::{ALIGN, Backing, BlockState, Checking, Dump, Error};
+use cupool::{ALIGN, Backing, BlockState, Checking, Dump, Error, Pool};
 
 use super::{World, note};
 
@@ -30,17 +30,20 @@ fn blocks(dump: &Dump, is_wanted: impl Fn(BlockState) -> bool) -> Vec<Range<u64>
 impl World {
     pub(super) fn check_books(&self) {
         note!(self, "check the books");
-        let driver_bytes = (0..self.members.len()).map(|member| self.check_member(member)).sum();
+        let driver_bytes: u64 = (0..self.members.len()).map(|it| self.check_member(it)).sum();
+        (0..self.members.len()).for_each(|member| self.check_family(member));
+        let pinned_bytes = self.pinned.as_ref().map_or(0, |it| it.pool().stats().reserved_bytes);
         // A pass-through buffer is counted with its rounding, and allocated without.
         let live = self.sim.live();
         let rounding_bytes = if self.is_pass_through() { live.segments as u64 * ALIGN } else { 0 };
-        assert!((live.bytes..=live.bytes + rounding_bytes).contains(&driver_bytes), "{live:?}");
+        let all_bytes = driver_bytes + pinned_bytes;
+        assert!((live.bytes..=live.bytes + rounding_bytes).contains(&all_bytes), "{live:?}");
         assert!(driver_bytes <= self.settings.budget_bytes);
         // Taking memory back into a reservation needs slots, like any other change to a heap.
         let has_slots = !matches!(self.settings.tight, Some(("blocks", _)));
         for open in self.lanes.iter().filter(|_| has_slots) {
             assert!(
-                open.lane.stats().reserved_bytes >= open.reserved_bytes,
+                open.lane.stats().reserved_bytes >= open.reserved_bytes.get(),
                 "a reservation is gone"
             );
         }
@@ -61,7 +64,7 @@ impl World {
         assert!(stats.peak_requested_bytes >= stats.requested_bytes);
         assert!(stats.peak_reserved_bytes >= stats.reserved_bytes);
         let child = self.members.get(member + 1).map(|child| &child.pool);
-        assert_eq!(stats.child_bytes, child.map_or(0, |child| child.stats().budget_bytes));
+        assert_eq!(pool.is_asleep(), self.is_asleep(member));
 
         let total = |state| blocks(&dump, |other| other == state).iter().map(bytes_in).sum::<u64>();
         assert_eq!(total(BlockState::Live), stats.allocated_bytes);
@@ -72,11 +75,50 @@ impl World {
             assert!(live.iter().any(|run| run.start <= range.start && range.end <= run.end));
         }
         // Only memory on its way back to the driver, or in a child's hands, is in no block.
-        let lends_memory = child.is_some_and(|child| child.backing() == Backing::Region);
+        let lends_memory = child.is_some_and(|child| child.backing() == Backing::Region)
+            || self.members[member].lost_bytes > 0;
         if !lends_memory && !self.members[member].had_exportable && !self.is_pass_through() {
             assert_eq!(blocks(&dump, |_| true), joined(dump.pages.iter().cloned()));
         }
         if pool.backing() == Backing::Region { 0 } else { stats.reserved_bytes }
+    }
+
+    /// Checks what a pool says of its descendants.
+    fn check_family(&self, member: usize) {
+        let (pool, child) = (&self.members[member].pool, self.members.get(member + 1));
+        let listed: Vec<_> = pool.children().unwrap().iter().map(Pool::stats).collect();
+        assert_eq!(listed, Vec::from_iter(child.map(|child| child.pool.stats())));
+
+        let (child_bytes, budget_bytes) =
+            (pool.stats().child_bytes, listed.first().map_or(0, |child| child.budget_bytes));
+        if child.is_some_and(|it| it.pool.is_asleep() && it.pool.backing() != Backing::Region) {
+            assert!((self.needed_bytes(member + 1)..=budget_bytes).contains(&child_bytes));
+        } else {
+            let lost_bytes = self.members[member].lost_bytes;
+            assert!((budget_bytes..=budget_bytes + lost_bytes).contains(&child_bytes));
+        }
+
+        let (total, line) = (pool.total_stats().unwrap(), &self.members[member..]);
+        let all = || line.iter().map(|it| it.pool.stats());
+        assert_eq!(total.requested_bytes, all().map(|it| it.requested_bytes).sum());
+        assert_eq!(total.live_buffers(), all().map(|it| it.live_buffers()).sum());
+        let apart = line[1..].iter().filter(|it| it.pool.backing() != Backing::Region);
+        let apart = || apart.clone().map(|it| it.pool.stats()).chain([pool.stats()]);
+        assert_eq!(total.reserved_bytes, apart().map(|it| it.reserved_bytes).sum());
+        assert_eq!(total.sleeping_bytes, apart().map(|it| it.sleeping_bytes).sum());
+    }
+
+    /// How much of its parent's budget a sleeping child cannot give back. The pages of a child that
+    /// lives in its memory count even while they are away, since that one may wake first.
+    pub(super) fn needed_bytes(&self, member: usize) -> u64 {
+        let stats = self.members[member].pool.stats();
+        match self.members.get(member + 1).map(|child| &child.pool) {
+            Some(child) if child.backing() == Backing::Region => {
+                stats.reserved_bytes + child.stats().sleeping_bytes
+            }
+            Some(_) => stats.reserved_bytes + stats.child_bytes,
+            None => stats.reserved_bytes,
+        }
     }
 
     fn is_pass_through(&self) -> bool {
@@ -87,10 +129,11 @@ impl World {
     /// unspent budget if it can have views, and otherwise the longest free run.
     pub(super) fn promised_bytes(&self, member: usize) -> u64 {
         let (settings, pool) = (&self.settings, &self.members[member].pool);
-        let has_reservation = self.lanes.iter().any(|open| open.reserved_bytes > 0);
+        let has_reservation = self.lanes.iter().any(|open| open.reserved_bytes.get() > 0);
         if !settings.take_from_lanes
             || settings.checking != Checking::Off
             || has_reservation
+            || self.is_asleep(member)
             || !self.recordings.is_empty()
         {
             return 0;

@@ -5,23 +5,30 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use cupool::sim::Sim;
-use cupool::{ALIGN, Backing, Buffer, Error, Growable, View, ViewMut};
+use cupool::{ALIGN, Backing, Buffer, Error, Growable, SharedBuffer, View, ViewMut};
 
 use super::graphs::{Edges, History};
-use super::{OpenLane, World, note};
+use super::{OpenLane, PER_THREAD, World, note};
 use crate::input::Input;
 
 pub enum Memory {
     Buffer(Buffer<u8, Sim>),
     Growable(Growable<u8, Sim>),
+    Shared {
+        whole: SharedBuffer<u8, Sim>,
+        /// The other owners of the storage.
+        parts: Vec<SharedBuffer<u8, Sim>>,
+        allocated_bytes: u64,
+    },
 }
 
-/// Calls a method that both kinds have.
-macro_rules! either {
+/// Calls a method that all kinds have.
+macro_rules! any_kind {
     ($memory:expr, $method:ident) => {
         match $memory {
             Memory::Buffer(buffer) => buffer.$method(),
             Memory::Growable(growable) => growable.$method(),
+            Memory::Shared { whole, .. } => whole.$method(),
         }
     };
 }
@@ -32,43 +39,53 @@ pub struct Item {
     /// Known from its first use on.
     pub address: Option<u64>,
     align: u64,
+    pub is_exportable: bool,
     pub history: Arc<History>,
 }
 
 impl Item {
     pub fn view(&self) -> View<'_, u8, Sim> {
-        either!(&self.memory, as_view)
+        any_kind!(&self.memory, as_view)
     }
 
     pub fn view_mut(&mut self) -> ViewMut<'_, u8, Sim> {
-        either!(&mut self.memory, as_view_mut)
+        any_kind!(&mut self.memory, as_view_mut)
     }
 
     pub fn bytes(&self) -> u64 {
-        either!(&self.memory, bytes)
+        any_kind!(&self.memory, bytes)
     }
 
     pub fn allocated_bytes(&self) -> u64 {
-        either!(&self.memory, allocated_bytes)
+        match &self.memory {
+            Memory::Buffer(buffer) => buffer.allocated_bytes(),
+            Memory::Growable(growable) => growable.allocated_bytes(),
+            Memory::Shared { allocated_bytes, .. } => *allocated_bytes,
+        }
+    }
+
+    pub fn is_shared(&self) -> bool {
+        matches!(self.memory, Memory::Shared { .. })
+    }
+
+    /// Its address as it prints it, which unlike asking for it tells the pool nothing.
+    pub fn printed_address(&self) -> u64 {
+        let text = format!("{:?}", self.view());
+        u64::from_str_radix(text.rsplit("0x").next().unwrap(), 16).unwrap()
     }
 
     pub fn range(&self) -> Option<Range<u64>> {
         self.address.map(|address| address..address + self.bytes())
     }
 
-    pub fn into_buffer(self) -> (Buffer<u8, Sim>, impl FnOnce(Buffer<u8, Sim>) -> Self) {
-        let Self { memory, member, address, align, history } = self;
+    pub fn into_buffer(self) -> (Buffer<u8, Sim>, impl FnOnce(Memory) -> Self) {
+        let Self { memory, member, address, align, is_exportable, history } = self;
         let buffer = match memory {
             Memory::Buffer(buffer) => buffer,
             Memory::Growable(growable) => growable.into_buffer(),
+            Memory::Shared { .. } => unreachable!("shared storage stays so"),
         };
-        (buffer, move |buffer| Self {
-            memory: Memory::Buffer(buffer),
-            member,
-            address,
-            align,
-            history,
-        })
+        (buffer, move |memory| Self { memory, member, address, align, is_exportable, history })
     }
 }
 
@@ -105,6 +122,10 @@ impl World {
         };
         let (lane, calls) = (&self.lanes[index].lane, other_calls(&self.sim));
         let result = match manner {
+            12 if stream != PER_THREAD => {
+                let clone = lane.clone();
+                std::thread::spawn(move || clone.alloc(bytes as usize)).join().unwrap()
+            }
             13 | 14 => lane.alloc_aligned(bytes as usize, align),
             15 => lane.try_alloc(bytes as usize),
             _ => lane.alloc(bytes as usize),
@@ -117,7 +138,8 @@ impl World {
             Error::OutOfMemory(_) => self.is_out_of_bytes(member, bytes, align),
             _ => false,
         };
-        if let Some(buffer) = self.expect(result, is_foreseen).filter(|_| bytes > 0 || manner < 8) {
+        let buffer = self.expect_awake(&[member], result, is_foreseen);
+        if let Some(buffer) = buffer.filter(|_| bytes > 0 || manner < 8) {
             self.keep(Memory::Buffer(buffer), member, stream, align);
             if !input.one_in(4) {
                 self.write(self.items.len() - 1, stream);
@@ -146,8 +168,9 @@ impl World {
             Error::OutOfMemory(_) => !is_growable || self.is_out_of_bytes(member, bytes, ALIGN),
             _ => false,
         };
-        if let Some(memory) = self.expect(result, is_foreseen) {
+        if let Some(memory) = self.expect_awake(&[member], result, is_foreseen) {
             self.keep(memory, member, stream, ALIGN);
+            self.items.last_mut().unwrap().is_exportable = !is_growable;
             self.write(self.items.len() - 1, stream);
         }
     }
@@ -156,11 +179,11 @@ impl World {
         let recording = self.recording_of(stream);
         let in_group = recording.is_some() && self.settings.grouped;
         let edges = if in_group { Arc::clone(&self.group_edges) } else { Edges::new(&self.sim) };
-        let history = History::new(self.next_tag(), edges, in_group);
+        let history = History::new(self.next_tag(), member, edges, in_group);
         if let Some(recording) = recording {
             self.recordings[recording].note_use(&history, 0);
         }
-        let item = Item { memory, member, address: None, align, history };
+        let item = Item { memory, member, address: None, align, is_exportable: false, history };
         note!(self, "    tag {} is {:?}", self.last_tag, item.view());
         self.items.push(item);
     }
@@ -195,6 +218,7 @@ impl World {
         item.history.has_grown.store(true, Relaxed);
         self.expect(result, |error| match error {
             Error::Invalid(_) => is_frozen,
+            Error::Asleep => self.is_asleep(member),
             _ => self.is_short_of(error, member, bytes),
         });
     }
@@ -215,16 +239,38 @@ impl World {
         assert_eq!(self.sim.total_calls(), calls, "a free called the driver");
     }
 
+    /// Makes a buffer shared storage, or gives shared storage one owner more or less.
+    pub(super) fn share(&mut self, input: &mut Input) {
+        let last_shared = self.items.iter().rposition(Item::is_shared).filter(|_| input.one_in(2));
+        let Some(index) = last_shared.or_else(|| input.index(&self.items)) else { return };
+        note!(self, "share tag {}", self.items[index].history.tag);
+        let Memory::Shared { whole, parts, .. } = &mut self.items[index].memory else {
+            let (buffer, rebuild) = self.items.swap_remove(index).into_buffer();
+            let (allocated_bytes, whole) = (buffer.allocated_bytes(), buffer.share());
+            let parts = Vec::from_iter(input.one_in(2).then(|| whole.clone()));
+            return self.items.push(rebuild(Memory::Shared { whole, parts, allocated_bytes }));
+        };
+        match input.below(4) {
+            0 => parts.clear(),
+            1 => parts.push(whole.clone()),
+            thirds => parts.push(whole.narrow(whole.len() * (thirds - 1) / 3..).unwrap()),
+        }
+    }
+
     pub(super) fn pass_as_address(&mut self, input: &mut Input) {
         let Some(item) = input.take(&mut self.items).filter(|item| item.bytes() > 0) else {
             return;
         };
+        if item.is_shared() {
+            return self.items.push(item);
+        }
         note!(self, "pass tag {} as an address", item.history.tag);
         let (pool, bytes) = (&self.members[item.member].pool, item.bytes());
         let (buffer, rebuild) = item.into_buffer();
         let address = buffer.into_address();
         // SAFETY: the address was given up just now, and holds bytes.
-        self.items.push(rebuild(unsafe { pool.from_address(address) }.unwrap()));
+        let buffer = unsafe { pool.from_address(address) }.unwrap();
+        self.items.push(rebuild(Memory::Buffer(buffer)));
         self.note_address(self.items.len() - 1, address);
         assert_eq!(self.items[self.items.len() - 1].bytes(), bytes);
     }

@@ -27,6 +27,7 @@ impl Edges {
 /// What is known of a buffer. Graphs keep it after the buffer's drop.
 pub struct History {
     pub tag: u8,
+    pub member: usize,
     pub edges: Arc<Edges>,
     /// How much of it holds the tag.
     pub written_bytes: AtomicU64,
@@ -37,10 +38,11 @@ pub struct History {
 }
 
 impl History {
-    pub fn new(tag: u8, edges: Arc<Edges>, is_fleeting: bool) -> Arc<Self> {
+    pub fn new(tag: u8, member: usize, edges: Arc<Edges>, is_fleeting: bool) -> Arc<Self> {
         let (is_used, has_grown, written_bytes) = Default::default();
         Arc::new(Self {
             tag,
+            member,
             edges,
             written_bytes,
             is_fleeting: is_fleeting.into(),
@@ -73,6 +75,12 @@ pub struct Graph {
     graph: SimGraph,
     prelude: Arc<SimStream>,
     touched: Touched,
+}
+
+impl Graph {
+    fn histories(&self) -> impl Iterator<Item = &Arc<History>> {
+        self.touched.iter().map(|(history, _)| history)
+    }
 }
 
 impl World {
@@ -181,6 +189,9 @@ impl World {
     pub(super) fn replay(&mut self, input: &mut Input) {
         let (graph, stream) = (input.index(&self.graphs), self.pick_stream(input));
         let Some(index) = graph.filter(|_| self.is_eager(stream)) else { return };
+        if self.graphs[index].histories().any(|it| self.is_asleep(it.member)) {
+            return;
+        }
         note!(self, "replay graph {index} on stream {stream}");
         let (Graph { graph, prelude, touched }, queue) = (&self.graphs[index], self.queue(stream));
         queue.wait_for(prelude);
@@ -196,6 +207,15 @@ impl World {
             history.written_bytes.fetch_max(*bytes, Relaxed);
         }
         self.has_launched = true;
+    }
+
+    /// Destroys the graphs that use a pool's dropped buffers, whose tags nothing can write again.
+    pub(super) fn destroy_graphs_with_orphans(&mut self, member: usize) {
+        let is_orphan = |history: &Arc<History>| {
+            history.member == member
+                && !self.items.iter().any(|item| Arc::ptr_eq(&item.history, history))
+        };
+        self.graphs.retain(|graph| !graph.histories().any(is_orphan));
     }
 
     pub(super) fn destroy_graph(&mut self, input: &mut Input) {

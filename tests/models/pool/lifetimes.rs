@@ -1,9 +1,11 @@
 //! Making and ending pools, lanes and streams.
 
-use cupool::sim::{Fault, Live, Sim};
-use cupool::{Backing, Builder, Checking, Error};
+use std::rc::Rc;
 
-use super::{Faults, LEGACY, Member, OpenLane, World, new_stream, note};
+use cupool::sim::{Fault, Live, Sim};
+use cupool::{Backing, Builder, Checking, Error, Stats};
+
+use super::{Faults, LEGACY, Member, OpenLane, Rest, World, new_stream, note};
 use crate::input::Input;
 
 const MAX_LANES: usize = 8;
@@ -11,12 +13,13 @@ const MAX_MEMBERS: usize = 3;
 
 impl World {
     pub(super) fn start(&mut self) {
+        let before = self.sim.live();
         if let Faults::At { call, lasting } = self.faults {
             self.inject(Fault::nth(call), lasting);
         }
         if !self.adopt(self.settings.root(&self.sim)) {
             // The half-built pool could give nothing back to a driver that had failed for good.
-            assert!(self.is_fault_lasting || self.sim.live() == Live::default());
+            assert!(self.is_fault_lasting || self.sim.live() == before);
             *self = Self::new(self.settings.clone(), Faults::None);
             if !self.adopt(self.settings.root(&self.sim)) {
                 return;
@@ -37,9 +40,17 @@ impl World {
             Error::ReservationTooLarge { .. } => is_child || self.has_fault_struck(),
             _ => false,
         };
-        let Some(pool) = self.expect(builder.build(), is_foreseen) else { return false };
+        let parent = self.members.len().checked_sub(1);
+        let built = self.expect_awake(parent.as_slice(), builder.build(), is_foreseen);
+        let Some(pool) = built else { return false };
         let group = self.settings.grouped.then(|| pool.graph_group().unwrap());
-        self.members.push(Member { pool, group, had_exportable: false });
+        self.members.push(Member {
+            pool,
+            group,
+            had_exportable: false,
+            rest: Rest::Awake,
+            lost_bytes: 0,
+        });
         true
     }
 
@@ -58,7 +69,15 @@ impl World {
             // SAFETY: the group is this pool's, and `replay` orders its graphs.
             unsafe { lane.set_graph_group(*group) };
         }
-        self.lanes.push(OpenLane { lane, member, stream, reserved_bytes: 0 });
+        self.lanes.push(OpenLane { lane, member, stream, reserved_bytes: Rc::default() });
+    }
+
+    pub(super) fn clone_lane(&mut self, input: &mut Input) {
+        let Some(index) = input.index(&self.lanes).filter(|_| self.lanes.len() < MAX_LANES) else {
+            return;
+        };
+        note!(self, "clone lane {index}");
+        self.lanes.push(self.lanes[index].clone());
     }
 
     /// Closes a lane, and often opens another in its place.
@@ -92,8 +111,9 @@ impl World {
         note!(self, "reserve {bytes} for lane {index}");
         let result = self.lanes[index].lane.reserve(bytes);
         let member = self.lanes[index].member;
-        if self.expect(result, |error| self.is_short_of(error, member, bytes)).is_some() {
-            self.lanes[index].reserved_bytes = bytes;
+        let is_foreseen = |error| self.is_short_of(error, member, bytes);
+        if self.expect_awake(&[member], result, is_foreseen).is_some() {
+            self.lanes[index].reserved_bytes.set(bytes);
         }
     }
 
@@ -103,10 +123,11 @@ impl World {
         let level_bytes =
             input.pick(&[Some(0), Some(0), Some(self.settings.budget_bytes / 3), None]);
         note!(self, "trim pool {member} to {level_bytes:?}");
-        let before_bytes = pool.stats().reserved_bytes;
+        let size = |stats: Stats| stats.reserved_bytes + stats.sleeping_bytes;
+        let before_bytes = size(pool.stats());
         let result = level_bytes.map_or_else(|| pool.trim(), |bytes| pool.trim_to(bytes));
         if let Some(bytes) = self.expect(result, |_| false) {
-            assert_eq!(pool.stats().reserved_bytes, before_bytes - bytes);
+            assert_eq!(size(pool.stats()), before_bytes - bytes);
         }
     }
 
@@ -156,6 +177,13 @@ impl World {
         let (member, first) = (self.members.len() - 1, input.below(3));
         let order = if input.one_in(2) { [0, 1, 2] } else { [0, 2, 1] }.map(|n| (first + n) % 3);
         note!(self, "end pool {member} in the order {order:?}");
+        let (pool, faults) = (&self.members[member].pool, self.sim.faults_injected());
+        let (is_inside, budget_bytes) =
+            (pool.backing() == Backing::Region, pool.stats().budget_bytes);
+        let lacks_pages =
+            is_inside && (self.is_asleep(member) || self.members[member].lost_bytes > 0);
+        let rival = if lacks_pages && input.one_in(2) { self.fill_the_card(input) } else { None };
+        let is_card_short = self.settings.device_bytes - self.sim.used_bytes() < budget_bytes;
         for part in order {
             match part {
                 0 => self.lanes.retain(|open| open.member != member),
@@ -165,6 +193,10 @@ impl World {
                 }
                 _ => drop(self.members.pop()),
             }
+        }
+        drop(rival);
+        if lacks_pages && (is_card_short || self.sim.faults_injected() > faults) {
+            self.members[member - 1].lost_bytes += budget_bytes;
         }
     }
 
@@ -179,6 +211,7 @@ impl World {
         if !self.members.is_empty() {
             self.end_in_order();
         }
+        self.pinned = None;
         self.sim.assert_clean();
         assert_eq!(self.sim.live(), Live::default(), "the pool leaked");
     }
@@ -188,8 +221,12 @@ impl World {
         note!(self, "free everything");
         self.items.clear();
         self.paged = None;
-        for open in &mut self.lanes {
-            open.reserved_bytes = 0;
+        let (pool, pinned) = (&self.members[0].pool, self.pinned.take());
+        pool.wake().or_else(|_| pool.wake()).unwrap();
+        self.members[0].rest = Rest::Awake;
+        drop(pinned);
+        for open in &self.lanes {
+            open.reserved_bytes.set(0);
             open.lane.reserve(0).or_else(|_| open.lane.reserve(0)).unwrap();
         }
         self.sim.synchronize();
@@ -211,6 +248,10 @@ impl World {
         let (settings, pool) = (&self.settings, &self.members[0].pool);
         let attempt = || {
             pool.reclaim()?;
+            // A passing fault may have kept that from getting pages for a child that is lost.
+            if self.members[0].lost_bytes > 0 {
+                pool.reclaim()?;
+            }
             let stats = pool.stats();
             assert_eq!((stats.graph_bytes, stats.child_bytes), (0, 0));
             // A pool that is short of lanes may lose a stream, whose memory then waits for a shortage.

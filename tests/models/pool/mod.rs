@@ -6,13 +6,18 @@
 
 mod books;
 mod buffers;
+mod ends;
 mod graphs;
 mod lifetimes;
+mod loans;
 mod settings;
 mod slabs;
+mod sleep;
 mod uses;
 
+use std::cell::Cell;
 use std::mem::ManuallyDrop;
+use std::rc::Rc;
 use std::sync::Arc;
 
 use cupool::sim::{Fault, Gate, Sim, SimStream};
@@ -22,6 +27,7 @@ use self::buffers::Item;
 use self::graphs::{Edges, Graph, Recording};
 use self::settings::Settings;
 use self::slabs::Paged;
+use self::sleep::Rest;
 use crate::input::Input;
 
 pub const RECORD_BYTES: usize = 6;
@@ -31,9 +37,12 @@ const STREAMS: usize = 6;
 const BLOCKING: usize = 3;
 const LEGACY: usize = 4;
 const PER_THREAD: usize = 5;
+/// Two more can have no lane: one of another context, and one of another device.
+const OTHER_CONTEXT: usize = 6;
+const OTHER_DEVICE: usize = 7;
 
 /// The calls that a staged fault may be aimed at.
-pub const DRIVER_CALLS: [&str; 31] = [
+pub const DRIVER_CALLS: [&str; 32] = [
     "enter",
     "memory",
     "capture",
@@ -62,6 +71,7 @@ pub const DRIVER_CALLS: [&str; 31] = [
     "upload",
     "copy",
     "prefetch",
+    "launch",
     "is_eager",
     "enable_peer",
     "raise_release_threshold",
@@ -85,19 +95,29 @@ struct Member {
     group: Option<GraphGroup>,
     /// Whether it has had exportable buffers, which have driver memory of their own.
     had_exportable: bool,
+    rest: Rest,
+    /// The size of the children that were dropped asleep in its memory, when no pages could be had for them.
+    lost_bytes: u64,
 }
 
+#[derive(Clone)]
 struct OpenLane {
     lane: Lane<Sim>,
     member: usize,
     stream: usize,
-    reserved_bytes: u64,
+    /// Its clones have the same.
+    reserved_bytes: Rc<Cell<u64>>,
 }
 
 struct World {
     settings: Settings,
     sim: Sim,
+    peer: Sim,
     streams: Vec<Arc<SimStream>>,
+    /// A stream that waits for nothing and that no pool knows. Its work is finished at once.
+    probe: Arc<SimStream>,
+    /// A lane of a pinned pool, for the contents of sleeping pools and for a second slab.
+    pinned: Option<Lane<Sim>>,
     gates: Vec<Gate>,
     /// The root pool, then its line of descendants.
     members: Vec<Member>,
@@ -110,6 +130,8 @@ struct World {
     graphs: Vec<Graph>,
     group_edges: Arc<Edges>,
     has_launched: bool,
+    /// Whether this step has tried to put a pool to sleep, which waits for the device.
+    has_slept: bool,
     last_tag: u8,
     faults: Faults,
     is_fault_lasting: bool,
@@ -151,6 +173,7 @@ fn run_with(bytes: &[u8], faults: Faults, is_verbose: bool) -> Sim {
         let (waits, may_wait) =
             (world.sim.calls("synchronize_device"), world.may_wait_for_device());
         world.step(&mut Input(record));
+        let may_wait = std::mem::take(&mut world.has_slept) || may_wait;
         let has_waited = world.sim.calls("synchronize_device") > waits;
         assert!(
             !has_waited || may_wait || world.has_fault_struck(),
@@ -166,11 +189,16 @@ fn run_with(bytes: &[u8], faults: Faults, is_verbose: bool) -> Sim {
 impl World {
     fn new(settings: Settings, faults: Faults) -> Self {
         let sim = settings.device();
-        let streams = (0..STREAMS).map(|index| new_stream(&sim, index)).collect();
+        let peer = sim.new_device(settings.unit_bytes);
+        let mut streams: Vec<_> = (0..STREAMS).map(|index| new_stream(&sim, index)).collect();
+        streams.extend([sim.new_context().stream(), peer.stream()]);
         Self {
             group_edges: Edges::new(&sim),
+            probe: sim.stream(),
+            pinned: Some(settings.pinned(&sim).lane(&sim.stream()).unwrap()),
             settings,
             sim,
+            peer,
             streams,
             gates: Vec::new(),
             members: Vec::new(),
@@ -181,6 +209,7 @@ impl World {
             recordings: Vec::new(),
             graphs: Vec::new(),
             has_launched: false,
+            has_slept: false,
             last_tag: 0,
             faults,
             is_fault_lasting: false,
@@ -195,35 +224,44 @@ impl World {
     }
 
     fn step(&mut self, input: &mut Input) {
-        match input.below(128) {
-            0..27 => self.allocate(input),
-            27..32 => self.use_slab(input),
-            32..34 => self.allocate_dedicated(input),
-            34..36 => self.grow(input),
-            36..54 => self.free(input),
-            54..57 => self.free_elsewhere(input),
-            57..77 => self.launch_kernel(input),
-            77..80 => self.write_halves(input),
-            80..82 => self.declare(input),
-            82..84 => self.write_on_another_thread(input),
-            84..87 => self.copy(input),
-            87..89 => self.use_on_host(input),
-            89 => self.pass_as_address(input),
-            90..93 => self.begin_capture(input),
-            93..95 => self.fork_capture(input),
-            95..99 => self.end_capture(input),
-            99..103 => self.replay(input),
-            103..105 => self.destroy_graph(input),
-            105..108 => self.hold_stream(input),
-            108..111 => self.let_work_run(input),
-            111..114 => self.open_lane(input),
-            114..116 => self.close_lane(input),
-            116 => self.replace_stream(input),
-            117 => self.reserve(input),
-            118..121 => self.trim(input),
-            121 => self.change_family(input),
-            122..124 => self.stage_fault(input),
-            124 => self.reclaim(input),
+        match input.byte() {
+            0..42 => self.allocate(input),
+            42..68 => self.use_slab(input),
+            68..71 => self.allocate_dedicated(input),
+            71..74 => self.grow(input),
+            74..102 => self.free(input),
+            102..106 => self.free_elsewhere(input),
+            106..130 => self.launch_kernel(input),
+            130..134 => self.write_halves(input),
+            134..137 => self.declare(input),
+            137..140 => self.write_on_another_thread(input),
+            140..144 => self.copy(input),
+            144..147 => self.use_on_host(input),
+            147 => self.pass_as_address(input),
+            148..153 => self.begin_capture(input),
+            153..156 => self.fork_capture(input),
+            156..163 => self.end_capture(input),
+            163..169 => self.replay(input),
+            169..172 => self.destroy_graph(input),
+            172..178 => self.hold_stream(input),
+            178..182 => self.let_work_run(input),
+            182..186 => self.open_lane(input),
+            186..189 => self.close_lane(input),
+            189..191 => self.replace_stream(input),
+            191..193 => self.reserve(input),
+            193..197 => self.trim(input),
+            197..201 => self.change_family(input),
+            201..204 => self.stage_fault(input),
+            204..206 => self.reclaim(input),
+            206 => self.clone_lane(input),
+            207..211 => self.share(input),
+            211..216 => self.write_part(input),
+            216..223 => self.launch_pair(input),
+            223..227 => self.use_abroad(input),
+            227..233 => self.mark(input),
+            233..238 => self.poll(input),
+            238..243 => self.sleep(input),
+            243..252 => self.wake(input),
             _ => self.check_books(),
         }
     }
@@ -293,8 +331,36 @@ impl World {
         }
     }
 
+    fn may_meet_faults(&self) -> bool {
+        match self.faults {
+            Faults::None => false,
+            Faults::FromInput => self.settings.has_faults,
+            Faults::At { .. } => true,
+        }
+    }
+
+    /// Lets all work finish, with no word to the host. Says whether a pool must now be able to see that.
+    fn settle(&mut self) -> bool {
+        self.gates.clear();
+        self.sim.run_unheld();
+        !self.may_wait_for_device()
+    }
+
     fn has_fault_struck(&self) -> bool {
         self.sim.faults_injected() > self.earlier_faults
+    }
+
+    /// As `expect`, for a call that must fail if one of these pools is asleep.
+    #[track_caller]
+    fn expect_awake<T>(
+        &self,
+        members: &[usize],
+        result: Result<T, Error>,
+        is_foreseen: impl Fn(Error) -> bool,
+    ) -> Option<T> {
+        let is_asleep = members.iter().any(|&member| self.is_asleep(member));
+        assert!(result.is_err() || !is_asleep, "a sleeping pool has served a call");
+        self.expect(result, |error| (is_asleep && error == Error::Asleep) || is_foreseen(error))
     }
 
     /// The value of a call, which may fail only for a known cause or as `is_foreseen` says.

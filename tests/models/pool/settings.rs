@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use cupool::sim::Sim;
-use cupool::{Backing, Builder, Checking, KIB, MIB, Pool, Recorder};
+use cupool::{Backing, Builder, Checking, GIB, KIB, MIB, Pool, Recorder};
 
 use crate::input::Input;
 
@@ -102,6 +102,12 @@ impl Settings {
         sim.with_seed(self.seed.into())
             .with_patience(Duration::ZERO)
             .opening_gates_for_device_waits()
+    }
+
+    /// It has room for all that a program asks of it.
+    pub fn pinned(&self, sim: &Sim) -> Pool<Sim> {
+        let builder = Pool::builder(sim.clone()).backing(Backing::Pinned).budget(16 * GIB);
+        builder.blocks(1024).pages(256).lanes(64).graphs(1).build().unwrap()
     }
 
     pub fn root(&self, sim: &Sim) -> Builder<Sim> {

@@ -3,10 +3,12 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use cupool::sim::SimStream;
+use cupool::cudarc::driver::LaunchConfig;
+use cupool::sim::{SimKernel, SimStream};
 use cupool::{Access, Error};
 
-use super::{PER_THREAD, World, note};
+use super::buffers::{Item, Memory};
+use super::{OTHER_CONTEXT, OTHER_DEVICE, PER_THREAD, World, note};
 use crate::input::Input;
 
 /// The most that is copied to the host at a time.
@@ -14,11 +16,17 @@ const SAMPLE_BYTES: u64 = 64;
 
 impl World {
     /// An item and a stream that can take work. The item is often the newest.
-    fn pick_use(&self, input: &mut Input) -> Option<(usize, usize)> {
+    pub(super) fn pick_use(&self, input: &mut Input) -> Option<(usize, usize)> {
         let (choice, stream) = (usize::from(input.byte()), self.pick_stream(input));
         let newest = self.items.len().checked_sub(1)?;
         let index = if choice < 64 { newest } else { choice % self.items.len() };
         Some((index, stream)).filter(|_| self.takes_work(stream) && self.may_use(index, stream))
+    }
+
+    /// The pools that must be awake for a use of these items. An empty one has no memory.
+    fn owners(&self, indices: &[usize]) -> Vec<usize> {
+        let items = indices.iter().map(|&index| &self.items[index]);
+        items.filter(|item| item.bytes() > 0).map(|item| item.member).collect()
     }
 
     /// Makes one use of an item: `work` gets its address from the pool and queues on the stream.
@@ -38,7 +46,7 @@ impl World {
             Error::Invalid(reason) => access == Access::Write && reason.contains("scratch"),
             _ => false,
         };
-        let is_done = self.expect(result, is_foreseen).is_some();
+        let is_done = self.expect_awake(&self.owners(&[index]), result, is_foreseen).is_some();
         self.after_use(&history, stream);
         if access == Access::Write && !is_done && !self.is_eager(stream) {
             // The pool may now take it that the graph writes the buffer.
@@ -88,6 +96,109 @@ impl World {
         match input.below(32) {
             0..18 => _ = self.read(index, stream),
             manner => self.write_through(index, stream, manner == 31),
+        }
+    }
+
+    /// Writes through the newest other owner of shared storage, as wider elements if they fit.
+    pub(super) fn write_part(&mut self, input: &mut Input) {
+        let has_parts =
+            |item: &Item| matches!(&item.memory, Memory::Shared { parts, .. } if !parts.is_empty());
+        let (index, stream) = (self.items.iter().rposition(has_parts), self.pick_stream(input));
+        let Some(index) = index.filter(|&it| self.takes_work(stream) && self.may_use(it, stream))
+        else {
+            return;
+        };
+        self.with_use(index, stream, Access::Write, |world, queue| {
+            let Item { memory: Memory::Shared { whole, parts, .. }, history, address, .. } =
+                &mut world.items[index]
+            else {
+                unreachable!("it has parts")
+            };
+            let part = parts.last_mut().unwrap();
+            let start = match part.cast::<u16>() {
+                Ok(mut wide) => wide.address_mut(queue)?,
+                Err(_) => part.address_mut(queue)?,
+            };
+            assert!(address.is_none_or(|it| it + whole.bytes() == start + part.bytes()));
+            queue.write(start, part.bytes(), history.tag);
+            Ok(())
+        });
+    }
+
+    /// A `Launch` that reads one item and writes another, on the stream of any pool's lane.
+    pub(super) fn launch_pair(&mut self, input: &mut Input) {
+        let (Some(lane), Some(from), Some(to)) =
+            (input.index(&self.lanes), input.index(&self.items), input.index(&self.items))
+        else {
+            return;
+        };
+        let (stream, both) = (self.lanes[lane].stream, [from, to]);
+        if from == to
+            || !self.takes_work(stream)
+            || both.iter().any(|&it| !self.may_use(it, stream))
+        {
+            return;
+        }
+        let [source, target] = both.map(|it| Arc::clone(&self.items[it].history));
+        note!(self, "launch from tag {} to tag {} on stream {stream}", source.tag, target.tag);
+        if both.iter().any(|&it| !self.has_lane(self.items[it].member, stream)) {
+            self.gates.clear();
+        }
+        [&source, &target].into_iter().for_each(|it| self.before_use(it, stream));
+        let (known_bytes, tags) = (self.written_bytes(from, stream), (source.tag, target.tag));
+        let kernel = SimKernel::new(move |queue, arguments| {
+            let [read, written] = [0, 1].map(|it| arguments[it].memory().unwrap());
+            queue.read(read.start, read.end - read.start);
+            queue.check(read.start, known_bytes, tags.0);
+            queue.write(written.start, written.end - written.start, tags.1);
+        });
+        let [read, written] = self.items.get_disjoint_mut(both).unwrap();
+        let mut launch = self.lanes[lane].lane.launch_builder(&kernel);
+        launch.arg(read.view()).arg(written.view_mut());
+        // SAFETY: the kernel reads its first argument and writes its second.
+        let result = unsafe { launch.launch(LaunchConfig::for_num_elems(1)) };
+        drop(launch);
+        self.wait_if_refused(&result, stream);
+        let is_foreseen = |error| matches!(error, Error::Invalid(why) if why.contains("scratch"));
+        let is_done = self.expect_awake(&self.owners(&both), result, is_foreseen).is_some();
+        [&source, &target].into_iter().for_each(|it| self.after_use(it, stream));
+        if is_done {
+            self.note_written(to, stream);
+        } else if !self.is_eager(stream) {
+            target.is_fleeting.store(true, Relaxed);
+        }
+    }
+
+    /// Where the driver refuses to wait for an unknown stream, only the caller can.
+    pub(super) fn wait_if_refused(&self, result: &Result<(), Error>, stream: usize) {
+        if matches!(result, Err(Error::Driver(error)) if error.call == "synchronize_stream") {
+            self.streams[stream].synchronize();
+        }
+    }
+
+    /// A fill on a stream of another context or device, for which the host must not wait.
+    pub(super) fn use_abroad(&mut self, input: &mut Input) {
+        let Some(index) = input.index(&self.items) else { return };
+        let (stream, is_held) = (input.pick(&[OTHER_CONTEXT, OTHER_DEVICE]), input.one_in(2));
+        let pool = &self.members[self.items[index].member].pool;
+        if stream == OTHER_DEVICE && self.expect(pool.enable_peer(&self.peer), |_| false).is_none()
+        {
+            return;
+        }
+        // The host does wait if the pool cannot have its relay stream.
+        if self.may_meet_faults() || self.settings.is_tight("lanes") {
+            self.gates.clear();
+        } else if is_held {
+            self.gates.push(self.streams[stream].hold());
+        }
+        let is_done = self.with_use(index, stream, Access::Write, |world, queue| {
+            let tag = world.items[index].history.tag;
+            let result = world.items[index].view_mut().fill(queue, tag);
+            world.wait_if_refused(&result, stream);
+            result
+        });
+        if is_done {
+            self.note_written(index, stream);
         }
     }
 
@@ -153,7 +264,8 @@ impl World {
             Ok(gate)
         };
         let result = std::thread::scope(|scope| scope.spawn(write).join().unwrap());
-        if let Some(gate) = self.expect(result, |error| matches!(error, Error::Invalid(_))) {
+        let is_foreseen = |error| matches!(error, Error::Invalid(_));
+        if let Some(gate) = self.expect_awake(&self.owners(&[index]), result, is_foreseen) {
             self.gates.extend(gate);
         }
     }
@@ -165,6 +277,13 @@ impl World {
             return;
         };
         let (tag, is_fill) = (self.items[index].history.tag, input.one_in(2));
+        // A download of no bytes needs no memory, and so succeeds in a sleeping pool.
+        if !is_fill
+            && self.is_asleep(self.items[index].member)
+            && self.written_bytes(index, stream) == 0
+        {
+            return;
+        }
         if !is_fill || !self.has_lane(self.items[index].member, stream) {
             self.gates.clear();
         }
@@ -177,10 +296,7 @@ impl World {
                 false => (world.items[index].view().slice(..len)?.to_vec(queue))
                     .map(|bytes| assert_eq!(bytes, vec![tag; len])),
             };
-            // Where the driver refuses to wait for an unknown stream, only the caller can.
-            if matches!(result, Err(Error::Driver(error)) if error.call == "synchronize_stream") {
-                queue.synchronize();
-            }
+            world.wait_if_refused(&result, stream);
             result
         });
         if is_done && is_fill {
@@ -190,7 +306,7 @@ impl World {
 
     pub(super) fn use_on_host(&mut self, input: &mut Input) {
         let Some(item) = input.take(&mut self.items) else { return };
-        if !self.settings.is_host_visible() || item.bytes() == 0 {
+        if !self.settings.is_host_visible() || item.bytes() == 0 || item.is_shared() {
             return self.items.push(item);
         }
         let (history, writes) = (Arc::clone(&item.history), input.one_in(2));
@@ -210,6 +326,6 @@ impl World {
             }
             _ => {}
         }
-        self.items.push(rebuild(host.into_buffer()));
+        self.items.push(rebuild(Memory::Buffer(host.into_buffer())));
     }
 }

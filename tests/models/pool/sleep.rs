@@ -1,0 +1,150 @@
+//! Putting pools to sleep and waking them. The other steps go on meanwhile.
+
+use std::sync::atomic::Ordering::Relaxed;
+
+use cupool::sim::Sim;
+use cupool::{ALIGN, Backing, Checking, Error, Pool};
+
+use super::slabs::Paged;
+use super::{World, note};
+use crate::input::Input;
+
+/// Whether a pool sleeps, and what has become of its contents.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Rest {
+    Awake,
+    Kept,
+    Discarded,
+}
+
+impl World {
+    pub(super) fn is_asleep(&self, member: usize) -> bool {
+        self.members[member].rest != Rest::Awake
+    }
+
+    pub(super) fn sleep(&mut self, input: &mut Input) {
+        let Some(member) = input.index(&self.members) else { return };
+        let (rest, was_asleep) =
+            (input.pick(&[Rest::Kept, Rest::Discarded]), self.is_asleep(member));
+        let is_possible = self.settings.backing == Backing::Virtual
+            && self.settings.checking != Checking::PassThrough;
+        if rest == Rest::Discarded && is_possible {
+            self.end_captures();
+        }
+        // Such a lane has no memory to give.
+        let wrong_lane = self.lanes.first().filter(|_| input.one_in(8)).map(|open| &open.lane);
+        let keep_in = wrong_lane.or(self.pinned.as_ref()).filter(|_| rest == Rest::Kept);
+        note!(self, "put pool {member} to sleep, {rest:?} in {keep_in:?}");
+        let pool = &self.members[member].pool;
+        let result = pool.sleep(keep_in);
+        self.has_slept = is_possible;
+        let is_foreseen = |error| match error {
+            Error::Invalid(_) => !is_possible || (keep_in.is_some() && wrong_lane.is_some()),
+            Error::OutOfMemory(_) => self.has_fault_struck(),
+            _ => false,
+        };
+        let given_bytes = self.expect_awake(&[member], result, is_foreseen);
+        if was_asleep || (given_bytes.is_none() && !pool.is_asleep()) {
+            return;
+        }
+        assert!(given_bytes.is_some() || self.has_fault_struck(), "a refused sleep took effect");
+        self.members[member].rest = rest;
+        if let Some(bytes) = given_bytes {
+            self.check_given_back(member, bytes);
+        }
+        if input.one_in(3) {
+            self.wake_member(member, input);
+        }
+    }
+
+    fn check_given_back(&self, member: usize, bytes: u64) {
+        let this = &self.members[member];
+        let has_child = member + 1 < self.members.len() || this.lost_bytes > 0;
+        let (stats, is_inside) = (this.pool.stats(), this.pool.backing() == Backing::Region);
+        assert!(stats.sleeping_bytes == bytes || (has_child && stats.sleeping_bytes > bytes));
+        if !is_inside && !has_child && !this.had_exportable && !self.may_meet_faults() {
+            assert_eq!(stats.reserved_bytes, 0, "a sleeping pool has kept pages");
+        }
+        if member > 0 && !is_inside && this.lost_bytes == 0 {
+            let lent_bytes = self.members[member - 1].pool.stats().child_bytes;
+            assert_eq!(lent_bytes, self.needed_bytes(member), "the child's share is wrong");
+        }
+    }
+
+    pub(super) fn wake(&mut self, input: &mut Input) {
+        let asleep: Vec<_> = (0..self.members.len()).filter(|&it| self.is_asleep(it)).collect();
+        if let Some(index) = input.index(&asleep) {
+            self.wake_member(asleep[index], input);
+        }
+    }
+
+    fn wake_member(&mut self, member: usize, input: &mut Input) {
+        note!(self, "wake pool {member}");
+        let has_share = member > 0 && self.members[member].pool.backing() != Backing::Region;
+        // A child waits for its parent's work, if that holds the budget.
+        if has_share {
+            self.end_captures();
+            self.gates.clear();
+        }
+        let rival = if input.one_in(4) { self.fill_the_card(input) } else { None };
+        let pool = &self.members[member].pool;
+        let result = pool.wake();
+        let is_foreseen = |error| match error {
+            Error::Asleep => has_share && self.is_asleep(member - 1),
+            Error::OutOfMemory(_) => {
+                let stats = pool.stats();
+                self.has_fault_struck()
+                    || stats.sleeping_bytes > self.settings.device_bytes - self.sim.used_bytes()
+                    || (has_share && self.lacks_budget(member - 1, stats.budget_bytes))
+            }
+            _ => false,
+        };
+        let is_awake = self.expect(result, is_foreseen).is_some();
+        assert_eq!(pool.is_asleep(), !is_awake);
+        drop(rival);
+        if is_awake {
+            let rest = std::mem::replace(&mut self.members[member].rest, Rest::Awake);
+            self.check_contents(member, rest);
+        }
+    }
+
+    /// Whether a parent may refuse to make its child's share `bytes` again.
+    fn lacks_budget(&self, parent: usize, bytes: u64) -> bool {
+        let (pool, stats) = (&self.members[parent].pool, self.members[parent].pool.stats());
+        let unspent_bytes = stats.budget_bytes - stats.reserved_bytes;
+        unspent_bytes < bytes
+            && (pool.is_fixed() || self.is_out_of_bytes(parent, bytes - stats.child_bytes, ALIGN))
+    }
+
+    /// A pool of no family, which takes all but a few pages of what the card has free.
+    pub(super) fn fill_the_card(&mut self, input: &mut Input) -> Option<Pool<Sim>> {
+        self.end_lasting_fault();
+        let free_bytes = self.settings.device_bytes - self.sim.used_bytes();
+        let (unit_bytes, pages_left) = (self.settings.unit_bytes, input.pick(&[0, 1, 3]));
+        let pages = (free_bytes / unit_bytes).checked_sub(pages_left).filter(|&it| it > 0)?;
+        note!(self, "fill the card but for {pages_left} pages");
+        let builder = Pool::builder(self.sim.clone()).budget(pages * unit_bytes).fixed();
+        let built = builder.page_size(pages * unit_bytes).blocks(8).lanes(1).graphs(1).build();
+        self.expect(built, |_| self.has_fault_struck())
+    }
+
+    /// Reads the buffers of a pool that has just woken, and writes any discarded tags again.
+    fn check_contents(&mut self, member: usize, rest: Rest) {
+        for item in self.items.iter().filter(|item| item.member == member) {
+            let address = item.printed_address();
+            let (history, written_bytes) =
+                (&item.history, item.history.written_bytes.load(Relaxed));
+            if rest == Rest::Discarded && !item.is_exportable {
+                self.probe.check(address, item.bytes(), 0);
+                self.probe.write(address, written_bytes, history.tag);
+            } else if !history.is_fleeting.load(Relaxed) {
+                self.probe.check(address, written_bytes, history.tag);
+            }
+        }
+        self.probe.synchronize();
+        if rest == Rest::Discarded {
+            self.destroy_graphs_with_orphans(member);
+            self.paged.iter_mut().filter(|_| member == 0).for_each(Paged::note_discard);
+        }
+    }
+}
