@@ -1,94 +1,34 @@
-//! A transformer decode server that runs on cupool or on cudarc's allocator, and compares them.
+//! A transformer decode server on cupool, checked against a plain configuration of itself.
 //!
-//! `on_cupool.rs` holds all that is particular to cupool. docs/decode-server.md has the results.
+//! Start at `engine.rs`. docs/decode-server.md has a map of the files, and the results.
 
+mod engine;
 mod kernels;
-mod memory;
+mod kv_cache;
+mod machine;
 mod model;
-mod on_cudarc;
-mod on_cupool;
 mod report;
+mod requests;
 mod scheduler;
-mod server;
 mod shape;
-
-use std::sync::Arc;
+mod step;
+#[cfg(all(test, feature = "sim"))]
+mod tests;
+mod turns;
 
 use anyhow::{Context, Result, bail, ensure};
-use cudarc::driver::CudaContext;
+use cupool::{Bytes, Cuda};
 
-use crate::kernels::Kernels;
-use crate::model::Device;
-use crate::on_cudarc::OnCudarc;
-use crate::on_cupool::OnCupool;
-use crate::scheduler::Transcript;
-use crate::server::{Load, Run};
+use crate::engine::Settings;
+use crate::machine::Machine;
+use crate::turns::Workload;
 
 const USAGE: &str = "\
 Usage: decode_server [OPTIONS]
 
-  --allocator NAME  cupool, tuned or shipped (default: compare all three)
-  --steps N         steps in a run, up to 1000000 (default: 800)
-  --repeats N       runs of each setup, taken in turns, up to 1000 (default: 4)
-  --seed N          seed of the requests (default: 1)";
-
-#[derive(Clone, Copy, PartialEq)]
-enum Allocator {
-    Cupool,
-    Tuned,
-    Shipped,
-}
-
-impl Allocator {
-    fn parse(name: &str) -> Result<Self> {
-        Ok(match name {
-            "cupool" => Self::Cupool,
-            "tuned" => Self::Tuned,
-            "shipped" => Self::Shipped,
-            _ => bail!("the allocators are cupool, tuned and shipped"),
-        })
-    }
-
-    fn name(self) -> &'static str {
-        match self {
-            Self::Cupool => "cupool",
-            Self::Tuned => "cudarc, tuned",
-            Self::Shipped => "cudarc, as shipped",
-        }
-    }
-}
-
-#[derive(Clone, Copy)]
-struct Setup {
-    allocator: Allocator,
-    graphs: bool,
-}
-
-impl Setup {
-    fn run(self, context: &Arc<CudaContext>, kernels: &Kernels, load: Load) -> Result<Run> {
-        on_cudarc::trim_driver(context)?;
-        // SAFETY: a run uses one stream, and its slices end with it.
-        unsafe { on_cudarc::set_tuned(context, self.allocator == Allocator::Tuned) }?;
-        // Once a stream has been created, cudarc as shipped waits on events at each use of a
-        // slice. That is slower, and a capture cannot wait on an event from outside it.
-        let stream = match self.allocator {
-            Allocator::Shipped => context.per_thread_stream(),
-            _ => context.new_stream()?,
-        };
-        let device = Device::new(stream.clone(), kernels)?;
-        match self.allocator {
-            Allocator::Cupool => server::run(device, || OnCupool::new(stream), self.graphs, load),
-            _ => server::run(device, || Ok(OnCudarc(stream)), self.graphs, load),
-        }
-    }
-}
-
-impl std::fmt::Display for Setup {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        let graphs = if self.graphs { "with" } else { "without" };
-        write!(f, "{} ({graphs} graphs)", self.allocator.name())
-    }
-}
+  --turns N     turns of the two models together, from 3 to 100 (default: 6)
+  --requests N  requests in each turn, up to 10000 (default: 192)
+  --seed N      seed of the requests (default: 1)";
 
 fn main() -> Result<()> {
     let mut arguments = pico_args::Arguments::from_env();
@@ -96,46 +36,40 @@ fn main() -> Result<()> {
         println!("{USAGE}");
         return Ok(());
     }
-    let only = arguments.opt_value_from_fn("--allocator", Allocator::parse)?;
-    let steps = arguments.opt_value_from_str("--steps")?.unwrap_or(800);
-    let repeats = arguments.opt_value_from_str("--repeats")?.unwrap_or(4);
+    let turns = arguments.opt_value_from_str("--turns")?.unwrap_or(6);
+    let requests = arguments.opt_value_from_str("--requests")?.unwrap_or(192);
     let seed = arguments.opt_value_from_str("--seed")?.unwrap_or(1);
     if let Some(extra) = arguments.finish().first() {
         bail!("unexpected argument {extra:?}\n\n{USAGE}");
     }
-    ensure!((1..=1_000_000).contains(&steps), "--steps must be from 1 to 1000000");
-    ensure!((1..=1000).contains(&repeats), "--repeats must be from 1 to 1000");
+    ensure!((3..=100).contains(&turns), "--turns must be from 3 to 100");
+    ensure!((1..=10_000).contains(&requests), "--requests must be from 1 to 10000");
 
-    let all = vec![Allocator::Cupool, Allocator::Tuned, Allocator::Shipped];
-    compare(&only.map_or(all, |only| vec![only]), repeats, Load { steps, seed })
-}
-
-fn compare(allocators: &[Allocator], repeats: usize, load: Load) -> Result<()> {
     let context = cupool::context(0)?;
-    let kernels = Kernels::load(&context)?;
-    let mut results: Vec<(Setup, Vec<Run>)> = Vec::new();
-    for graphs in [false, true] {
-        results.extend(allocators.iter().map(|&allocator| (Setup { allocator, graphs }, vec![])));
-    }
+    let streams = [context.new_stream()?, context.new_stream()?];
+    // This fits one model, even with the control's larger KV cache, and does not fit two.
+    let budget_bytes = Settings::PLAIN.pool_bytes();
+    let machine =
+        Machine::new(Cuda::new(&context)?, streams, kernels::compile(&context)?, budget_bytes)?;
+    let (model, budget) = (Bytes(Settings::FULL.pool_bytes()), Bytes(budget_bytes));
+    println!("{}: two models of {model} each on a budget of {budget}.", context.name()?);
 
-    // The first use of a kernel or of graphs takes device memory, which is no allocator's doing.
-    let first = Setup { allocator: allocators[0], graphs: true };
-    let expected = first.run(&context, &kernels, load).context(first.to_string())?.transcript;
-    for _ in 0..repeats {
-        for (setup, runs) in &mut results {
-            let run = setup.run(&context, &kernels, load).context(setup.to_string())?;
-            same_tokens(&expected, &run.transcript)
-                .with_context(|| format!("{setup} disagrees with {first}"))?;
-            runs.push(run);
-        }
-    }
-    println!("{}", context.name()?);
-    report::print(&results, &expected);
-    Ok(())
+    let turns = requests::random_turns(seed, turns, requests);
+    compare(&machine, &Workload { models: [1, 2].map(model::random_weights), turns })
 }
 
-fn same_tokens(expected: &Transcript, found: &Transcript) -> Result<()> {
-    let equal = expected.tokens.iter().zip(&found.tokens).take_while(|(a, b)| a == b).count();
-    ensure!(expected == found, "only the first {equal} of {} tokens match", expected.tokens.len());
+fn compare(machine: &Machine<Cuda>, workload: &Workload) -> Result<()> {
+    let control = turns::by_loading(machine, workload, Settings::PLAIN)?;
+    control.print("The control");
+
+    let run = |title: &'static str, take_turns: fn(_, _, _) -> Result<report::Run>, settings| {
+        let run = take_turns(machine, workload, settings).context(title)?;
+        run.print(title);
+        run.check_tokens(&control).context(title).map(|()| run)
+    };
+    run("No overlap", turns::by_loading, Settings { overlap: false, ..Settings::FULL })?;
+    run("Loading afresh", turns::by_loading, Settings::FULL)?.check_features(&control)?;
+    run("Sleeping", turns::by_sleeping, Settings::FULL)?.check_features(&control)?;
+    println!("\nEvery reply matches the control's.");
     Ok(())
 }

@@ -1,87 +1,50 @@
-//! A Llama-shaped decoder with random bf16 weights. As in a tensor library, each operation
-//! allocates its result, which is dropped after its last use.
+//! A Llama-shaped decoder with bf16 weights. As in a tensor library, each operation allocates its
+//! result, which is dropped after its last use.
 
-use std::sync::Arc;
-
-use anyhow::{Result, ensure};
-use cudarc::cublas::sys::{self, cublasOperation_t};
-use cudarc::cublas::{CudaBlas, Gemm, GemmConfig};
-use cudarc::driver::{CudaFunction, CudaStream, DevicePtrMut, DeviceSlice};
+use anyhow::Result;
+use cupool::driver::Launcher;
 use cupool::half::bf16;
+use cupool::{Buffer, Lane, SharedBuffer, Slab};
 
-use crate::kernels::{Call, Kernels};
-use crate::memory::{Component, Memory};
-use crate::scheduler::Batch;
+use crate::kernels::{Kernels, grid};
 use crate::shape::*;
+use crate::step::Step;
 
-type Tensor<M> = <M as Memory>::Tensor<bf16>;
-type Words<M> = <M as Memory>::Tensor<u32>;
+type Tensor<D> = Buffer<bf16, D>;
+/// A range of the one buffer of weights. It has a row for each output.
+type Matrix<D> = SharedBuffer<bf16, D>;
 
-const _: () = assert!(WIDTH.is_multiple_of(8 * THREADS), "`add` and `randomize` run whole blocks");
-
-/// What the operations run on.
-pub struct Device<'k> {
-    pub stream: Arc<CudaStream>,
-    kernels: &'k Kernels,
-    blas: CudaBlas,
+/// Stands for a file of weights that has been read into ordinary host memory.
+pub fn random_weights(seed: u64) -> Vec<bf16> {
+    let (mut random, limit) = (fastrand::Rng::with_seed(seed), (3.0 / WIDTH as f32).sqrt());
+    (0..PARAMETERS).map(|_| bf16::from_f32(f32::from(random.i16(..)) / 32768.0 * limit)).collect()
 }
 
-impl<'k> Device<'k> {
-    pub fn new(stream: Arc<CudaStream>, kernels: &'k Kernels) -> Result<Self> {
-        // SAFETY: this only loads NVIDIA's library, as the first call into it would.
-        let present = unsafe { sys::is_culib_present() };
-        ensure!(present, "cuBLAS was not found: add the CUDA libraries to LD_LIBRARY_PATH");
-        Ok(Self { blas: CudaBlas::new(stream.clone())?, stream, kernels })
-    }
+struct Layer<D: Launcher> {
+    qkv: Matrix<D>,
+    output: Matrix<D>,
+    gate_up: Matrix<D>,
+    down: Matrix<D>,
 }
 
-/// Row-major, one row for each output.
-struct Matrix<M: Memory> {
-    values: Tensor<M>,
-    inputs: usize,
+pub struct Model<D: Launcher> {
+    embedding: Matrix<D>,
+    layers: Vec<Layer<D>>,
+    head: Matrix<D>,
+    /// The words of a [`Step`]. It and `picked` keep their addresses, for the graphs.
+    pub step: Buffer<u32, D>,
+    /// Each slot's next token. The next step reads it here, so it need not wait for the host.
+    pub picked: Buffer<u32, D>,
 }
 
-struct Layer<M: Memory> {
-    qkv: Matrix<M>,
-    output: Matrix<M>,
-    gate_up: Matrix<M>,
-    down: Matrix<M>,
-}
-
-pub struct Model<M: Memory> {
-    embedding: Matrix<M>,
-    layers: Vec<Layer<M>>,
-    head: Matrix<M>,
-    /// Without one of its own, cuBLAS would allocate from the driver inside each graph.
-    _workspace: Words<M>,
-    /// The step's [`Batch`]. It and `next_tokens` keep their addresses, for the graphs.
-    pub batch: Words<M>,
-    /// The step's result, by slot.
-    pub next_tokens: Words<M>,
-}
-
-impl<M: Memory> Model<M> {
-    /// Makes the same weights every time.
-    ///
-    /// # Safety
-    /// `device` runs no other model, since it keeps the address of this one's workspace.
-    pub unsafe fn random(device: &Device, memory: &mut M) -> Result<Self> {
-        let mut workspace = memory.alloc(Component::Runtime, WORKSPACE_BYTES / 4)?;
-        let (address, _) = workspace.device_ptr_mut(&device.stream);
-        // SAFETY: the workspace has that size, and lives as long as the handle's only user.
-        unsafe { sys::cublasSetWorkspace_v2(*device.blas.handle(), address as _, WORKSPACE_BYTES) }
-            .result()?;
-        let batch = memory.alloc(Component::Runtime, Batch::WORDS)?;
-        let next_tokens = memory.alloc(Component::Runtime, SLOTS)?;
-
-        let mut seed = 0;
-        let mut matrix = |outputs: usize, inputs: usize| -> Result<Matrix<M>> {
-            seed += 1;
-            let mut values = memory.alloc(Component::Weights, outputs * inputs)?;
-            let call = Call::new(&device.stream, &device.kernels.randomize).writes(&mut values);
-            // SAFETY: one thread for each value, and one of the two sides is `WIDTH`.
-            unsafe { call.number(seed).number(inputs).launch(outputs * inputs / THREADS) }?;
-            Ok(Matrix { values, inputs })
+impl<D: Launcher> Model<D> {
+    pub fn load(lane: &Lane<D>, weights: &[bf16]) -> Result<Self> {
+        let mut storage = lane.alloc(PARAMETERS)?.share();
+        storage.upload(lane.stream(), weights)?;
+        let mut end = 0;
+        let mut matrix = |outputs: usize, inputs: usize| {
+            end += outputs * inputs;
+            storage.narrow(end - outputs * inputs..end)
         };
         let (embedding, head) = (matrix(VOCABULARY, WIDTH)?, matrix(VOCABULARY, WIDTH)?);
         let layer = |_| {
@@ -93,25 +56,25 @@ impl<M: Memory> Model<M> {
             })
         };
         let layers = (0..LAYERS).map(layer).collect::<Result<_>>()?;
-        Ok(Self { embedding, layers, head, _workspace: workspace, batch, next_tokens })
+        let (step, picked) = (lane.alloc_zeros(Step::WORDS)?, lane.alloc_zeros(SLOTS)?);
+        Ok(Self { embedding, layers, head, step, picked })
     }
 
-    /// Queues one step over the first `rows` rows of `self.batch`.
+    /// Queues one step over the first `rows` rows of `self.step`.
     pub fn forward(
         &mut self,
-        device: &Device,
-        memory: &mut M,
-        kv: &mut M::Kv,
+        lane: &Lane<D>,
+        kernels: &Kernels<D>,
+        kv: &Slab<bf16, D>,
         rows: usize,
     ) -> Result<()> {
-        let kernels = device.kernels;
-        let mut ops = Ops { device, memory, batch: &self.batch, rows };
-        let mut x = ops.gather(&kernels.embed, &self.embedding.values)?;
-        for (index, layer) in self.layers.iter().enumerate() {
+        let mut ops = Ops { lane, kernels, kv, step: &self.step, rows };
+        let mut x = ops.embed(&self.embedding, &self.picked)?;
+        for (index, layer) in (0..).zip(&self.layers) {
             let mut y = ops.normalize(&x)?;
             y = ops.linear(&y, &layer.qkv)?;
-            y = ops.rotate_and_store(&y, kv, index)?;
-            y = ops.attend(&y, kv, index)?;
+            y = ops.rotate_and_store(&y, index)?;
+            y = ops.attend(&y, index)?;
             y = ops.linear(&y, &layer.output)?;
             x = ops.add(&x, &y)?;
             y = ops.normalize(&x)?;
@@ -121,107 +84,111 @@ impl<M: Memory> Model<M> {
             x = ops.add(&x, &y)?;
         }
         ops.rows = rows.min(SLOTS);
-        x = ops.gather(&kernels.select_rows, &x)?;
+        x = ops.select_rows(&x)?;
         x = ops.normalize(&x)?;
         x = ops.linear(&x, &self.head)?;
-        let call = Call::new(&device.stream, &kernels.pick).writes(&mut self.next_tokens).reads(&x);
+        let mut pick = lane.launch_builder(&kernels.pick);
         // SAFETY: `x` has that many rows of logits, and there are no more than slots.
-        unsafe { call.launch(ops.rows) }
+        unsafe { pick.arg(&mut self.picked).arg(&x).launch(grid(ops.rows)) }?;
+        Ok(())
     }
 }
 
 /// The operations of one step. Each takes and returns tensors of `rows` rows.
-struct Ops<'a, M: Memory> {
-    device: &'a Device<'a>,
-    memory: &'a mut M,
-    batch: &'a Words<M>,
+struct Ops<'a, D: Launcher> {
+    lane: &'a Lane<D>,
+    kernels: &'a Kernels<D>,
+    kv: &'a Slab<bf16, D>,
+    step: &'a Buffer<u32, D>,
     rows: usize,
 }
 
-impl<M: Memory> Ops<'_, M> {
-    fn result(&mut self, width: usize) -> Result<Tensor<M>> {
-        self.memory.alloc(Component::Activations, self.rows * width)
-    }
-
-    fn call<'c>(&'c self, kernel: &'c CudaFunction, out: &'c mut Tensor<M>) -> Call<'c> {
-        Call::new(&self.device.stream, kernel).writes(out)
-    }
-
-    fn gather(&mut self, kernel: &CudaFunction, from: &Tensor<M>) -> Result<Tensor<M>> {
-        let mut out = self.result(WIDTH)?;
-        let call = self.call(kernel, &mut out).reads(from).reads(self.batch);
-        // SAFETY: the scheduler names only tokens of the vocabulary and rows of the step.
-        unsafe { call.launch(self.rows) }?;
+impl<D: Launcher> Ops<'_, D> {
+    fn embed(&self, table: &Matrix<D>, picked: &Buffer<u32, D>) -> Result<Tensor<D>> {
+        let mut out = self.lane.alloc(self.rows * WIDTH)?;
+        // SAFETY: a step names only tokens of the vocabulary and slots of `picked`.
+        unsafe {
+            let mut call = self.lane.launch_builder(&self.kernels.embed);
+            call.arg(&mut out).arg(table).arg(self.step).arg(picked).launch(grid(self.rows))?;
+        }
         Ok(out)
     }
 
-    fn normalize(&mut self, x: &Tensor<M>) -> Result<Tensor<M>> {
-        let mut out = self.result(WIDTH)?;
-        let call = self.call(&self.device.kernels.normalize, &mut out).reads(x);
+    fn select_rows(&self, x: &Tensor<D>) -> Result<Tensor<D>> {
+        let mut out = self.lane.alloc(self.rows * WIDTH)?;
+        // SAFETY: a step names only its own rows, and `x` has them all.
+        unsafe {
+            let mut call = self.lane.launch_builder(&self.kernels.select_rows);
+            call.arg(&mut out).arg(x).arg(self.step).launch(grid(self.rows))?;
+        }
+        Ok(out)
+    }
+
+    fn normalize(&self, x: &Tensor<D>) -> Result<Tensor<D>> {
+        let mut out = self.lane.alloc(x.len())?;
         // SAFETY: both tensors are `WIDTH` wide.
-        unsafe { call.launch(self.rows) }?;
+        unsafe {
+            let mut call = self.lane.launch_builder(&self.kernels.normalize);
+            call.arg(&mut out).arg(x).launch(grid(self.rows))?;
+        }
         Ok(out)
     }
 
-    fn add(&mut self, a: &Tensor<M>, b: &Tensor<M>) -> Result<Tensor<M>> {
-        let mut out = self.result(WIDTH)?;
-        let call = self.call(&self.device.kernels.add, &mut out).reads(a).reads(b);
+    fn linear(&self, x: &Tensor<D>, matrix: &Matrix<D>) -> Result<Tensor<D>> {
+        let inputs = x.len() / self.rows;
+        let outputs = matrix.len() / inputs;
+        let mut out = self.lane.alloc(self.rows * outputs)?;
+        let tiles = self.rows.div_ceil(TILE_ROWS) * (outputs / TILE_OUTPUTS);
+        let [rows, inputs, outputs] = [self.rows, inputs, outputs].map(|size| size as u32);
+        // SAFETY: the sizes are those of the three tensors, and `inputs` is `WIDTH` or `MLP_WIDTH`.
+        unsafe {
+            let mut call = self.lane.launch_builder(&self.kernels.linear);
+            call.arg(&mut out).arg(x).arg(matrix);
+            call.arg(&rows).arg(&inputs).arg(&outputs).launch(grid(tiles))?;
+        }
+        Ok(out)
+    }
+
+    fn add(&self, a: &Tensor<D>, b: &Tensor<D>) -> Result<Tensor<D>> {
+        let mut out = self.lane.alloc(a.len())?;
         // SAFETY: all three tensors are `WIDTH` wide, which is a whole number of blocks.
-        unsafe { call.launch(self.rows * WIDTH / (8 * THREADS)) }?;
+        unsafe {
+            let mut call = self.lane.launch_builder(&self.kernels.add);
+            call.arg(&mut out).arg(a).arg(b).launch(grid(a.len() / (8 * THREADS)))?;
+        }
         Ok(out)
     }
 
-    fn gate(&mut self, x: &Tensor<M>) -> Result<Tensor<M>> {
-        let mut out = self.result(MLP_WIDTH)?;
-        let outputs = out.len();
-        let call = self.call(&self.device.kernels.gate, &mut out).reads(x).number(outputs);
-        // SAFETY: `x` is twice as wide as `out`, and the kernel stops at `outputs`.
-        unsafe { call.launch(outputs.div_ceil(8 * THREADS)) }?;
+    fn gate(&self, x: &Tensor<D>) -> Result<Tensor<D>> {
+        let len = x.len() / 2;
+        let (mut out, end) = (self.lane.alloc(len)?, len as u32);
+        // SAFETY: `x` is twice as wide as `out`, and the kernel stops at `end`.
+        unsafe {
+            let mut call = self.lane.launch_builder(&self.kernels.gate);
+            call.arg(&mut out).arg(x).arg(&end).launch(grid(len.div_ceil(8 * THREADS)))?;
+        }
         Ok(out)
     }
 
-    fn rotate_and_store(
-        &mut self,
-        qkv: &Tensor<M>,
-        kv: &mut M::Kv,
-        layer: usize,
-    ) -> Result<Tensor<M>> {
-        let mut out = self.result(WIDTH)?;
-        let cache = self.memory.kv_address(kv)?;
-        let call = self.call(&self.device.kernels.rotate_and_store, &mut out).argument(cache);
-        // SAFETY: `qkv` is `QKV_WIDTH` wide, and the scheduler took a block for each position.
-        unsafe { call.reads(qkv).reads(self.batch).number(layer).launch(self.rows * KV_HEADS) }?;
+    fn rotate_and_store(&self, qkv: &Tensor<D>, layer: u32) -> Result<Tensor<D>> {
+        let mut out = self.lane.alloc(self.rows * WIDTH)?;
+        // SAFETY: `qkv` is `QKV_WIDTH` wide, and each row's position is in a block of its own request.
+        unsafe {
+            let mut call = self.lane.launch_builder(&self.kernels.rotate_and_store);
+            call.arg(&mut out).arg(self.kv).arg(qkv).arg(self.step).arg(&layer);
+            call.launch(grid(self.rows * KV_HEADS))?;
+        }
         Ok(out)
     }
 
-    fn attend(&mut self, queries: &Tensor<M>, kv: &mut M::Kv, layer: usize) -> Result<Tensor<M>> {
-        let mut out = self.result(WIDTH)?;
-        let cache = self.memory.kv_address(kv)?;
-        let call = self.call(&self.device.kernels.attend, &mut out).reads(queries).argument(cache);
-        // SAFETY: `queries` is `WIDTH` wide, and the scheduler took a block for each position.
-        unsafe { call.reads(self.batch).number(layer).launch(self.rows * HEADS) }?;
-        Ok(out)
-    }
-
-    fn linear(&mut self, x: &Tensor<M>, matrix: &Matrix<M>) -> Result<Tensor<M>> {
-        let (inputs, outputs) = (matrix.inputs, matrix.values.len() / matrix.inputs);
-        assert_eq!(x.len(), self.rows * inputs);
-        let mut out = self.result(outputs)?;
-        // cuBLAS is column-major, so it computes the transpose: matrix times x.
-        let config = GemmConfig {
-            transa: cublasOperation_t::CUBLAS_OP_T,
-            transb: cublasOperation_t::CUBLAS_OP_N,
-            m: outputs as i32,
-            n: self.rows as i32,
-            k: inputs as i32,
-            alpha: bf16::ONE,
-            lda: inputs as i32,
-            ldb: inputs as i32,
-            beta: bf16::ZERO,
-            ldc: outputs as i32,
-        };
-        // SAFETY: the sizes are those of the three tensors.
-        unsafe { self.device.blas.gemm(config, &matrix.values, x, &mut out) }?;
+    fn attend(&self, queries: &Tensor<D>, layer: u32) -> Result<Tensor<D>> {
+        let mut out = self.lane.alloc(queries.len())?;
+        // SAFETY: `queries` is `WIDTH` wide, and each request holds a block for all its positions.
+        unsafe {
+            let mut call = self.lane.launch_builder(&self.kernels.attend);
+            call.arg(&mut out).arg(queries).arg(self.kv).arg(self.step).arg(&layer);
+            call.launch(grid(self.rows * HEADS))?;
+        }
         Ok(out)
     }
 }
