@@ -20,6 +20,7 @@ use crate::lane::Taken;
 use crate::meter::{Label, Stats};
 use crate::policy::Pace;
 use crate::pool::{self, Handlers, HeldBlock, Open, Placement, Shared, Target, Wanted};
+use crate::sync::Word;
 
 /// The largest alignment that can be asked for.
 const MAX_ALIGN: u64 = 1024 * GIB;
@@ -52,6 +53,8 @@ struct History {
     start: Stats,
     /// Nobody waits for it.
     pace: Mutex<Pace>,
+    /// One if the last call of `set_graph_group`, on any of them, named a group. It is only a hint.
+    has_group: Word,
 }
 
 /// How hard an allocation tries.
@@ -73,8 +76,11 @@ pub(super) fn bytes_of(count: usize, element_bytes: usize) -> Result<u64, Error>
 impl<D: Driver> Lane<D> {
     pub(super) fn open(pool: &Pool<D>, stream: &Arc<D::Stream>) -> Result<Self, Error> {
         let open = pool.handle.locked(|pool| pool::open_lane(pool, stream))?;
-        let history =
-            Arc::new(History { start: lane_stats(open.lane().core()), pace: Mutex::default() });
+        let history = Arc::new(History {
+            start: lane_stats(open.lane().core()),
+            pace: Mutex::default(),
+            has_group: Word::default(),
+        });
         Ok(Self { open, label: 0, group: None, history, handlers: pool.handlers.clone() })
     }
 
@@ -215,7 +221,7 @@ impl<D: Driver> Lane<D> {
         let may = shared.config.checking == Checking::Off
             && !lane.is_paused()
             && shared.driver.is_eager(lane.stream());
-        if may && self.group.is_none() && !shared.needs_slow_path() {
+        if may && self.history.has_group.get() == 0 && !shared.needs_slow_path() {
             lane.leave_slow_path(|| shared.needs_slow_path());
         }
         may
@@ -309,6 +315,7 @@ impl<D: Driver> Lane<D> {
     /// allocated during one's capture keeps its contents only until another of them is launched.
     pub unsafe fn set_graph_group(&mut self, group: Option<GraphGroup>) {
         self.group = group;
+        self.history.has_group.set(group.is_some().into());
         self.lane().enter_slow_path();
     }
 

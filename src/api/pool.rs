@@ -96,7 +96,7 @@ impl<D: Driver> Pool<D> {
         Builder::child_of(self).name(name).budget(budget_bytes)
     }
 
-    /// Its children that are alive, the oldest first.
+    /// Its children that are alive, the oldest first. Each result keeps one alive, with its budget.
     pub fn children(&self) -> Result<Vec<Self>, Error> {
         let handles = self.handle.with_state(|state| state.children().pools())?;
         let pool_of = |handle: Handle<D>| Self {

@@ -313,6 +313,7 @@ pub unsafe trait Driver: Clone + Send + Sync + 'static {
     /// `cuMemcpyAsync` between two ranges of this driver's memory.
     unsafe fn copy(&self, to: u64, from: u64, bytes: u64, stream: RawStream) -> DriverResult;
     /// `cuMemcpyBatchAsync`, of at most [`MAX_BATCH`] copies, which run in no order among themselves.
+    /// The stream must not be capturing.
     unsafe fn copy_batch(&self, copies: &[RangeCopy], stream: RawStream) -> DriverResult {
         // SAFETY: the caller's promise.
         copies.iter().try_for_each(|it| unsafe { self.copy(it.to, it.from, it.bytes, stream) })

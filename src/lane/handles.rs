@@ -185,15 +185,20 @@ impl<D: Driver, P: PoolOfLanes<D>> OpenLane<D, P> {
     /// Runs a miss, whose caller has the pool's lock. The lane's free blocks stay as the miss finds
     /// them: frees are remote meanwhile, and its other handles allocate nothing.
     pub(crate) fn while_served<R>(&self, miss: impl FnOnce() -> R) -> R {
-        let lane = self.lane();
-        lane.set_being_served(true);
-        lane.exclude_frees();
-        let result = miss();
-        lane.set_being_served(false);
-        if let Some(heaps) = lane.claim().try_take() {
-            lane.resume(heaps);
+        /// Lets the lane go on, even if the miss panics.
+        struct Served<'a, D: Driver, P: PoolOfLanes<D>>(LaneRef<'a, D, P>);
+        impl<D: Driver, P: PoolOfLanes<D>> Drop for Served<'_, D, P> {
+            fn drop(&mut self) {
+                self.0.set_being_served(false);
+                if let Some(heaps) = self.0.claim().try_take() {
+                    self.0.resume(heaps);
+                }
+            }
         }
-        result
+        let served = Served(self.lane());
+        served.0.set_being_served(true);
+        served.0.exclude_frees();
+        miss()
     }
 }
 

@@ -41,7 +41,7 @@ fn dropping_the_pools_waits_fails_each_scenario_that_needs_one() {
         marks::shared_storage_is_written_in_place_on_any_stream,
         marks::a_mark_on_shared_storage_leaves_another_owners_address_open,
         marks::a_copy_in_another_context_does_not_block_the_host,
-        slabs::blocks_are_copied_on_any_kind_of_stream_and_in_a_graph,
+        slabs::blocks_are_copied_on_any_kind_of_stream_but_a_capturing_one,
         slabs::blocks_are_swapped_out_and_in_beside_decoding,
     ];
     for (index, scenario) in scenarios.iter().enumerate() {

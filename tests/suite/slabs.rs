@@ -2,7 +2,7 @@
 
 use cupool::driver::RawStream;
 use cupool::slab::{Batch, Block, SharedBlock};
-use cupool::{Driver, Slab};
+use cupool::{Driver, Error, Slab};
 
 use crate::marks::pinned_lane;
 use crate::rig::{MIB, Rig, Stream, eventually};
@@ -11,7 +11,7 @@ scenarios!(
     lent_blocks_return_only_after_their_work,
     recalled_blocks_keep_their_contents_for_any_stream,
     the_slabs_memory_waits_for_a_loan_that_is_dropped_before_or_after_it,
-    blocks_are_copied_on_any_kind_of_stream_and_in_a_graph,
+    blocks_are_copied_on_any_kind_of_stream_but_a_capturing_one,
     blocks_are_swapped_out_and_in_beside_decoding,
     a_prefix_in_use_is_offloaded_beside_decoding,
 );
@@ -113,7 +113,7 @@ fn scattered<D: Driver>(slab: &Slab<u8, D>, count: u32) -> Batch {
     back.append(front).map(|()| back).unwrap()
 }
 
-pub fn blocks_are_copied_on_any_kind_of_stream_and_in_a_graph<R: Rig>(rig: &R) {
+pub fn blocks_are_copied_on_any_kind_of_stream_but_a_capturing_one<R: Rig>(rig: &R) {
     let pool = rig.pool(4 * BLOCK);
     let (mut lane, home) = rig.lane(&pool);
     let slab = Slab::<u8, _>::new(&lane, 700, SMALL).unwrap();
@@ -126,11 +126,8 @@ pub fn blocks_are_copied_on_any_kind_of_stream_and_in_a_graph<R: Rig>(rig: &R) {
         slab.copy_blocks(&stream, &mut to, &slab, from.indices()).unwrap();
         check_numbers(rig, &slab, &home, to.indices(), first);
     }
-    let (graph, ()) =
-        lane.capture(|_| slab.copy_blocks(&home, &mut to, &slab, from.indices())).unwrap();
-    number(rig, &slab, &home, &from, 9);
-    graph.launch(&home).unwrap();
-    check_numbers(rig, &slab, &home, to.indices(), 9);
+    let captured = lane.capture(|_| slab.copy_blocks(&home, &mut to, &slab, from.indices()));
+    assert_eq!(captured.err(), Some(Error::Capturing));
 }
 
 pub fn blocks_are_swapped_out_and_in_beside_decoding<R: Rig>(rig: &R) {

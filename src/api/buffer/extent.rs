@@ -247,8 +247,8 @@ pub(crate) fn take_turns<'a, T, D: Driver>(
     if locks[0].map(std::ptr::from_ref) == locks[1].map(std::ptr::from_ref) {
         locks[0] = None;
     }
-    if locks[1].is_some() {
-        one.lane.pool().check_not_forked()?;
+    for extent in [Some(one), other].into_iter().flatten().filter(|&it| lock_of(it).is_some()) {
+        extent.lane.pool().check_not_forked()?;
     }
     Ok(locks.map(|it| it.map(lock)))
 }

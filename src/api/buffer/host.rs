@@ -103,7 +103,7 @@ impl<T: Plain, D: Addressable> HostBuffer<T, D> {
     /// No write is queued, and none can be while it is borrowed.
     unsafe fn as_slice(&self) -> &[T] {
         match self.load(Access::Read) {
-            Some(mirror) => &self.mirror.get_or_init(|| mirror.into()).elements,
+            Some(mirror) => mirror.keep_in(&self.mirror),
             // SAFETY: the caller's promise. The memory is the host's and aligned, and any bits are a `T`.
             None => unsafe { &*self.elements() },
         }

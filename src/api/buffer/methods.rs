@@ -59,8 +59,11 @@ macro_rules! reading_methods {
         }
 
         /// Whether the writes that have been queued on it have finished. It never blocks, and says no
-        /// if another thread is in its way. Unless a write has been marked, the first call
-        /// after it stands for its mark.
+        /// if another thread is in its way. For a write that has not been marked, it also waits
+        /// for what that stream was given before the first call.
+        ///
+        /// If the storage has other owners or parts and a stream has written it by address, it is
+        /// true only while that stream is idle.
         pub fn is_ready(&self) -> Result<bool, $crate::Error> {
             self.extent().is_ready()
         }

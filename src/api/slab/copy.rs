@@ -30,7 +30,8 @@ impl<T: Plain, D: Driver> Slab<T, D> {
     ///
     /// # Errors
     /// If the two sides differ in number or length, if `to` is of another slab, or if `from` names a
-    /// block that does not exist or is in `to`. Nothing is then queued.
+    /// block that does not exist or is in `to`. Also if the stream is capturing: a replay would write
+    /// the blocks after their return. Nothing is then queued.
     pub fn copy_blocks(
         &self,
         stream: &D::Stream,
@@ -47,14 +48,13 @@ impl<T: Plain, D: Driver> Slab<T, D> {
         } else if to.is_empty() {
             return Ok(());
         }
+        let target = &mut Target::new(stream);
+        if self.0.extent().is_capturing(target)? {
+            return Err(Error::Capturing);
+        }
         // SAFETY: the stream has been ordered for both slabs, and the blocks have just been checked.
         let copy = |driver: &D, stream| unsafe { self.0.copy(driver, stream, to, &source.0, from) };
-        self.0.extent().queue(
-            &mut Target::new(stream),
-            Access::Write,
-            Some(source.0.extent()),
-            copy,
-        )
+        self.0.extent().queue(target, Access::Write, Some(source.0.extent()), copy)
     }
 }
 

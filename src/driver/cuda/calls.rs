@@ -416,12 +416,10 @@ unsafe impl Driver for Cuda {
     }
 
     unsafe fn copy_batch(&self, copies: &[RangeCopy], stream: RawStream) -> DriverResult {
-        // SAFETY: the caller's promise. The driver takes no batch on a default stream or in a capture.
+        // SAFETY: the caller's promise. The driver takes no batch on a default stream.
         unsafe {
             match self.0.api.cuMemcpyBatchAsync {
-                Some(call)
-                    if stream.0 > RawStream::PER_THREAD.0 && !self.is_capturing(stream)? =>
-                {
+                Some(call) if stream.0 > RawStream::PER_THREAD.0 => {
                     work::copy_batch(call, copies, stream)
                 }
                 _ => copies.iter().try_for_each(|it| self.copy(it.to, it.from, it.bytes, stream)),
