@@ -88,9 +88,9 @@ impl<'a, D: Launcher + Addressable> Engine<'a, D> {
             {
                 // The copy into `picked` has marked itself, so this waits for no later step.
                 scheduler.record(&step, picked.read()?)?;
-            }
-            if let Some((picked, _)) = unread.front() {
-                counts.overlapped_steps += usize::from(!picked.is_ready()?);
+                if let Some((next, _)) = unread.front() {
+                    counts.overlapped_steps += usize::from(!next.is_ready()?);
+                }
             }
         }
         for (picked, step) in unread {
