@@ -3,7 +3,7 @@
 //! A failure names its seed. `SEED=n cargo test --test random_pool seeded` shrinks that program
 //! and prints its steps. With `INPUT=file` in place of the seed, it does so for a fuzzer's input.
 
-#[path = "models/graphs.rs"]
+#[path = "models/graphs/mod.rs"]
 mod graphs;
 #[path = "models/input.rs"]
 mod input;

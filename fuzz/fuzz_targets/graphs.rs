@@ -1,7 +1,7 @@
-//! Drives the model in tests/models/graphs.rs.
+//! Drives the model in tests/models/graphs/.
 #![no_main]
 
-#[path = "../../tests/models/graphs.rs"]
+#[path = "../../tests/models/graphs/mod.rs"]
 mod graphs;
 #[path = "../../tests/models/input.rs"]
 mod input;
