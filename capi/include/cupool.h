@@ -53,6 +53,12 @@ struct CUstream_st;
 #define CUPOOL_CANNOT_STEAL 2
 
 /**
+ * Make pages that can be exported as file descriptors, as NCCL, UCX and NIXL need to register them
+ * with other processes. It needs `CUPOOL_MEMORY_DEVICE`.
+ */
+#define CUPOOL_SHAREABLE 4
+
+/**
  * How a call ended. `cupool_last_error` has the details of a failure.
  */
 typedef enum cupool_status {
@@ -96,6 +102,10 @@ typedef enum cupool_status {
    * A fault in cupool.
    */
   CUPOOL_ERROR_INTERNAL = 9,
+  /**
+   * The pool is asleep. See `cupool_wake`.
+   */
+  CUPOOL_ERROR_ASLEEP = 10,
 } cupool_status;
 
 /**
@@ -124,7 +134,7 @@ typedef struct cupool_stats {
    */
   uint64_t budget_bytes;
   /**
-   * Memory held from the driver.
+   * Memory held from the driver. A sleeping pool has none.
    */
   uint64_t reserved_bytes;
   /**
@@ -186,7 +196,7 @@ typedef struct cupool_config {
    */
   uint32_t memory;
   /**
-   * `CUPOOL_CANNOT_GROW` and `CUPOOL_CANNOT_STEAL`, or'ed together.
+   * `CUPOOL_CANNOT_GROW`, `CUPOOL_CANNOT_STEAL` and `CUPOOL_SHAREABLE`, or'ed together.
    */
   uint32_t flags;
   /**
@@ -312,7 +322,8 @@ enum cupool_status cupool_malloc_wait(const struct cupool_pool *pool,
 enum cupool_status cupool_free(const struct cupool_pool *pool, void *address);
 
 /**
- * `cupool_record_stream`, then `cupool_free`. After a failure the allocation is still live.
+ * `cupool_record_stream`, then `cupool_free`. After a failure the allocation is still live. A
+ * sleeping pool has no work to wait for, and just frees it.
  */
 enum cupool_status cupool_free_on_stream(const struct cupool_pool *pool,
                                          void *address,
@@ -331,6 +342,29 @@ enum cupool_status cupool_record_stream(const struct cupool_pool *pool,
  * Gives free memory back to the driver, until the pool holds `keep_bytes` or has no more to give.
  */
 enum cupool_status cupool_trim(const struct cupool_pool *pool, size_t keep_bytes);
+
+/**
+ * Waits for the device, and gives all the pool's memory back to the driver. Its allocations and
+ * graphs keep their addresses, and no work may use them until `cupool_wake` has succeeded.
+ *
+ * The contents go to the `keep_bytes` of host memory at `keep`, which should be pinned, and is the
+ * pool's until it is awake or gone. With null and zero they are discarded, and read as zeros later.
+ * The pool's `reserved_bytes` are always enough. Too few give `CUPOOL_ERROR_INVALID_ARGUMENT`, leave
+ * the pool awake, and set `*needed_bytes`, which is otherwise zero. `needed_bytes` may be null.
+ *
+ * After `CUPOOL_ERROR_CUDA` the pool may be asleep all the same, so wake it before reusing `keep`.
+ */
+enum cupool_status cupool_sleep(const struct cupool_pool *pool,
+                                void *keep,
+                                size_t keep_bytes,
+                                size_t *needed_bytes);
+
+/**
+ * Takes new memory for a sleeping pool's addresses, and returns once the contents are back. After a
+ * failure, such as `CUPOOL_ERROR_OUT_OF_MEMORY` on a full device, the pool is still asleep, has lost
+ * nothing, and can be woken later. A pool that is awake stays so.
+ */
+enum cupool_status cupool_wake(const struct cupool_pool *pool);
 
 /**
  * Registers `stream` ahead of its first allocation, which then needs no host memory, and sets

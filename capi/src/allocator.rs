@@ -1,5 +1,7 @@
 //! Allocating and freeing by plain address.
 
+use std::ops::Range;
+use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use cupool::{Buffer, Builder, Cuda, Driver, GraphGroup, Lane, Pool, Stats};
@@ -8,6 +10,8 @@ use crate::lanes::{Lanes, check_not_forked};
 use crate::streams::BorrowStream;
 use crate::table::{Entry, Table};
 use crate::{Error, Result};
+
+const ASLEEP: Error = Error::Pool(cupool::Error::Asleep);
 
 /// The fixed capacities of an [`Allocator`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -61,6 +65,8 @@ pub struct Allocator<D: Driver = Cuda> {
     live: Table<Buffer<u8, D>>,
     lanes: Lanes<D>,
     pool: Pool<D>,
+    /// Held while the pool falls asleep or wakes. Never taken while a buffer or a lane is held.
+    changing: Mutex<()>,
 }
 
 impl<D: BorrowStream> Allocator<D> {
@@ -71,7 +77,8 @@ impl<D: BorrowStream> Allocator<D> {
         let blocks = capacities.blocks()?;
         let live = Table::new(blocks as usize).ok_or(Error::NoHostMemory)?;
         let builder = builder.blocks(blocks).lanes(capacities.streams).graphs(capacities.graphs);
-        Ok(Self { live, lanes: Lanes::new(capacities.streams)?, pool: builder.build()? })
+        let lanes = Lanes::new(capacities.streams)?;
+        Ok(Self { live, lanes, pool: builder.build()?, changing: Mutex::new(()) })
     }
 
     /// The pool, for statistics, trimming, dumps and graph groups.
@@ -134,16 +141,37 @@ impl<D: BorrowStream> Allocator<D> {
         Ok(())
     }
 
-    /// [`record_stream`](Self::record_stream), and if that succeeds, [`free`](Self::free).
+    /// [`record_stream`](Self::record_stream), and if that succeeds, [`free`](Self::free). A sleeping
+    /// pool just frees it.
     ///
     /// # Safety
     /// The stream rule.
     pub unsafe fn free_on(&self, address: u64, stream: u64) -> Result {
         if address != 0 {
             // SAFETY: the caller's promise.
-            drop(unsafe { self.declare(address, stream) }?.remove());
+            match unsafe { self.declare(address, stream) } {
+                // SAFETY: the caller's promise.
+                Err(ASLEEP) => unsafe { self.free_asleep(address, stream) }?,
+                declared => drop(declared?.remove()),
+            }
         }
         Ok(())
+    }
+
+    /// A pool refuses uses as soon as it begins to fall asleep. Only one that has finished doing so has
+    /// surely waited for the stream, and no wait covers what a capture may run later.
+    #[cold]
+    unsafe fn free_asleep(&self, address: u64, stream: u64) -> Result {
+        let _changing = self.changing()?;
+        // SAFETY: the caller's promise.
+        match unsafe { self.declare(address, stream) } {
+            Err(ASLEEP) => {
+                // SAFETY: the caller's promise.
+                let stream = unsafe { self.pool.driver().borrow(stream) };
+                if self.pool.driver().is_eager(&stream) { self.free(address) } else { Err(ASLEEP) }
+            }
+            declared => declared.map(|buffer| drop(buffer.remove())),
+        }
     }
 
     /// Holds back the allocation's reuse until all that is queued on `stream` before its free has
@@ -241,6 +269,27 @@ impl<D: BorrowStream> Allocator<D> {
             // SAFETY: having no group promises nothing.
             unsafe { registered.set_group(None) };
         }
+    }
+
+    /// Gives the pool's memory back to the driver, and returns its size. See [`sleep`](crate::sleep).
+    ///
+    /// # Safety
+    /// As for that function.
+    pub unsafe fn sleep(&self, keep: Option<Range<u64>>) -> Result<u64> {
+        let _changing = self.changing()?;
+        // SAFETY: the caller's promise.
+        unsafe { crate::sleep(&self.pool, keep) }
+    }
+
+    /// As [`Pool::wake`], but it waits its turn while another thread is in either call.
+    pub fn wake(&self) -> Result {
+        let _changing = self.changing()?;
+        Ok(self.pool.wake()?)
+    }
+
+    fn changing(&self) -> Result<MutexGuard<'_, ()>> {
+        check_not_forked(&self.pool)?;
+        Ok(self.changing.lock().unwrap_or_else(PoisonError::into_inner))
     }
 
     /// Frees what is still allocated and closes the pool, reporting what a drop cannot.

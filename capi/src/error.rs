@@ -19,6 +19,13 @@ pub enum Error {
     UnknownAddress(u64),
     /// An argument is wrong, for the reason given.
     Invalid(&'static str),
+    /// The memory that was given for a sleeping pool's contents cannot hold them.
+    KeepTooSmall {
+        /// The size of the contents.
+        needed_bytes: u64,
+        /// The size of that memory.
+        given_bytes: u64,
+    },
     /// The host has no memory for the bookkeeping.
     NoHostMemory,
     /// The caller's file could not be written.
@@ -44,7 +51,7 @@ impl Error {
         match self {
             Self::Pool(error) => pool_status(error),
             Self::UnknownAddress(_) => Status::CupoolErrorUnknownAddress,
-            Self::Invalid(_) => Status::CupoolErrorInvalidArgument,
+            Self::Invalid(_) | Self::KeepTooSmall { .. } => Status::CupoolErrorInvalidArgument,
             Self::NoHostMemory => Status::CupoolErrorOutOfMemory,
             Self::Write => Status::CupoolErrorIo,
             Self::Panicked => Status::CupoolErrorInternal,
@@ -69,6 +76,7 @@ fn pool_status(error: &cupool::Error) -> Status {
         }
         Capacity { .. } => Status::CupoolErrorCapacity,
         Capturing | GraphsAlive { .. } => Status::CupoolErrorCapture,
+        Asleep => Status::CupoolErrorAsleep,
         _ => Status::CupoolErrorInternal,
     }
 }
@@ -93,12 +101,17 @@ impl fmt::Display for Error {
                 };
                 write!(f, "all {capacity} of the pool's {setting} are in use: {advice}")
             }
+            Self::Pool(cupool::Error::Asleep) => f.write_str("the pool is asleep: wake it first"),
             Self::Pool(error) => write!(WithCNames(f), "{error}"),
             Self::UnknownAddress(address) => write!(
                 f,
                 "no live allocation of this pool starts at {address:#x}: it is freed already, or was never the pool's"
             ),
             Self::Invalid(reason) => f.write_str(reason),
+            Self::KeepTooSmall { needed_bytes, given_bytes } => write!(
+                f,
+                "the pool's contents need {needed_bytes} bytes, and `keep` has {given_bytes}: the pool is still awake"
+            ),
             Self::NoHostMemory => f.write_str(
                 "the host has no memory for the pool's bookkeeping: lower `max_allocations`",
             ),

@@ -20,6 +20,7 @@ pub struct Settings {
     /// What it takes at creation.
     pub initial_bytes: u64,
     is_fixed: bool,
+    pub(crate) is_shareable: bool,
     /// Whether `CUPOOL_CANNOT_STEAL` is clear.
     pub may_steal: bool,
     /// The capacities, with defaults in place of zeros.
@@ -43,10 +44,15 @@ impl Settings {
     /// # Safety
     /// `config.name` is null or a string.
     pub unsafe fn read(config: &Config) -> Result<Self> {
-        if config.flags & !(CUPOOL_CANNOT_GROW | CUPOOL_CANNOT_STEAL) != 0 {
+        if config.flags & !(CUPOOL_CANNOT_GROW | CUPOOL_CANNOT_STEAL | CUPOOL_SHAREABLE) != 0 {
             return Err(Error::Invalid("`flags` has a bit that this version does not know"));
         }
+        let is_shareable = config.flags & CUPOOL_SHAREABLE != 0;
         let backing = match config.memory {
+            CUPOOL_MEMORY_DEVICE if is_shareable => Some(Backing::Virtual),
+            _ if is_shareable => {
+                return Err(Error::Invalid("CUPOOL_SHAREABLE needs CUPOOL_MEMORY_DEVICE"));
+            }
             CUPOOL_MEMORY_DEVICE | CUPOOL_MEMORY_HOST => None,
             CUPOOL_MEMORY_DEVICE_PLAIN => Some(Backing::Plain),
             CUPOOL_MEMORY_MANAGED => Some(Backing::Managed),
@@ -78,6 +84,7 @@ impl Settings {
             budget,
             initial_bytes,
             is_fixed,
+            is_shareable,
             may_steal: config.flags & CUPOOL_CANNOT_STEAL == 0,
             capacities: Capacities {
                 allocations: or(config.max_allocations, defaults.allocations),
@@ -92,8 +99,8 @@ impl Settings {
         self.device.map(open_device).transpose()
     }
 
-    /// A builder with all the settings but the capacities. The callers hold bare addresses, and turn
-    /// on peer access by themselves, so the memory is open to every peer.
+    /// A builder with all the settings but the capacities and `CUPOOL_SHAREABLE`. The callers hold bare
+    /// addresses, and turn on peer access by themselves, so the memory is open to every peer.
     pub fn builder<D: Driver>(&self, driver: D) -> Builder<D> {
         let capabilities = driver.capabilities();
         let mut builder = Pool::builder(driver).open_to_peers(true);
@@ -101,13 +108,14 @@ impl Settings {
             Budget::Device => builder,
             Budget::Fraction(fraction) => builder.budget_fraction(fraction),
             Budget::Bytes(bytes) if !self.is_fixed => builder.budget(bytes),
-            // A fixed pool holds all that was asked for. It moves no pages, so one segment serves as
-            // well as they do, and can be of any size.
+            // A fixed pool holds all that was asked for. It moves no pages, so unless it must share
+            // them, one segment serves, and can be of any size.
             Budget::Bytes(bytes) => {
                 let page_bytes = capabilities.page_bytes.unwrap_or(ALIGN);
-                let unit_bytes = if capabilities.synchronous { page_bytes } else { ALIGN };
+                let needs_pages = capabilities.synchronous || self.is_shareable;
+                let unit_bytes = if needs_pages { page_bytes } else { ALIGN };
                 let bytes = bytes.checked_next_multiple_of(unit_bytes).unwrap_or(bytes);
-                if !bytes.is_multiple_of(page_bytes) && !capabilities.synchronous {
+                if !bytes.is_multiple_of(page_bytes) && !needs_pages {
                     builder = builder.backing(Backing::Plain);
                 }
                 builder.budget(bytes)

@@ -224,3 +224,62 @@ fn gpu_the_streams_of_another_context_are_refused() {
     std::thread::scope(|scope| scope.spawn(under_another_context).join().unwrap());
     pool.malloc(BYTES, 0).unwrap();
 }
+
+#[test]
+#[ignore = "needs a GPU"]
+fn gpu_a_graph_works_after_a_sleep_that_keeps_or_discards() {
+    let (_context, [a, b]) = two_streams();
+    let (pool, pinned) =
+        (CPool::new(&Config::default()).unwrap(), tight_pool(CUPOOL_MEMORY_PINNED));
+    let keep = pinned.malloc(BYTES, 0).unwrap();
+    let input = pool.malloc(BYTES, handle(&a)).unwrap();
+    delay(&a);
+    fill(&a, input, 7);
+    assert_eq!(pool.sleep(keep, BYTES - 1), (Status::CupoolErrorInvalidArgument, BYTES));
+    assert_eq!(pool.sleep(keep, BYTES), (OK, 0));
+    assert_eq!(pool.malloc(1, handle(&a)), Err(Status::CupoolErrorAsleep));
+    assert_eq!([None, Some(handle(&a))].map(|stream| pool.mem_info(stream)), [(0, 0); 2]);
+    assert_eq!(c!(cupool_wake(pool)), OK);
+    assert_filled(&b, input, 7);
+
+    a.begin_capture(sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL).unwrap();
+    let output = pool.malloc(BYTES, handle(&a)).unwrap();
+    // SAFETY: both blocks are of `BYTES`.
+    unsafe { result::memcpy_dtod_async(output as _, input as _, BYTES, a.cu_stream()) }.unwrap();
+    let graph = a.end_capture(sys::CUgraphInstantiate_flags(0)).unwrap().unwrap();
+    graph.launch().unwrap();
+    assert_eq!((pool.sleep(0, 0), c!(cupool_wake(pool))), ((OK, 0), OK));
+    [input, output].into_iter().for_each(|block| assert_filled(&b, block, 0));
+    fill(&a, input, 9);
+    graph.launch().unwrap();
+    assert_filled(&a, output, 9);
+}
+
+/// Asks the driver about the page at an address, or returns `None` if it has none there.
+fn page_properties(address: usize) -> Option<sys::CUmemAllocationProp> {
+    let (mut page, mut properties) = (0, MaybeUninit::zeroed());
+    // SAFETY: the calls write only the locals, and the reference to the page is given up again.
+    unsafe {
+        sys::cuMemRetainAllocationHandle(&mut page, address as _).result().ok()?;
+        sys::cuMemGetAllocationPropertiesFromHandle(properties.as_mut_ptr(), page)
+            .result()
+            .unwrap();
+        sys::cuMemRelease(page).result().unwrap();
+        Some(properties.assume_init())
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn gpu_pages_are_shareable_on_request_and_stay_so_after_a_sleep() {
+    let (_context, _streams) = two_streams();
+    let as_file = sys::CUmemAllocationHandleType::CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
+    let is_shareable = |block| page_properties(block).map(|it| it.requestedHandleTypes == as_file);
+    for flags in [0, CUPOOL_SHAREABLE, CUPOOL_SHAREABLE | CUPOOL_CANNOT_GROW] {
+        let pool = CPool::new(&Config { flags, initial_bytes: 1000, ..Config::default() }).unwrap();
+        let block = pool.malloc(1000, 0).unwrap();
+        assert_eq!(is_shareable(block), Some(flags != 0));
+        assert_eq!((pool.sleep(0, 0), is_shareable(block)), ((OK, 0), None));
+        assert_eq!((c!(cupool_wake(pool)), is_shareable(block)), (OK, Some(flags != 0)));
+    }
+}

@@ -42,10 +42,22 @@ fn the_version_is_the_crates() {
 fn every_status_has_its_own_string() {
     // SAFETY: the strings are constants.
     let text = |code| unsafe { CStr::from_ptr(cupool_error_string(code)) };
-    let last = CupoolErrorInternal as i32;
+    let last = CupoolErrorAsleep as i32;
     let texts: std::collections::HashSet<_> = (0..=last + 1).map(text).collect();
     assert_eq!(texts.len(), last as usize + 2);
     assert_eq!([-1, i32::MAX].map(text), [text(last + 1); 2]);
+}
+
+#[test]
+fn the_structures_keep_the_sizes_that_compiled_programs_expect() {
+    assert_eq!((size_of::<Config>(), size_of::<Statistics>()), (56, 96));
+}
+
+#[test]
+fn a_null_buffer_with_a_size_is_not_taken_for_a_wish_to_discard() {
+    let pool = pool(8 * MIB);
+    assert_eq!(pool.sleep(0, MIB), (CupoolErrorInvalidArgument, 0));
+    assert!(pool.last_error().contains("`keep` is null"));
 }
 
 #[test]
@@ -53,7 +65,8 @@ fn bad_settings_are_named() {
     let good = host_config(8 * MIB);
     for (config, status, word) in [
         (Config { memory: 99, ..good }, CupoolErrorInvalidArgument, "memory"),
-        (Config { flags: 4, ..good }, CupoolErrorInvalidArgument, "flags"),
+        (Config { flags: 8, ..good }, CupoolErrorInvalidArgument, "flags"),
+        (Config { flags: CUPOOL_SHAREABLE, ..good }, CupoolErrorInvalidArgument, "SHAREABLE"),
         (Config { device: -1, memory: 0, ..good }, CupoolErrorInvalidArgument, "device"),
         (Config { budget_fraction: 0.5, ..good }, CupoolErrorInvalidArgument, "budget_fraction"),
         (

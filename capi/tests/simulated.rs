@@ -1,15 +1,16 @@
 //! Stream order and graphs by plain address, with the simulated device as the judge.
 
+use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
 use cupool::sim::{CaptureMode, Rule, Sim, SimGraph, SimStream};
 use cupool::{Backing, Builder, Driver, MIB, Pool};
 use cupool_capi::ffi::*;
-use cupool_capi::{Allocator, Capacities, Result, Settings};
+use cupool_capi::{Allocator, Capacities, Error, Result, Settings};
 
 const BUDGET: u64 = 16 * MIB;
-const SEEDS: std::ops::Range<u64> = 0..8;
+const SEEDS: Range<u64> = 0..8;
 
 /// An allocator and two streams, which outlive it.
 struct Rig {
@@ -54,6 +55,11 @@ impl Rig {
     fn forget(&self, stream: &SimStream) -> Result {
         // SAFETY: each test is done with the stream.
         unsafe { self.allocator.forget_stream(stream.raw().0) }
+    }
+
+    fn sleep(&self, keep: Option<Range<u64>>) -> Result<u64> {
+        // SAFETY: each test keeps its pinned memory until the wake.
+        unsafe { self.allocator.sleep(keep) }
     }
 
     /// A graph that uses `bytes` of scratch memory twenty times over.
@@ -331,4 +337,166 @@ fn a_stream_that_the_pool_could_not_fence_is_refused() {
     }
     rig.free(block);
     rig.finish();
+}
+
+/// Holds `bytes` of one kind of memory, outside the rig's pool.
+fn outside(sim: &Sim, memory: u32, bytes: u64) -> (Allocator<Sim>, Range<u64>) {
+    let (initial_bytes, flags) = (bytes as usize, CUPOOL_CANNOT_GROW);
+    let holder = configured(sim, Config { memory, initial_bytes, flags, ..Config::default() });
+    // SAFETY: the null stream is always alive.
+    let start = unsafe { holder.alloc(initial_bytes, 0) }.unwrap();
+    (holder, start..start + bytes)
+}
+
+fn is_asleep<T>(result: Result<T>) -> bool {
+    result.is_err_and(|error| error.status() == Status::CupoolErrorAsleep)
+}
+
+#[test]
+fn addresses_and_graphs_outlast_a_sleep_that_keeps_or_discards() {
+    for (seed, keeps) in SEEDS.zip([true, false].into_iter().cycle()) {
+        let rig =
+            Rig::with(seed, Capacities::default(), |it| if seed < 4 { it } else { it.fixed() });
+        let (_pinned, keep) = outside(&rig.sim, CUPOOL_MEMORY_PINNED, BUDGET);
+        let (input, output) = (rig.filled(3 * MIB, &rig.a, 1), rig.filled(3 * MIB, &rig.a, 2));
+        rig.a.begin_capture(CaptureMode::Global);
+        let scratch = rig.alloc(3 * MIB, &rig.a).unwrap();
+        rig.a.copy(scratch, input, 3 * MIB);
+        rig.a.copy(output, scratch, 3 * MIB);
+        rig.free(scratch);
+        let graph = rig.a.end_capture().unwrap();
+
+        let reserved_bytes = rig.allocator.pool().stats().reserved_bytes;
+        assert_eq!(rig.sleep(keeps.then_some(keep)), Ok(reserved_bytes));
+        assert_eq!(rig.sim.used_bytes(), 0);
+        rig.allocator.wake().unwrap();
+        rig.b.check(output, 3 * MIB, if keeps { 2 } else { 0 });
+        graph.launch(&rig.b);
+        rig.b.check(output, 3 * MIB, keeps.into());
+        rig.sim.synchronize();
+        drop(graph);
+        [input, output].into_iter().for_each(|block| rig.free(block));
+        rig.finish();
+    }
+}
+
+#[test]
+fn a_sleeping_pool_refuses_all_but_frees() {
+    let rig = Rig::new(0);
+    let (allocator, b) = (&rig.allocator, rig.b.raw().0);
+    let blocks = [1, 2, 3].map(|value| rig.filled(MIB, &rig.a, value));
+    rig.free(blocks[0]);
+    rig.sleep(None).unwrap();
+    assert!(is_asleep(rig.sleep(None)));
+    for stream in [&rig.a, &rig.b] {
+        assert!(is_asleep(rig.alloc(MIB, stream)));
+        // SAFETY: the rig keeps the stream.
+        assert!(is_asleep(unsafe { allocator.record_stream(blocks[1], stream.raw().0) }));
+    }
+    // SAFETY: the rig keeps the stream.
+    assert!(is_asleep(unsafe { allocator.register_stream(b, MIB) }));
+
+    // SAFETY: the rig keeps the stream.
+    let free_on_b = |block| unsafe { allocator.free_on(block, b) };
+    rig.b.begin_capture(CaptureMode::Global);
+    assert!(is_asleep(free_on_b(blocks[1])));
+    drop(rig.b.end_capture().unwrap());
+    free_on_b(blocks[1]).unwrap();
+    assert_eq!(free_on_b(blocks[1]), Err(Error::UnknownAddress(blocks[1])));
+    rig.free(blocks[2]);
+    rig.forget(&rig.b).unwrap();
+    assert_eq!((allocator.pool().trim_to(0), rig.sim.used_bytes()), (Ok(0), 0));
+    allocator.wake().and(allocator.wake()).unwrap();
+    rig.finish();
+}
+
+#[test]
+fn too_small_a_buffer_says_what_would_do() {
+    let rig = Rig::new(0);
+    let (_pinned, keep) = outside(&rig.sim, CUPOOL_MEMORY_PINNED, 5 * MIB);
+    let block = rig.filled(5 * MIB, &rig.a, 7);
+    let error = rig.sleep(Some(keep.start..keep.end - 1)).unwrap_err();
+    assert_eq!(error, Error::KeepTooSmall { needed_bytes: 5 * MIB, given_bytes: 5 * MIB - 1 });
+    assert!(error.to_string().contains("5242880 bytes"), "{error}");
+    rig.free(rig.filled(MIB, &rig.a, 1));
+    rig.sleep(Some(keep)).and(rig.allocator.wake()).unwrap();
+    rig.a.check(block, 5 * MIB, 7);
+    rig.free(block);
+    rig.finish();
+}
+
+#[test]
+fn a_wake_on_a_full_device_loses_nothing() {
+    let rig = Rig::new(0);
+    let (_pinned, keep) = outside(&rig.sim, CUPOOL_MEMORY_PINNED, BUDGET);
+    let block = rig.filled(BUDGET, &rig.a, 7);
+    rig.sleep(Some(keep)).unwrap();
+    let rival = outside(&rig.sim, CUPOOL_MEMORY_DEVICE, (1 << 30) - BUDGET / 2);
+    let used_bytes = rig.sim.used_bytes();
+    assert_eq!(rig.allocator.wake().unwrap_err().status(), Status::CupoolErrorOutOfMemory);
+    assert!(is_asleep(rig.alloc(1, &rig.a)) && rig.sim.used_bytes() == used_bytes);
+    drop(rival);
+    rig.allocator.wake().unwrap();
+    rig.a.check(block, BUDGET, 7);
+    rig.free(block);
+    rig.finish();
+}
+
+#[test]
+fn a_sleeping_pool_can_be_closed() {
+    let rig = Rig::new(0);
+    rig.filled(MIB, &rig.a, 1);
+    rig.sleep(None).unwrap();
+    rig.allocator.close().unwrap();
+    assert_eq!(rig.sim.used_bytes(), 0);
+    rig.sim.assert_clean();
+}
+
+#[test]
+fn an_allocator_on_a_child_sleeps_beside_its_parent() {
+    let rig = Rig::new(0);
+    let child = rig.allocator.pool().child("child", BUDGET / 2);
+    let child = Allocator::new(child, Capacities::default()).unwrap();
+    // SAFETY: the null stream is always alive, and no memory is lent.
+    let block = unsafe { child.alloc(1000, 0).and_then(|it| child.sleep(None).map(|_| it)) };
+    let whole = rig.filled(BUDGET, &rig.a, 1);
+    assert_eq!(child.wake().unwrap_err().status(), Status::CupoolErrorOutOfMemory);
+    rig.free(whole);
+    rig.sim.synchronize();
+    child.wake().unwrap();
+    rig.sim.legacy_stream().check(block.unwrap(), 1000, 0);
+    child.close().unwrap();
+    rig.finish();
+}
+
+#[test]
+fn frees_on_a_stream_never_fail_while_another_thread_sleeps_and_wakes() {
+    let rig = Rig::new(0);
+    let blocks: Vec<_> = (0..2000).map(|_| rig.filled(512, &rig.a, 1)).collect();
+    std::thread::scope(|scope| {
+        // SAFETY: the rig keeps the stream.
+        let free = |block| unsafe { rig.allocator.free_on(block, rig.b.raw().0) }.unwrap();
+        let freer = scope.spawn(move || blocks.into_iter().for_each(free));
+        while !freer.is_finished() {
+            rig.sleep(None).and(rig.allocator.wake()).unwrap();
+            std::thread::yield_now();
+        }
+    });
+    rig.finish();
+}
+
+#[test]
+fn a_fixed_pool_sleeps_if_it_is_of_pages_as_a_shareable_one_always_is() {
+    let sim = Sim::new(1 << 30);
+    for (initial_bytes, flag, slept_bytes) in
+        [(2 << 20, 0, Some(2 * MIB)), (1000, 0, None), (1000, CUPOOL_SHAREABLE, Some(2 * MIB))]
+    {
+        let config =
+            Config { initial_bytes, flags: CUPOOL_CANNOT_GROW | flag, ..Config::default() };
+        // SAFETY: no memory is lent.
+        let slept = unsafe { configured(&sim, config).sleep(None) };
+        assert_eq!(slept.ok(), slept_bytes);
+        assert!(slept.err().is_none_or(|error| error.to_string().contains("multiple of 2 MiB")));
+    }
+    sim.assert_clean();
 }

@@ -19,7 +19,7 @@ pub extern "C" fn cupool_version() -> u32 {
 /// A constant description of a status. Never null.
 #[unsafe(no_mangle)]
 pub extern "C" fn cupool_error_string(status: c_int) -> *const c_char {
-    const BY_STATUS: [&CStr; Status::CupoolErrorInternal as usize + 1] = [
+    const BY_STATUS: [&CStr; Status::CupoolErrorAsleep as usize + 1] = [
         c"success",
         c"the CUDA driver failed or is missing",
         c"invalid argument",
@@ -30,6 +30,7 @@ pub extern "C" fn cupool_error_string(status: c_int) -> *const c_char {
         c"forbidden by a stream capture or a live graph",
         c"the file could not be written",
         c"internal error",
+        c"the pool is asleep",
     ];
     BY_STATUS.get(status as usize).unwrap_or(&c"unknown status").as_ptr()
 }
@@ -70,7 +71,9 @@ pub unsafe extern "C" fn cupool_stream_mem_info(
 ) -> Status {
     call(pool, |any| {
         with_allocator!(any, |it| it.pool().reclaim())?;
-        let stats = with_allocator!(any, |it| it.stream_stats(stream as u64));
+        let stats = with_allocator!(any, |it| {
+            it.stream_stats(stream as u64).filter(|_| !it.pool().is_asleep())
+        });
         report_memory(stats.unwrap_or_default(), free_bytes, total_bytes)
     })
 }

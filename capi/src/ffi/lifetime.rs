@@ -66,7 +66,11 @@ unsafe fn open(config: &Config) -> Result<AnyAllocator> {
     let settings = unsafe { Settings::read(config) }?;
     let capacities = settings.capacities;
     match settings.open_device()? {
-        Some(cuda) => Allocator::new(settings.builder(cuda), capacities).map(AnyAllocator::Cuda),
+        Some(cuda) => {
+            let builder = settings.builder(cuda);
+            let builder = if settings.is_shareable { builder.shareable() } else { builder };
+            Allocator::new(builder, capacities).map(AnyAllocator::Cuda)
+        }
         None => Allocator::new(settings.builder(Host), capacities).map(AnyAllocator::Host),
     }
 }

@@ -53,7 +53,8 @@ pub unsafe extern "C" fn cupool_free(pool: Option<&PoolHandle>, address: *mut c_
     call(pool, |any| with_allocator!(any, |it| it.free(address as u64)))
 }
 
-/// `cupool_record_stream`, then `cupool_free`. After a failure the allocation is still live.
+/// `cupool_record_stream`, then `cupool_free`. After a failure the allocation is still live. A
+/// sleeping pool has no work to wait for, and just frees it.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn cupool_free_on_stream(
     pool: Option<&PoolHandle>,

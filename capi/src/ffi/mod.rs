@@ -11,6 +11,7 @@ mod handle;
 mod inspect;
 mod lifetime;
 mod memory;
+mod sleep;
 mod streams;
 mod types;
 
@@ -18,5 +19,6 @@ pub use handle::{AnyAllocator, PoolHandle, contain, write_text};
 pub use inspect::*;
 pub use lifetime::*;
 pub use memory::*;
+pub use sleep::*;
 pub use streams::*;
 pub use types::*;

@@ -22,6 +22,9 @@ pub const CUPOOL_MEMORY_HOST: u32 = 4;
 pub const CUPOOL_CANNOT_GROW: u32 = 1;
 /// Never take memory from another stream, so that the pool makes no stream wait for another.
 pub const CUPOOL_CANNOT_STEAL: u32 = 2;
+/// Make pages that can be exported as file descriptors, as NCCL, UCX and NIXL need to register them
+/// with other processes. It needs `CUPOOL_MEMORY_DEVICE`.
+pub const CUPOOL_SHAREABLE: u32 = 4;
 
 /// A `cudaStream_t` or `CUstream` of the pool's device. Null, `cudaStreamLegacy` and
 /// `cudaStreamPerThread` name the streams of its primary context, and are refused while another
@@ -54,6 +57,8 @@ pub enum Status {
     CupoolErrorIo = 8,
     /// A fault in cupool.
     CupoolErrorInternal = 9,
+    /// The pool is asleep. See `cupool_wake`.
+    CupoolErrorAsleep = 10,
 }
 
 /// The settings of a pool. Zero is each field's default: start from `cupool_config c = {0};`.
@@ -66,7 +71,7 @@ pub struct Config {
     pub device: c_int,
     /// One of `CUPOOL_MEMORY_*`.
     pub memory: u32,
-    /// `CUPOOL_CANNOT_GROW` and `CUPOOL_CANNOT_STEAL`, or'ed together.
+    /// `CUPOOL_CANNOT_GROW`, `CUPOOL_CANNOT_STEAL` and `CUPOOL_SHAREABLE`, or'ed together.
     pub flags: u32,
     /// Room for this many live allocations. The default is 250,000.
     pub max_allocations: u32,
@@ -89,7 +94,7 @@ pub struct Config {
 pub struct Statistics {
     /// The most memory that the pool may hold.
     pub budget_bytes: u64,
-    /// Memory held from the driver.
+    /// Memory held from the driver. A sleeping pool has none.
     pub reserved_bytes: u64,
     /// Live allocations, as rounded up.
     pub allocated_bytes: u64,

@@ -105,6 +105,16 @@ static void a_reservation_is_kept_for_its_stream(cupool_pool *pool) {
   OK(cupool_forget_stream(pool, label(0)));
 }
 
+static void host_memory_cannot_sleep(cupool_pool *pool) {
+  char keep[256];
+  size_t needed_bytes = 1;
+  CHECK(cupool_sleep(pool, keep, sizeof keep, &needed_bytes) == CUPOOL_ERROR_INVALID_ARGUMENT);
+  CHECK(needed_bytes == 0);
+  CHECK(cupool_sleep(pool, NULL, 0, NULL) == CUPOOL_ERROR_INVALID_ARGUMENT);
+  OK(cupool_wake(pool));
+  CHECK(strstr(cupool_error_string(CUPOOL_ERROR_ASLEEP), "asleep"));
+}
+
 static void nothing_was_lost(cupool_pool *pool) {
   void *all;
   size_t free_bytes, total_bytes;
@@ -136,6 +146,7 @@ int main(void) {
   misuse_is_harmless(pool);
   threads_allocate_and_another_frees(pool);
   a_reservation_is_kept_for_its_stream(pool);
+  host_memory_cannot_sleep(pool);
   nothing_was_lost(pool);
   OK(cupool_release(pool));
   puts("ok");

@@ -66,6 +66,14 @@ impl CPool {
         c!(cupool_free(self, address as _))
     }
 
+    /// Returns the status, and the size that it says is needed.
+    pub fn sleep(&self, keep: usize, keep_bytes: usize) -> (Status, usize) {
+        let mut needed = MaybeUninit::new(usize::MAX);
+        let status = c!(cupool_sleep(self, keep as _, keep_bytes, Some(&mut needed)));
+        // SAFETY: it was initialised above.
+        (status, unsafe { needed.assume_init() })
+    }
+
     pub fn stats(&self) -> Statistics {
         let mut stats = MaybeUninit::uninit();
         assert_eq!(c!(cupool_get_stats(self, Some(&mut stats))), OK);

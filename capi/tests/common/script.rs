@@ -52,6 +52,11 @@ impl Model {
             12 => expect_no_fault(c!(cupool_forget_stream(pool, stream as _))),
             13 => expect_no_fault(c!(cupool_trim(pool, bytes))),
             14 => self.use_a_group(stream, bytes),
+            // Host memory cannot sleep, and later steps show that asking has changed nothing.
+            _ if high % 4 == 0 => {
+                assert_eq!(pool.sleep(address, bytes), (CupoolErrorInvalidArgument, 0));
+                assert_eq!(c!(cupool_wake(pool)), OK);
+            }
             _ => self.inspect(usize::from(low)),
         }
     }
