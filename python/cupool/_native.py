@@ -2,7 +2,17 @@
 
 import ctypes
 import operator
-from ctypes import POINTER, c_char_p, c_double, c_int, c_size_t, c_uint32, c_uint64, c_void_p
+from ctypes import (
+    POINTER,
+    c_bool,
+    c_char_p,
+    c_double,
+    c_int,
+    c_size_t,
+    c_uint32,
+    c_uint64,
+    c_void_p,
+)
 from pathlib import Path
 from typing import Any
 
@@ -55,6 +65,8 @@ def _load() -> ctypes.CDLL:
         "cupool_python_record_stream": (c_void_p, c_uint64, c_uint64),
         "cupool_python_forget_stream": (c_void_p, c_uint64),
         "cupool_python_trim": (c_void_p, c_uint64),
+        "cupool_python_sleep": (c_void_p, c_bool, c_uint64, c_uint64, c_void_p, c_void_p),
+        "cupool_python_wake": (c_void_p,),
         "cupool_python_stats": (c_void_p, c_void_p),
         "cupool_python_reset_peaks": (c_void_p,),
         "cupool_python_dump": (c_void_p,),
@@ -69,6 +81,8 @@ def _load() -> ctypes.CDLL:
         function.errcheck = lambda reply, *_: _read(reply)
     library.cupool_python_discard.argtypes = (c_void_p,)
     library.cupool_python_discard.restype = None
+    library.cupool_python_is_asleep.argtypes = (c_void_p,)
+    library.cupool_python_is_asleep.restype = c_bool
     library.cupool_cupy_create.argtypes = (c_void_p, c_void_p, c_void_p)
     library.cupool_cupy_create.restype = c_void_p
     return library

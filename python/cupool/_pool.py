@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import dataclasses
+import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, NoReturn
 
+from ._errors import Error
+from ._keep import Keep
 from ._native import library, unsigned
 from ._settings import Settings, to_config
 
@@ -17,7 +21,7 @@ if TYPE_CHECKING:
 
 @dataclasses.dataclass(frozen=True)
 class Stats:
-    """A pool's figures: the fields of `cupool_stats` in order, and one more."""
+    """A pool's figures: the fields of `cupool_stats` in order, and two more."""
 
     budget_bytes: int
     """The most memory that the pool may hold."""
@@ -45,6 +49,8 @@ class Stats:
     """Allocations that failed."""
     page_moves: int
     """Free pages mapped under pressure, side by side, for requests that fitted no hole."""
+    sleeping_bytes: int
+    """What `Pool.sleep` has given back, and a wake needs again. It is not in `reserved_bytes`."""
 
 
 class _Unique:
@@ -72,6 +78,9 @@ class Pool(_Unique):
     def _open(self, call: Callable[..., str], key: object, device: int, settings: Settings) -> None:
         """Takes over the reference that a function shaped like `cupool_python_create` gives."""
         self._handle, self._device, self._settings = ctypes.c_void_p(), device, settings
+        # The memory that has the contents while it sleeps, and a lock around each change of that.
+        self._keep: Keep | None = None
+        self._changing = threading.Lock()
         call(self._handle, key)
         _on_collection(self, library.cupool_python_release, self._handle)
 
@@ -103,6 +112,66 @@ class Pool(_Unique):
     def trim(self, keep_bytes: int = 0) -> None:
         """Waits for the device, and gives free memory back until the pool holds `keep_bytes`."""
         library.cupool_python_trim(self._handle, unsigned("keep_bytes", keep_bytes))
+
+    def sleep(self, keep: object) -> int:
+        """Waits for the device, gives all the pool's memory back, and returns its size.
+
+        Tensors, arrays and graphs keep their addresses, and no work may use them until `wake`.
+        Meanwhile allocations raise `Error`, and frees work.
+
+        The contents go to `keep`, which should be pinned: a CPU tensor, a writable buffer, an
+        `Allocation` of the host's memory, or a function that is given a size in bytes and returns
+        one of those. The pool refers to it until it is awake, and nothing else may change it. If it
+        is too small, `ValueError` says what is needed, and the pool stays awake. With `None` the
+        contents are discarded, and read as zeros afterwards.
+        """
+        needed = ctypes.c_uint64()
+        if not callable(keep):
+            return self._sleep(None if keep is None else _hold(keep), needed)
+        try:
+            return self._sleep(Keep(None, 0, 0), needed)
+        except ValueError:
+            if not needed.value:
+                raise
+        return self._sleep(_hold(keep(needed.value)), needed)
+
+    def _sleep(self, keep: Keep | None, needed: ctypes.c_uint64) -> int:
+        given, place = ctypes.c_uint64(), (keep.address, keep.nbytes) if keep else (0, 0)
+        with self._change():
+            if self.is_asleep:
+                raise Error("the pool is asleep already")
+            self._keep = keep.claim() if keep else None
+            outputs = ctypes.byref(given), ctypes.byref(needed)
+            library.cupool_python_sleep(self._handle, keep is not None, *place, *outputs)
+        return given.value
+
+    def wake(self) -> None:
+        """Takes new memory for a sleeping pool's addresses, and puts the contents back.
+
+        After a failure, such as `OutOfMemoryError` on a full device, the pool is still asleep, has
+        lost nothing, and can be woken later. A pool that is awake stays so.
+        """
+        with self._change():
+            library.cupool_python_wake(self._handle)
+
+    @contextlib.contextmanager
+    def _change(self) -> Iterator[None]:
+        """However a sleep or a wake ends, the caller's memory is held just if the pool sleeps."""
+        # This raises in a forked child, where the lock may be held for good.
+        self.stats()
+        with self._changing:
+            try:
+                yield
+            finally:
+                if self._keep and not self.is_asleep:
+                    keep, self._keep = self._keep, None
+                    keep.release()
+
+    @property
+    def is_asleep(self) -> bool:
+        """Whether it is asleep, falling asleep or waking."""
+        is_asleep: bool = library.cupool_python_is_asleep(self._handle)
+        return is_asleep
 
     def stats(self) -> Stats:
         """Reads the pool's figures."""
@@ -140,6 +209,8 @@ class Allocation(_Unique):
         """The first byte's address, or 0 for an empty allocation."""
         if not self._finalizer.alive:
             raise ValueError("the allocation has been freed")
+        if self._pool.is_asleep:
+            raise Error("the pool is asleep: wake it first")
         return self._address
 
     @property
@@ -154,7 +225,17 @@ class Allocation(_Unique):
 
     def free(self) -> None:
         """Frees the memory, which queued work may still use. A second call does nothing."""
+        if self._finalizer.alive and Keep.is_claimed(self._address, self._nbytes):
+            raise ValueError("the allocation has a sleeping pool's contents: wake that pool first")
         self._finalizer()
+
+
+def _hold(memory: object) -> Keep:
+    if not isinstance(memory, Allocation):
+        return Keep.of(memory)
+    if memory._pool.memory not in ("pinned", "host"):
+        raise ValueError(f"keep must be the host's memory, not {memory._pool.memory} memory")
+    return Keep(memory, memory.address, memory.nbytes)
 
 
 def _on_collection(

@@ -34,6 +34,8 @@ pub(crate) struct Holds {
     pub(crate) users: Vec<User>,
     /// Whether one of them may be a stream of another device.
     pub(crate) may_have_travelled: bool,
+    /// Whether it has been offered to another process, which may have mapped its pages.
+    pub(crate) is_exported: bool,
     /// Other streams that were recorded while they were capturing, each with whether it lasts. They
     /// are users too, unless the block is freed during a capture.
     pub(crate) captured: Vec<(RawStream, bool)>,

@@ -77,6 +77,17 @@ impl<D: Device> Blocks<D> {
     /// Acts on what the inner pool has done with the driver. It must follow each call that may have
     /// reached the driver, before anything more is freed: a wait covers only the frees before it.
     pub(crate) fn catch_up(&mut self) {
+        self.count_mappings();
+        let waits = self.pool.driver().waits();
+        if waits != self.waits {
+            self.ledger.usage.waits += (waits - std::mem::replace(&mut self.waits, waits)) as i64;
+            self.quarantine.clear().into_iter().for_each(|allocation| self.complete(allocation));
+            (self.scratch_bytes, self.lanes.abandoned_bytes) = (0, 0);
+        }
+    }
+
+    /// Counts the pages and segments that have come and gone, and tells the observer.
+    pub(crate) fn count_mappings(&mut self) {
         let changes = self.pool.driver().mappings().take_changes();
         for change in &changes {
             let bytes = change.range.end - change.range.start;
@@ -90,12 +101,15 @@ impl<D: Device> Blocks<D> {
                 observer.see(&Event::mapping(run[0].is_gain, range));
             }
         }
-        let waits = self.pool.driver().waits();
-        if waits != self.waits {
-            self.ledger.usage.waits += (waits - std::mem::replace(&mut self.waits, waits)) as i64;
-            self.quarantine.clear().into_iter().for_each(|allocation| self.complete(allocation));
-            (self.scratch_bytes, self.lanes.abandoned_bytes) = (0, 0);
-        }
+    }
+
+    pub(crate) fn check_awake(&self) -> Result {
+        if self.pool.is_asleep() { Err(cupool::Error::Asleep.into()) } else { Ok(()) }
+    }
+
+    /// Every block that is live, or has been freed and cannot be reused yet.
+    pub(crate) fn active(&self) -> impl Iterator<Item = &Allocation<D>> {
+        self.live.values().chain(&self.deferred).chain(self.quarantine.blocks())
     }
 
     /// Makes a call that may reach the driver through the inner pool.
@@ -249,9 +263,11 @@ impl<D: Device> Blocks<D> {
     }
 
     /// If a block of the inner pool is in a view, tells the observer that its memory has gone there
-    /// from its own addresses, or has come back.
+    /// from its own addresses, or has come back. A sleeping pool's memory is at neither.
     pub(crate) fn report_view(&self, block: Range<u64>, is_entering: bool) {
-        let Some(observer) = self.ledger.watcher() else { return };
+        let Some(observer) = self.ledger.watcher().filter(|_| !self.pool.is_asleep()) else {
+            return;
+        };
         let parts = self.pool.driver().mappings().parts(block.clone());
         if !parts.is_empty() {
             let (from, to) = if is_entering { (parts, vec![block]) } else { (vec![block], parts) };
@@ -352,6 +368,7 @@ impl<D: Device> Blocks<D> {
     /// # Safety
     /// The stream is alive, and if it `is_lasting` it stays so, and is of the pool's device.
     pub(crate) unsafe fn record(&mut self, address: u64, handle: u64, is_lasting: bool) -> Result {
+        self.check_awake()?;
         let (stream, device) = (raw(handle), &self.pool.driver().device);
         // SAFETY: the caller's promise.
         let is_ours = is_lasting

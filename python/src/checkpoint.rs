@@ -46,6 +46,7 @@ pub(crate) fn restore<D: Device>(
     blocks: &mut Blocks<D>,
     checkpoint: &Checkpoint,
 ) -> Result<Vec<u64>> {
+    blocks.check_awake()?;
     let id = checkpoint.pool;
     if Arc::as_ptr(&find(blocks, id)?.layout) != checkpoint.layout.as_ptr() {
         return Err(Error::Invalid(

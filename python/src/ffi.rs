@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 use cupool::{Cuda, Host};
 use cupool_capi::ffi::{Config, Statistics, Status, contain};
-use cupool_capi::{Result, Settings};
+use cupool_capi::{Error, Result, Settings};
 
 use crate::{FrameworkPool, Observer, Reset};
 
@@ -45,7 +45,7 @@ impl AnyPool {
 
 /// `cupool.Stats`.
 #[repr(C)]
-struct Stats(Statistics, u64);
+struct Stats(Statistics, u64, u64);
 
 /// The text of a failure or of a dump. A function with nothing to say returns null.
 #[repr(C)]
@@ -136,9 +136,44 @@ extern "C" fn cupool_python_trim(pool: &AnyPool, keep_bytes: u64) -> Option<Box<
     reply(|| with_pool!(pool, |it| it.trim(keep_bytes)))
 }
 
+/// The contents go to the `keep_bytes` at `keep` if they `are_kept`. It sets `given_bytes` to what the
+/// driver got back, or `needed_bytes` if that memory is too small.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn cupool_python_sleep(
+    pool: &AnyPool,
+    are_kept: bool,
+    keep: u64,
+    keep_bytes: u64,
+    given_bytes: &mut u64,
+    needed_bytes: &mut u64,
+) -> Option<Box<Reply>> {
+    reply(|| {
+        let keep = are_kept.then(|| keep..keep + keep_bytes);
+        // SAFETY: the only object that can wake the pool holds that host memory while it sleeps.
+        let slept = with_pool!(pool, |it| unsafe { it.sleep(keep) });
+        if let Err(Error::KeepTooSmall { needed_bytes: bytes, .. }) = slept {
+            *needed_bytes = bytes;
+        }
+        slept.map(|bytes| *given_bytes = bytes)
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cupool_python_wake(pool: &AnyPool) -> Option<Box<Reply>> {
+    reply(|| with_pool!(pool, |it| it.wake()))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cupool_python_is_asleep(pool: &AnyPool) -> bool {
+    with_pool!(pool, |it| it.is_asleep())
+}
+
 #[unsafe(no_mangle)]
 extern "C" fn cupool_python_stats(pool: &AnyPool, stats: &mut Stats) -> Option<Box<Reply>> {
-    reply(|| with_pool!(pool, |it| it.stats().map(|now| *stats = Stats(now, it.page_moves()))))
+    reply(|| {
+        *stats = with_pool!(pool, |it| Stats(it.stats()?, it.page_moves(), it.sleeping_bytes()));
+        Ok(())
+    })
 }
 
 #[unsafe(no_mangle)]

@@ -172,9 +172,14 @@ impl<D: Device> Lanes<D> {
     /// that only in a shortage or on request, and a graph that reads a freed block relies on it.
     pub(crate) fn wait_for_closed(&self, driver: &ProxyDriver<D>) -> Result {
         driver.wait().map_err(cupool::Error::from)?;
+        self.mark_open_busy(driver);
+        Ok(())
+    }
+
+    /// Keeps each open stream's free memory with it until the next wait.
+    pub(crate) fn mark_open_busy(&self, driver: &ProxyDriver<D>) {
         let open = self.entries.iter().filter(|(key, _)| matches!(key, Key::Stream(_)));
         open.for_each(|(_, entry)| driver.mark_busy(entry.proxy));
-        Ok(())
     }
 
     /// Closes the lane of a stream that is gone, or soon will be.

@@ -56,6 +56,13 @@ impl Gauges {
         if is_small { &mut self.small } else { &mut self.large }.add(change);
     }
 
+    /// The same, once all of the quantity has gone.
+    pub(crate) fn emptied(mut self) -> Self {
+        self.add(true, -self.small.current);
+        self.add(false, -self.large.current);
+        self
+    }
+
     pub(crate) fn reset(&mut self, what: Reset) {
         for gauge in [&mut self.all, &mut self.small, &mut self.large] {
             match what {
@@ -101,6 +108,17 @@ pub struct Usage {
     pub waits: i64,
 }
 
+impl Usage {
+    /// Keeps the small blocks' share within the reserved bytes, which a sleeping pool's blocks exceed.
+    pub(crate) fn within_reserved(mut self) -> Self {
+        let Gauges { small, large, .. } = &mut self.reserved_bytes;
+        let excess_bytes = (-large.current).max(0);
+        small.add(-excess_bytes);
+        large.add(excess_bytes);
+        self
+    }
+}
+
 /// What has happened to a range of addresses.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(C)]
@@ -115,7 +133,7 @@ pub enum Action {
     Borrow,
     /// That segment is about to go back.
     Return,
-    /// The pool's memory has come to be there: by growth, or into or out of a view.
+    /// The pool's memory has come to be there: by growth, by a wake, or into or out of a view.
     Map,
     /// The pool's memory is no longer there.
     Unmap,

@@ -23,6 +23,7 @@ mod quarantine;
 mod routes;
 mod segments;
 mod sharing;
+mod sleep;
 mod snapshot;
 
 pub use checkpoint::Checkpoint;

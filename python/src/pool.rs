@@ -19,6 +19,7 @@ use crate::private::{Borrowed, PrivateId, PrivatePool, Source};
 use crate::proxy::{ProxyDriver, lock};
 use crate::routes::Filter;
 use crate::segments::{self, Routed};
+use crate::sleep;
 use crate::snapshot::{self, Piece};
 
 type Guard<'a, D> = MutexGuard<'a, Blocks<D>>;
@@ -232,6 +233,7 @@ impl<D: Device> FrameworkPool<D> {
 
     /// Allocates in a private pool, which may need a new segment.
     fn alloc_private(&self, mut blocks: Guard<D>, request: Routed) -> Result<u64> {
+        blocks.check_awake()?;
         blocks.take_back_stranded()?;
         if let Some(address) = segments::alloc(&mut blocks, request) {
             return Ok(address);
@@ -249,9 +251,10 @@ impl<D: Device> FrameworkPool<D> {
         let refusal =
             DriverError { call: "a MemPool's allocator", code: DriverError::OUT_OF_MEMORY };
         let address = address.flatten().ok_or(cupool::Error::from(refusal))?;
-        // If the pool has gone meanwhile, this is dropped after the lock.
+        // If the pool has gone or fallen asleep meanwhile, this is dropped after the lock.
         let mut segment = Some(Borrowed { source, address });
         let blocks = &mut *self.lock()?;
+        blocks.check_awake()?;
         segments::add_borrowed(blocks, request, &mut segment, bytes)?;
         self.apply_limit(blocks)?;
         Ok(segments::alloc(blocks, request).expect("it has just got a hole"))
@@ -329,6 +332,37 @@ impl<D: Device> FrameworkPool<D> {
         Ok(())
     }
 
+    /// Waits for every device in use, gives the pool's pages back to the driver, and returns their size.
+    /// The contents go to `keep`, or are discarded. Segments from callers' allocators stay as they are.
+    ///
+    /// # Safety
+    /// As for [`cupool_capi::sleep`].
+    pub unsafe fn sleep(&self, keep: Option<Range<u64>>) -> Result<u64> {
+        // SAFETY: the caller's promise.
+        unsafe { sleep::sleep(&mut *self.lock()?, keep) }
+    }
+
+    /// As [`Pool::wake`].
+    pub fn wake(&self) -> Result {
+        let mut blocks = self.lock()?;
+        if !self.is_asleep() {
+            return Ok(());
+        }
+        sleep::wake(&mut blocks)?;
+        let limit_bytes = self.own_limit_bytes(&blocks);
+        drop(blocks);
+        // The fraction may have been lowered meanwhile. The pool is awake even if this fails.
+        if self.pool.stats().reserved_bytes > limit_bytes {
+            _ = self.trim(limit_bytes);
+        }
+        Ok(())
+    }
+
+    /// Whether it is asleep, falling asleep or waking.
+    pub fn is_asleep(&self) -> bool {
+        self.pool.is_asleep()
+    }
+
     /// What the fraction allows, for the pool and for callers' allocators together.
     fn limit_bytes(&self) -> u64 {
         match f64::from_bits(self.fraction.load(Ordering::Relaxed)) {
@@ -350,7 +384,8 @@ impl<D: Device> FrameworkPool<D> {
         if !(0.0..=1.0).contains(&fraction) {
             return Err(Error::Invalid("the memory fraction must be from 0 to 1"));
         }
-        let (blocks, reserved_bytes) = (self.lock()?, self.pool.stats().reserved_bytes);
+        let (blocks, inner) = (self.lock()?, self.pool.stats());
+        let reserved_bytes = inner.reserved_bytes + inner.sleeping_bytes;
         if self.pool.is_fixed() && reserved_bytes as f64 > fraction * self.device_bytes as f64 {
             return Err(Error::Invalid(
                 "a pool with grow=False holds more than this fraction allows",
@@ -373,6 +408,9 @@ impl<D: Device> FrameworkPool<D> {
     /// About the largest request that would succeed.
     pub fn available_bytes(&self) -> Result<u64> {
         let it = self.stats()?;
+        if self.is_asleep() {
+            return Ok(0);
+        }
         let room_bytes =
             it.budget_bytes.saturating_sub(it.reserved_bytes).min(memory(&self.pool)?.0);
         let inner = self.pool.stats();
@@ -447,6 +485,16 @@ impl<D: Device> FrameworkPool<D> {
         self.lock()?.live.get(&address).map(|it| it.range()).ok_or(Error::UnknownAddress(address))
     }
 
+    /// The addresses of a live block that another process is about to map. The pool cannot sleep until
+    /// the block is freed.
+    pub fn export(&self, address: u64) -> Result<Range<u64>> {
+        let mut blocks = self.lock()?;
+        blocks.check_awake()?;
+        let allocation = blocks.live.get_mut(&address).ok_or(Error::UnknownAddress(address))?;
+        allocation.hold().is_exported = true;
+        Ok(allocation.range())
+    }
+
     /// The addresses of the driver's or caller's segment that has `address`, unless a page has it.
     pub fn segment(&self, address: u64) -> Result<Option<Range<u64>>> {
         let blocks = self.lock()?;
@@ -476,12 +524,16 @@ impl<D: Device> FrameworkPool<D> {
 
     /// Its figures in PyTorch's terms.
     pub fn usage(&self) -> Result<Usage> {
-        Ok(self.lock()?.ledger.usage)
+        Ok(self.lock()?.ledger.usage.within_reserved())
     }
 
     /// What each private pool holds.
     pub fn private_usage(&self) -> Result<Vec<(PrivateId, Gauges)>> {
-        Ok(self.lock()?.private.iter().map(|(&id, pool)| (id, pool.reserved_bytes)).collect())
+        let held = |pool: &PrivatePool<D>| match self.is_asleep() && !pool.is_borrowing() {
+            true => pool.reserved_bytes.emptied(),
+            false => pool.reserved_bytes,
+        };
+        Ok(self.lock()?.private.iter().map(|(&id, pool)| (id, held(pool))).collect())
     }
 
     /// Its figures.
@@ -509,6 +561,11 @@ impl<D: Device> FrameworkPool<D> {
     /// The free pages that it has mapped into views, for requests that fitted no hole.
     pub fn page_moves(&self) -> u64 {
         self.pool.stats().page_moves
+    }
+
+    /// What a sleep has given back, and a wake needs again.
+    pub fn sleeping_bytes(&self) -> u64 {
+        self.pool.stats().sleeping_bytes
     }
 
     /// Starts its peaks, or the sums in its [`usage`](Self::usage), again from now.

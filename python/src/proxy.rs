@@ -132,7 +132,8 @@ macro_rules! forward {
 
 // SAFETY: memory is the device's. An event is finished only if the device has been waited for since
 // its proxy's last free, and waiting for one that is not is such a wait. No proxy's handle reaches
-// the device: of the forwarded calls that use a stream, the pool gives each only its own.
+// the device: of the forwarded calls that use a stream, the pool gives each only its own. It fills
+// and copies only to sleep and wake, since this crate asks neither of any buffer.
 unsafe impl<D: Device> Driver for ProxyDriver<D> {
     type Stream = Proxy;
 
@@ -154,6 +155,8 @@ unsafe impl<D: Device> Driver for ProxyDriver<D> {
         unsafe fn free_addresses(address: u64, bytes: u64) -> DriverResult;
         unsafe fn set_access(address: u64, bytes: u64, peer: Option<u32>) -> DriverResult;
         unsafe fn prefetch(address: u64, bytes: u64, to_host: bool, stream: RawStream) -> DriverResult;
+        unsafe fn fill(address: u64, bytes: u64, value: u8, stream: RawStream) -> DriverResult;
+        unsafe fn copy(to: u64, from: u64, bytes: u64, stream: RawStream) -> DriverResult;
     }
 
     fn create_page(&self, bytes: u64) -> DriverResult<RawPage> {
@@ -281,14 +284,6 @@ unsafe impl<D: Device> Driver for ProxyDriver<D> {
 
     fn enable_peer(&self, backing: Backing, peer: &Self) -> DriverResult<u32> {
         self.device.enable_peer(backing, &peer.device)
-    }
-
-    unsafe fn fill(&self, _: u64, _: u64, _: u8, _: RawStream) -> DriverResult {
-        unsupported("a fill on a proxy")
-    }
-
-    unsafe fn copy(&self, _: u64, _: u64, _: u64, _: RawStream) -> DriverResult {
-        unsupported("a copy on a proxy")
     }
 
     unsafe fn upload(&self, _: u64, _: *const u8, _: u64, _: RawStream) -> DriverResult {

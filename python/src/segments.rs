@@ -60,9 +60,9 @@ pub(crate) fn retain<D: Device>(
     blocks.private.entry(id).or_insert_with(|| PrivatePool::new(id, source)).uses += 1;
 }
 
-/// Allocates from the segments that the pool has.
+/// Allocates from the segments that the pool has, unless they are asleep.
 pub(crate) fn alloc<D: Device>(blocks: &mut Blocks<D>, request: Routed) -> Option<u64> {
-    let pool = blocks.private.get_mut(&request.pool)?;
+    let pool = blocks.private.get_mut(&request.pool).filter(|_| !blocks.pool.is_asleep())?;
     let (range, place) = pool.take(request.shelf(), request.bytes())?;
     let requested_bytes = request.requested_bytes as u64;
     let allocation =

@@ -150,7 +150,7 @@ impl Ticket {
     /// For a live block in mapped pages.
     pub(crate) fn new(address: u64) -> Result<Self> {
         let (device, pool) = ADAPTER.owner(address, false)?;
-        let block = pool.block(address)?;
+        let block = pool.export(address)?;
         // A device that cannot export pages is found out here, where the error can be raised.
         let page_of = |address| {
             pool.with_mapping(address, |mapping| match mapping {

@@ -48,14 +48,9 @@ pub struct Piece {
 }
 
 /// Every reserved byte once, in address order. What a view's block shows is at the view's address.
+/// A sleeping pool has only the segments of callers' allocators.
 pub(crate) fn pieces<D: Device>(blocks: &Blocks<D>) -> Result<Vec<Piece>> {
-    let freed = blocks.deferred.iter().chain(blocks.quarantine.blocks());
-    let active: BTreeMap<_, _> = blocks
-        .live
-        .values()
-        .chain(freed)
-        .map(|allocation| (allocation.address, allocation))
-        .collect();
+    let active: BTreeMap<_, _> = blocks.active().map(|it| (it.address, it)).collect();
     let mut pieces = Vec::new();
     for (segment, owner) in segments(blocks, &active)? {
         let mut push = |range: Range<u64>, allocation: Option<&Allocation<D>>| {
@@ -108,6 +103,9 @@ fn segments<D: Device>(
         let mut parts = mappings.parts(range.clone());
         parts.extend(parts.is_empty().then_some(range));
         areas.extend(parts.into_iter().map(|part| (part, Owner::stream(stream))));
+    }
+    if blocks.pool.is_asleep() {
+        areas.retain(|(_, owner)| owner.is_borrowed);
     }
     areas.sort_unstable_by_key(|(range, _)| range.start);
     areas.dedup_by(|(next, next_owner), (run, owner)| {

@@ -195,6 +195,8 @@ SUCCEEDS(cudaIpcCloseMemHandle)
 CALL(cudaMalloc, char **address, size_t bytes) { return stand_in_cuMemAlloc_v2(address, bytes); }
 CALL(cudaFree, void *address) { return stand_in_cuMemFree_v2(address); }
 CALL(cudaMemcpyAsync, void *to, const void *from, size_t bytes) { return std::memcpy(to, from, bytes), 0; }
+CALL(cuMemcpyAsync, void *to, const void *from, size_t bytes) { return std::memcpy(to, from, bytes), 0; }
+CALL(cuMemsetD8Async, void *to, unsigned char value, size_t bytes) { return std::memset(to, value, bytes), 0; }
 SUCCEEDS(cudaMemsetAsync)
 CALL(cudaPointerGetAttributes, cudaPointerAttributes *it) { return *it = {}, 0; }
 
@@ -205,5 +207,5 @@ FAILS(cuGraphNodeGetDependentNodes) FAILS(cuGraphHostNodeGetParams) FAILS(cuGrap
 FAILS(cuGraphInstantiateWithFlags) FAILS(cuGraphLaunch) FAILS(cuGraphExecDestroy) FAILS(cuUserObjectRelease)
 FAILS(cuMemAllocManaged) FAILS(cuMemAllocAsync) FAILS(cuMemHostAlloc) FAILS(cuMemFreeAsync) FAILS(cuMemFreeHost)
 FAILS(cuMemPoolGetAttribute) FAILS(cuMemPoolSetAttribute) FAILS(cuMemPoolSetAccess) FAILS(cuMemPrefetchAsync)
-FAILS(cuMemsetD8Async) FAILS(cuMemcpyAsync) FAILS(cuPointerGetAttribute) FAILS(cuIpcGetMemHandle)
+FAILS(cuPointerGetAttribute) FAILS(cuIpcGetMemHandle)
 FAILS(cuIpcOpenMemHandle_v2) FAILS(cuIpcCloseMemHandle) FAILS(cuMemGetAddressRange_v2)

@@ -178,7 +178,7 @@ def test_the_structures_match_the_header() -> None:
         body = re.search(rf"struct {struct} {{(.*?)}}", HEADER.read_text().replace("{0}", ""), re.S)
         return re.findall(r"^  \w.*?(\w+);$", body[1], re.M)
 
-    assert [*fields("cupool_stats"), "page_moves"] == [
+    assert [*fields("cupool_stats"), "page_moves", "sleeping_bytes"] == [
         it.name for it in dataclasses.fields(cupool.Stats)
     ]
     assert fields("cupool_config") == [name for name, _ in Config._fields_]

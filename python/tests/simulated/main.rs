@@ -6,6 +6,7 @@ mod input;
 mod model;
 mod private;
 mod rig;
+mod sleep;
 mod streams;
 mod traces;
 mod witness;

@@ -2,17 +2,18 @@
 //!
 //! They read blocks on other streams with and without `record_stream`, destroy streams under running
 //! work, use green contexts and a second device, and capture graphs with and without routes. They use
-//! `MemPool`s, restore checkpoints and change the memory fraction.
+//! `MemPool`s, restore checkpoints, change the memory fraction, and put the pool to sleep.
 
 use std::sync::Arc;
 
 use cupool::sim::{CaptureMode, Fault, Live, Sim, SimGraph, SimStream};
 use cupool::{Backing, Driver};
+use cupool_capi::Error;
 use cupool_capi::ffi::*;
 use cupool_python::{ALIGN, Checkpoint, FrameworkPool, PrivateId};
 
 use crate::input::Input;
-use crate::rig::{MIB, begin_route, in_capture, open, source};
+use crate::rig::{MIB, Outside, begin_route, in_capture, is_asleep, open, source};
 use crate::witness::Witness;
 
 const PAGE_BYTES: u64 = 2 * MIB;
@@ -56,6 +57,7 @@ struct Program<'a> {
     input: Input<'a>,
     sim: Sim,
     pool: FrameworkPool<Sim>,
+    witness: Arc<Witness>,
     config: Config,
     streams: Vec<Stream>,
     /// Streams of a peer.
@@ -112,6 +114,7 @@ pub fn run(bytes: &[u8]) {
         input,
         sim: sim.clone(),
         pool,
+        witness,
         config,
         streams,
         visitors,
@@ -124,8 +127,7 @@ pub fn run(bytes: &[u8]) {
     };
     while !program.input.is_spent() {
         program.step(is_movable);
-        program.pool.audit();
-        witness.check(&program.pool, has_faults);
+        program.check();
     }
     program.finish();
     assert_eq!(sim.live(), Live::default());
@@ -133,14 +135,17 @@ pub fn run(bytes: &[u8]) {
 }
 
 impl Program<'_> {
+    fn check(&self) {
+        self.pool.audit();
+        self.witness.check(&self.pool, self.has_faults);
+    }
+
     fn step(&mut self, is_movable: bool) {
         let stream = self.input.below(self.streams.len());
-        match self.input.below(38) {
+        match self.input.below(39) {
             32..37 => self.use_mem_pool(),
-            37 => {
-                let fraction = self.input.pick(&[1.0, 1.0, 1.0, 1.0 / 32.0, 1.0 / 64.0, 0.0]);
-                assert!(self.pool.set_fraction(fraction).is_ok() || self.has_faults);
-            }
+            37 => self.set_fraction(),
+            38 => self.sleep(is_movable),
             0..9 => self.allocate(stream, is_movable, None),
             9..17 => self.free_one(),
             17..23 => self.read(stream),
@@ -154,6 +159,70 @@ impl Program<'_> {
             30 => self.streams[stream].with_handle(|it| self.pool.forget_stream(it)).unwrap(),
             _ if self.has_faults => self.sim.inject(Fault::nth(self.input.below(24) as u64)),
             _ => self.sim.run_unheld(),
+        }
+    }
+
+    fn set_fraction(&mut self) {
+        let fraction = self.input.pick(&[1.0, 1.0, 1.0, 1.0 / 32.0, 1.0 / 64.0, 0.0]);
+        assert!(self.pool.set_fraction(fraction).is_ok() || self.has_faults);
+    }
+
+    /// Sleeps under running work, with enough pinned memory, too little or none, and wakes again.
+    fn sleep(&mut self, is_movable: bool) {
+        let reserved_bytes = self.pool.stats().unwrap().reserved_bytes;
+        let bytes = self.input.pick(&[None, Some(reserved_bytes), Some(reserved_bytes / 2)]);
+        let pinned = bytes.map(|bytes| Outside::new(&self.sim, Backing::Pinned, bytes.max(1)));
+        // SAFETY: the pinned memory is kept until the pool is awake.
+        match unsafe { self.pool.sleep(pinned.as_ref().map(|it| it.2.clone())) } {
+            _ if self.has_faults => {}
+            Ok(given_bytes) => assert_eq!(given_bytes, reserved_bytes),
+            Err(Error::KeepTooSmall { needed_bytes, given_bytes }) => {
+                assert!(given_bytes < needed_bytes && needed_bytes <= reserved_bytes);
+            }
+            Err(error) => assert!(!is_movable, "{error}"),
+        }
+        if !self.pool.is_asleep() {
+            return;
+        }
+        for _ in 0..self.input.below(8) {
+            self.check();
+            self.step_asleep();
+        }
+        self.pool.wake().or_else(|_| self.pool.wake()).unwrap();
+        let is_discarded = |it: &&mut Tensor| pinned.is_none() && it.mem_pool != Some(1);
+        for tensor in self.tensors.iter_mut().filter(is_discarded) {
+            tensor.value = tensor.value.map(|_| 0);
+        }
+        for tensor in &self.tensors {
+            tensor.writer.inspect(|&writer| self.look_at(*tensor, &self.streams[writer].queue));
+        }
+    }
+
+    fn step_asleep(&mut self) {
+        let (index, bytes) = (self.input.below(2), self.size() as usize);
+        match self.input.below(8) {
+            0 | 1 => self.free_one(),
+            2 => self.input.take(&mut self.graphs).into_iter().for_each(|it| self.release(it)),
+            3 => assert!(self.pool.trim(0).is_ok() || self.has_faults),
+            4 => self.set_fraction(),
+            5 if self.pool.sleeping_bytes() > 0 && !self.has_faults => {
+                let room_bytes = (1 << 30) - self.sim.used_bytes() - self.pool.sleeping_bytes();
+                let _rival = Outside::new(&self.sim, Backing::Plain, room_bytes + PAGE_BYTES);
+                assert_eq!(self.pool.wake().unwrap_err().status(), Status::CupoolErrorOutOfMemory);
+            }
+            _ => {
+                let (id, known) = (MEM_POOLS[index], self.mem_pools[index].as_ref());
+                if let Some((checkpoint, _)) = known {
+                    assert!(is_asleep(self.pool.restore(checkpoint)));
+                    begin_route(&self.pool, id, Box::new(|_| true), &self.streams[0].queue);
+                }
+                // SAFETY: the default stream is always alive.
+                let refused = unsafe { self.pool.alloc_routed(bytes, 0, &|| {}) };
+                assert!(is_asleep(refused) || refused.is_err() && self.has_faults);
+                if known.is_some() {
+                    self.pool.end_route(id).and(self.pool.release_private(id)).unwrap();
+                }
+            }
         }
     }
 

@@ -2,6 +2,7 @@
 #![allow(dead_code, reason = "the fuzzer uses a part")]
 
 use std::collections::HashMap;
+use std::ops::Range;
 use std::sync::{Arc, Mutex};
 
 use cupool::driver::RawStream;
@@ -48,6 +49,32 @@ impl Source for Plain {
         // A staged fault strikes only once.
         entered(&self.0, free).or_else(|_| entered(&self.0, free)).unwrap();
     }
+}
+
+/// Memory that the program has straight from the driver.
+pub struct Outside(Sim, Backing, pub Range<u64>);
+
+impl Outside {
+    pub fn new(sim: &Sim, backing: Backing, bytes: u64) -> Self {
+        // SAFETY: the callers' backings ignore the stream.
+        let allocate = || unsafe { sim.allocate(backing, bytes, RawStream::LEGACY) };
+        // A staged fault strikes only once.
+        let start = entered(sim, allocate).or_else(|_| entered(sim, allocate)).unwrap();
+        Self(sim.clone(), backing, start..start + bytes)
+    }
+}
+
+impl Drop for Outside {
+    fn drop(&mut self) {
+        // SAFETY: no work uses it, and the judge checks that.
+        let free = || unsafe { self.0.free(self.1, self.2.start, RawStream::LEGACY) };
+        // A staged fault strikes only once.
+        entered(&self.0, free).or_else(|_| entered(&self.0, free)).unwrap();
+    }
+}
+
+pub fn is_asleep<T>(result: Result<T>) -> bool {
+    result.is_err_and(|error| error.status() == Status::CupoolErrorAsleep)
 }
 
 pub fn open(sim: &Sim, config: Config, observer: Option<Arc<dyn Observer>>) -> FrameworkPool<Sim> {

@@ -56,9 +56,14 @@ impl Witness {
         };
         pool.snapshot(see).unwrap();
         let books = self.0.lock().unwrap();
-        assert_eq!(seen.blocks, books.blocks);
-        let requested_bytes: u64 = seen.blocks.values().map(|block| block.0).sum();
+        // A snapshot leaves out the blocks whose memory is asleep.
+        let is_reserved = |address| seen.borders.range(..=address).map(|it| it.1).sum::<i32>() > 0;
+        let mut shown = books.blocks.clone();
+        shown.retain(|&address, _| !pool.is_asleep() || is_reserved(address));
+        assert_eq!(seen.blocks, shown);
+        let requested_bytes: u64 = books.blocks.values().map(|block| block.0).sum();
         assert_eq!(usage.requested_bytes.all.current, requested_bytes as i64);
+        assert!(usage.reserved_bytes.large.current >= 0);
         if !has_faults {
             assert_eq!(seen.borders, books.borders);
             assert_eq!(usage.reserved_bytes.all.current, reserved_bytes);

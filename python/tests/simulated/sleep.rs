@@ -1,0 +1,141 @@
+//! Sleeping and waking.
+
+use cupool::Backing;
+use cupool::sim::Sim;
+use cupool_capi::Result;
+use cupool_capi::ffi::{CUPOOL_CANNOT_GROW, Config};
+use cupool_python::PrivateId;
+
+use crate::rig::{BUDGET, LARGE, MIB, Outside, Rig, is_asleep, source, tight};
+
+const POOL: PrivateId = PrivateId(0, 1);
+
+fn discard(rig: &Rig) -> Result<u64> {
+    // SAFETY: no memory is lent.
+    unsafe { rig.pool.sleep(None) }
+}
+
+#[test]
+fn a_graph_in_a_private_pool_replays_after_a_sleep() {
+    Rig::run(tight(), |rig| {
+        let input = rig.filled(&rig.main, 3 * MIB, 7);
+        let (graph, output) = rig.capture(POOL, |stream| {
+            let [scratch, output] = [(); 2].map(|()| rig.alloc(stream, 3 * MIB).unwrap());
+            stream.copy(scratch, input, 3 * MIB);
+            stream.copy(output, scratch, 3 * MIB);
+            rig.free(scratch);
+            output
+        });
+        let pinned = Outside::new(&rig.sim, Backing::Pinned, BUDGET);
+        for (keep, value) in [(Some(pinned.2.clone()), 7), (None, 0)] {
+            // SAFETY: the pinned memory outlives the sleep.
+            unsafe { rig.pool.sleep(keep) }.unwrap();
+            assert_eq!(rig.sim.used_bytes(), 0);
+            rig.pool.wake().unwrap();
+            graph.launch(&rig.side);
+            rig.side.check(output, 3 * MIB, value);
+        }
+        rig.release(POOL, graph);
+    });
+}
+
+#[test]
+fn no_cache_hands_out_a_sleeping_block() {
+    Rig::run(tight(), |rig| {
+        rig.pool.retain_private(POOL, None).unwrap();
+        rig.pool.set_last_resort(POOL, true).unwrap();
+        let block = rig.filled(&rig.main, MIB, 1);
+        rig.free(rig.filled(&rig.main, MIB, 1));
+        rig.routed(POOL, || rig.free(rig.filled(&rig.main, MIB, 1)));
+        discard(rig).unwrap();
+
+        assert!(is_asleep(rig.alloc(&rig.main, MIB)) && is_asleep(discard(rig)));
+        assert!(is_asleep(rig.routed(POOL, || rig.alloc(&rig.main, MIB))));
+        // SAFETY: the default stream is always alive.
+        unsafe {
+            assert_eq!(rig.pool.try_alloc(MIB as usize, 0), None);
+            assert!(is_asleep(rig.pool.record_stream(block, 0, true)));
+        }
+        assert!(is_asleep(rig.pool.export(block)));
+        rig.free(block);
+        rig.pool.empty_cache(PrivateId::NONE).unwrap();
+        assert_eq!(rig.sim.used_bytes(), 0);
+    });
+}
+
+#[test]
+fn only_a_callers_segments_count_as_reserved_during_a_sleep() {
+    Rig::run(tight(), |rig| {
+        let borrowing = PrivateId(0, 2);
+        rig.pool.retain_private(borrowing, source(&rig.sim)).unwrap();
+        let borrowed = rig.routed(borrowing, || rig.filled(&rig.main, LARGE, 5));
+        rig.routed(POOL, || rig.filled(&rig.main, 1000, 1));
+        let (before, stats) = (rig.pool.usage().unwrap(), rig.pool.stats().unwrap());
+        assert_eq!(discard(rig), Ok(stats.reserved_bytes));
+
+        let now = rig.pool.usage().unwrap();
+        assert_eq!(now.reserved_bytes.all.current, LARGE as i64);
+        assert_eq!(now.allocated_bytes, before.allocated_bytes);
+        let private = rig.pool.private_usage().unwrap();
+        assert_eq!(private.iter().map(|(_, it)| it.all.current).sum::<i64>(), LARGE as i64);
+        assert_eq!(rig.pool.sleeping_bytes(), stats.reserved_bytes);
+        assert_eq!(rig.pool.available_bytes(), Ok(0));
+        rig.main.check(borrowed, LARGE, 5);
+
+        rig.pool.wake().unwrap();
+        assert_eq!(rig.pool.stats(), Ok(stats));
+        let reserved = rig.pool.usage().unwrap().reserved_bytes.all;
+        assert_eq!(reserved.peak, before.reserved_bytes.all.peak);
+    });
+}
+
+#[test]
+fn a_streams_free_memory_still_needs_a_wait_to_leave_it_after_a_sleep() {
+    Rig::run(tight(), |rig| {
+        let freed = rig.filled(&rig.main, LARGE, 1);
+        rig.free(freed);
+        discard(rig).and(rig.pool.wake()).unwrap();
+        // A graph may still read it, as it may under the frameworks' own allocators.
+        rig.main.read(freed, LARGE);
+        assert!(!rig.is_full(&rig.side));
+    });
+}
+
+#[test]
+fn a_sleep_waits_for_a_peer_that_nobody_recorded() {
+    for seed in 0..8 {
+        let sim = Sim::new(1 << 30).with_seed(seed);
+        let peer = sim.new_device(1 << 30).stream();
+        let rig = Rig::new(&sim, tight());
+        let block = rig.filled(&rig.main, MIB, 1);
+        peer.wait_for(&rig.main);
+        peer.check(block, MIB, 1);
+        discard(&rig).unwrap();
+        sim.synchronize();
+        sim.assert_clean();
+    }
+}
+
+#[test]
+fn a_block_that_another_process_may_have_keeps_the_pool_awake() {
+    Rig::run(tight(), |rig| {
+        let block = rig.filled(&rig.main, MIB, 1);
+        rig.pool.export(block).unwrap();
+        assert!(discard(rig).unwrap_err().to_string().contains("another process"));
+        rig.free(block);
+        assert!(discard(rig).unwrap() > 0);
+    });
+}
+
+#[test]
+fn a_fraction_that_is_set_during_a_sleep_holds_after_it() {
+    Rig::run(tight(), |rig| {
+        assert!(!rig.is_full(&rig.main));
+        discard(rig).and(rig.pool.set_fraction(0.0)).and(rig.pool.wake()).unwrap();
+        assert_eq!(rig.pool.stats().unwrap().reserved_bytes, 0);
+    });
+    Rig::run(Config { flags: CUPOOL_CANNOT_GROW, ..tight() }, |rig| {
+        assert_eq!(discard(rig), Ok(BUDGET));
+        assert!(rig.pool.set_fraction(0.0).is_err());
+    });
+}

@@ -1,0 +1,290 @@
+"""`Pool.sleep` and `Pool.wake`. Each program has a process, since a sleep stops all of PyTorch.
+
+Other tests may be using the GPU, so no program here fills it.
+"""
+
+import textwrap
+from collections.abc import Callable
+
+import cupool
+import pytest
+from control import STAND_IN, needs, on_any_device
+
+Run = Callable[[str], str]
+
+PRELUDE = """
+    import gc, re, weakref
+    import cupool.torch, torch
+    from pytest import raises
+
+    cupool.torch.install()
+    pool, MIB = cupool.torch.pool(), 1 << 20
+
+    def filled(mib, value, device="cuda"):
+        return torch.full((mib * MIB,), value, dtype=torch.uint8).to(device)
+
+    def holds(tensor, value):
+        return bool((tensor.cpu() == value).all())
+"""
+on_stand_in = pytest.mark.parametrize("device", [STAND_IN], indirect=True)
+
+
+@pytest.fixture
+def run(run_script: Run) -> Run:
+    return lambda code: run_script("\n".join(map(textwrap.dedent, (PRELUDE, code))))
+
+
+def test_host_memory_cannot_sleep() -> None:
+    pool, keep = cupool.Pool(memory="host"), bytearray(1 << 20)
+    block = pool.allocate(1000)
+    for given in (None, keep, bytearray):
+        with pytest.raises(ValueError, match="only device memory"):
+            pool.sleep(given)
+    # A buffer that was still held could not be resized.
+    keep.clear()
+    pool.wake()
+    assert block.address and not pool.is_asleep and pool.stats().sleeping_bytes == 0
+
+
+@pytest.mark.parametrize(
+    ("keep", "error", "cause"),
+    [
+        (True, TypeError, "not bool"),
+        (1 << 30, TypeError, "not int"),
+        (bytes(8), ValueError, "writable"),
+        (memoryview(bytearray(8))[::2], ValueError, "contiguous"),
+    ],
+)
+def test_memory_that_cannot_keep_the_contents_is_named(
+    keep: object, error: type[Exception], cause: str
+) -> None:
+    with pytest.raises(error, match=cause):
+        cupool.Pool(memory="host").sleep(keep)
+
+
+@needs("torch")
+@on_any_device
+def test_contents_are_kept_in_each_kind_of_memory_or_read_as_zeros(run: Run) -> None:
+    code = """
+        tensors, host = [filled(1, 3), filled(20, 7)], cupool.Pool(memory="host")
+        size = pool.stats().reserved_bytes
+        for keep in (torch.empty(size // 4), bytearray(size), host.allocate, bytearray, None):
+            assert pool.sleep(keep) == size and pool.is_asleep
+            pool.wake()
+            print(*(tensor.cpu().unique().item() for tensor in tensors))
+        assert host.stats().allocated_bytes == 0
+    """
+    assert run(code).splitlines() == ["3 7"] * 4 + ["0 0"]
+
+
+@needs("torch")
+@on_any_device
+def test_unfit_memory_leaves_the_pool_awake(run: Run) -> None:
+    code = """
+        tensor = filled(20, 7)
+        with raises(ValueError, match="has 1000: the pool is still awake") as caught:
+            pool.sleep(bytearray(1000))
+        needed = int(re.search(r"need (\\d+) bytes", str(caught.value))[1])
+        hollow = torch.empty(needed)
+        hollow.untyped_storage().resize_(0)
+        unfit = [tensor, torch.empty(2 * needed)[::2], pool.allocate(1), hollow, lambda _: b""]
+        for keep in unfit:
+            with raises(ValueError, match="keep"):
+                pool.sleep(keep)
+        with raises(TypeError, match="not NoneType"):
+            pool.sleep(lambda _: None)
+        del unfit, keep
+        gc.collect()
+        pool.sleep(bytearray(needed))
+        pool.wake()
+        print(needed // MIB, holds(tensor, 7))
+    """
+    assert run(code) == "20 True"
+
+
+@needs("torch")
+@on_any_device
+def test_the_callers_memory_is_held_until_the_wake(run: Run) -> None:
+    code = """
+        tensor, other = filled(20, 7), cupool.Pool()
+        block, keep = other.allocate(MIB), cupool.Pool(memory="host").allocate(64 * MIB)
+        pool.sleep(keep)
+        with raises(ValueError, match="wake that pool"):
+            keep.free()
+        with raises(ValueError, match="another sleeping pool"):
+            other.sleep(keep)
+        with raises(cupool.Error, match="asleep already"):
+            pool.sleep(None)
+        watch = weakref.ref(keep)
+        del keep
+        gc.collect()
+        assert watch() is not None
+        pool.wake()
+        assert watch() is None
+
+        buffer = bytearray(64 * MIB)
+        other.sleep(buffer)
+        with raises(cupool.Error, match="asleep"):
+            block.address
+        with raises(BufferError):
+            buffer.clear()
+        del other, block
+        gc.collect()
+        buffer.clear()
+        print(holds(tensor, 7))
+    """
+    assert run(code) == "True"
+
+
+@needs("torch")
+@on_any_device
+def test_a_sleeping_pool_refuses_all_but_frees_and_reports_no_memory(run: Run) -> None:
+    code = """
+        torch.cuda.memory._record_memory_history(context=None)
+        kept, dropped, private = filled(20, 7), filled(1, 1), torch.cuda.MemPool()
+        with torch.cuda.use_mem_pool(private):
+            filled(1, 1)
+        filled(1, 1)
+        reserved, allocated = torch.cuda.memory_reserved(), torch.cuda.memory_allocated()
+        pool.sleep(bytearray)
+
+        with raises(RuntimeError, match="cupool: the pool is asleep"):
+            torch.empty(1, device="cuda")
+        with raises(RuntimeError, match="asleep"), torch.cuda.use_mem_pool(private):
+            torch.empty(1, device="cuda")
+        with raises(RuntimeError, match="asleep"):
+            kept.record_stream(torch.cuda.Stream())
+        with raises(RuntimeError, match="asleep"):
+            kept.untyped_storage()._share_cuda_()
+        figures = torch.cuda.memory_stats()
+        for kind in ("all", "small_pool", "large_pool"):
+            assert figures[f"reserved_bytes.{kind}.current"] == 0
+        assert torch.cuda.memory_snapshot() == [] and torch.cuda.memory_summary()
+        assert (pool.stats().reserved_bytes, pool.stats().sleeping_bytes) == (0, reserved)
+        del dropped
+        gc.collect()
+        torch.cuda.empty_cache()
+        assert torch.cuda.memory_allocated() == allocated - MIB
+
+        pool.wake()
+        assert sum(segment["total_size"] for segment in torch.cuda.memory_snapshot()) == reserved
+        assert torch.cuda.memory_reserved() == torch.cuda.max_memory_reserved() == reserved
+        print(holds(kept, 7), holds(filled(30, 2), 2))
+    """
+    assert run(code) == "True True"
+
+
+@needs("torch")
+@on_any_device
+def test_a_tensor_that_was_sent_keeps_the_pool_awake(run: Run) -> None:
+    code = """
+        tensor = filled(1, 1)
+        *_, counter, offset, _, _ = tensor.untyped_storage()._share_cuda_()
+        with raises(ValueError, match="sent to another process"):
+            pool.sleep(None)
+        del tensor
+        gc.collect()
+        # This is what the receiver does when it has finished.
+        torch.UntypedStorage._release_ipc_counter_cuda(counter, offset)
+        torch.cuda.ipc_collect()
+        print(pool.sleep(None) > 0)
+    """
+    assert run(code) == "True"
+
+
+@needs("torch")
+@on_stand_in
+def test_each_device_sleeps_by_itself_and_a_full_one_can_be_woken_later(run: Run) -> None:
+    code = """
+        first, second = filled(64, 1), filled(8, 2, "cuda:1")
+        pool.sleep(bytearray)
+        assert holds(second, 2) and torch.cuda.memory_reserved(1) > 0
+        free_bytes = torch.cuda.mem_get_info()[0]
+        rival = cupool.Pool(memory="device_plain", initial_bytes=free_bytes - 32 * MIB, grow=False)
+        with raises(cupool.OutOfMemoryError):
+            pool.wake()
+        assert pool.is_asleep and torch.cuda.memory_reserved(0) == 0
+        del rival
+        pool.wake()
+        print(holds(first, 1))
+    """
+    assert run(code) == "True"
+
+
+@needs("torch")
+@pytest.mark.gpu
+def test_a_models_graph_gives_the_same_output_after_a_sleep(run: Run) -> None:
+    code = """
+        torch.manual_seed(0)
+        torch.set_grad_enabled(False)
+        layer = torch.nn.TransformerEncoderLayer(512, 8, batch_first=True)
+        model = torch.nn.TransformerEncoder(layer, 4).cuda().eval()
+        tokens, graph = torch.randn(8, 128, 512, device="cuda"), torch.cuda.CUDAGraph()
+        saved = [(it, it.cpu()) for it in (tokens, *model.parameters())]
+        eager = model(tokens).cpu()
+        with torch.cuda.graph(graph):
+            output = model(tokens)
+        graph.replay()
+        expected = output.cpu()
+        assert expected.std() > 0.5
+
+        pinned = lambda size: torch.empty(size, dtype=torch.uint8, pin_memory=True)
+        for keep in (pinned, cupool.Pool(memory="pinned").allocate, None):
+            output.zero_()
+            pool.sleep(keep)
+            pool.wake()
+            if keep is None:
+                assert all(holds(tensor, 0) for tensor, _ in saved)
+                for tensor, values in saved:
+                    tensor.copy_(values)
+            graph.replay()
+            print(torch.equal(output.cpu(), expected), torch.equal(model(tokens).cpu(), eager))
+    """
+    assert run(code).split() == ["True"] * 6
+
+
+@needs("torch")
+@pytest.mark.gpu
+def test_the_drivers_free_memory_rises_during_a_sleep(run: Run) -> None:
+    """Other processes may take memory between the two readings, so one round in ten is enough."""
+    code = """
+        cache = torch.ones(4096 * MIB, dtype=torch.uint8, device="cuda")
+
+        def rise():
+            before = torch.cuda.mem_get_info()[0]
+            pool.sleep(None)
+            after = torch.cuda.mem_get_info()[0]
+            pool.wake()
+            return after - before
+
+        print(any(rise() >= cache.nbytes for _ in range(10)), cache.max().item())
+    """
+    assert run(code) == "True 0"
+
+
+@needs("cupy")
+@pytest.mark.gpu
+def test_cupys_arrays_and_graphs_outlast_a_sleep(run_script: Run) -> None:
+    code = """
+        import cupool.cupy, cupy
+        from pytest import raises
+
+        pool = cupool.Pool()
+        cupy.cuda.set_allocator(cupool.cupy.Allocator(pool))
+        with cupy.cuda.Stream(non_blocking=True) as stream:
+            values = cupy.arange(1 << 20)
+            values * 2 + 1
+            stream.begin_capture()
+            output = values * 2 + 1
+            graph = stream.end_capture()
+            for keep in (cupy.cuda.alloc_pinned_memory, None):
+                dropped = cupy.empty(1000)
+                pool.sleep(keep)
+                del dropped
+                with raises(cupool.Error, match="asleep"):
+                    cupy.empty(1000)
+                pool.wake()
+                graph.launch()
+                print(int(output.sum()))
+    """
+    assert run_script(code).split() == [str(1 << 40), str(1 << 20)]
