@@ -8,7 +8,7 @@ use cupool::driver::{
 use cupool::{Backing, Driver, DriverError};
 use loom::sync::atomic::Ordering::Relaxed;
 
-use crate::device::{Device, PAGE, Stream};
+use crate::device::{Device, OWN_STREAM, PAGE, Stream};
 
 const TOTAL_BYTES: u64 = 1 << 20;
 
@@ -41,7 +41,7 @@ unsafe impl Driver for Device {
     type Stream = Stream;
 
     fn capabilities(&self) -> Capabilities {
-        Capabilities { page_bytes: Some(PAGE as u64), synchronous: false }
+        Capabilities { page_bytes: Some(PAGE as u64), synchronous: self.books().is_host }
     }
 
     fn forked(&self) -> bool {
@@ -82,7 +82,21 @@ unsafe impl Driver for Device {
     }
 
     fn create_stream(&self) -> DriverResult<RawStream> {
-        Err(DriverError { call: "create_stream", code: DriverError::NOT_SUPPORTED })
+        let mut books = self.books();
+        books.resources += 1;
+        books.objects[OWN_STREAM] += 1;
+        Ok(RawStream(0x100 + OWN_STREAM as u64))
+    }
+
+    unsafe fn destroy_stream(&self, _: RawStream) -> DriverResult {
+        self.books().objects[OWN_STREAM] -= 1;
+        self.give_back()
+    }
+
+    unsafe fn synchronize_stream(&self, stream: RawStream) -> DriverResult {
+        assert!(!self.books().is_held, "the host waits for work that is held");
+        self.0.finished.fetch_or(self.0.behind[self.number_of(stream)].load(Relaxed), Relaxed);
+        Ok(())
     }
 
     fn for_stream(&self, _: &Stream) -> Self {
@@ -191,12 +205,19 @@ unsafe impl Driver for Device {
         Ok(0)
     }
 
+    unsafe fn fill(&self, address: u64, bytes: u64, _: u8, stream: RawStream) -> DriverResult {
+        self.kernel(self.number_of(stream), address..address + bytes, true);
+        Ok(())
+    }
+
+    unsafe fn copy(&self, to: u64, from: u64, bytes: u64, stream: RawStream) -> DriverResult {
+        self.kernel(self.number_of(stream), from..from + bytes, false);
+        self.kernel(self.number_of(stream), to..to + bytes, true);
+        Ok(())
+    }
+
     unsupported! {
-        destroy_stream(RawStream);
-        synchronize_stream(RawStream);
         prefetch(u64, u64, bool, RawStream);
-        fill(u64, u64, u8, RawStream);
-        copy(u64, u64, u64, RawStream);
         upload(u64, *const u8, u64, RawStream);
         download(*mut u8, u64, u64, RawStream);
     }

@@ -12,7 +12,9 @@ use loom::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 /// The size of a page.
 pub const PAGE: usize = 1024;
-const STREAMS: usize = 4;
+/// The number of the stream that a pool makes for itself.
+pub(crate) const OWN_STREAM: usize = 4;
+const STREAMS: usize = OWN_STREAM + 1;
 
 #[derive(Clone)]
 pub struct Device(
@@ -43,6 +45,7 @@ pub(crate) struct Books {
     /// For each stream, how many objects stand for it.
     pub objects: [usize; STREAMS],
     pub is_held: bool,
+    pub is_host: bool,
     /// Until then, asking about capture is no step of loom's, which keeps the other models small.
     has_captured: bool,
     /// Events, pages and ranges of addresses that have not been given back.
@@ -128,6 +131,36 @@ impl Device {
         has_captured && self.0.capturing[number].fetch_add(0, Relaxed) == 1
     }
 
+    /// As [`Stream::kernel`], on the stream with this number.
+    pub(crate) fn kernel(&self, number: usize, addresses: Range<u64>, writes: bool) {
+        let (machine, behind) = (&self.0, &self.0.behind[number]);
+        let (bit, mut conflicts) = self.books().add_kernel(addresses, writes);
+        let is_captured = self.is_capturing(number);
+        if is_captured {
+            let mut books = self.books();
+            conflicts &= !books.captured;
+            books.captured |= bit;
+        }
+        if conflicts != 0 {
+            let earlier = behind.load(Relaxed) | machine.finished.load(Relaxed);
+            assert_eq!(conflicts & !earlier, 0, "two kernels race");
+        }
+        if !is_captured {
+            behind.fetch_or(bit, Relaxed);
+        }
+    }
+
+    /// Has pools that are built from now on take it for host memory, whose copies run on their
+    /// callers' threads.
+    pub fn play_the_host(&self) {
+        self.books().is_host = true;
+    }
+
+    /// How many pages and segments are mapped.
+    pub fn mappings(&self) -> usize {
+        self.books().mappings.len()
+    }
+
     /// Lets no more work finish until [`release`](Self::release).
     pub fn hold(&self) {
         self.books().is_held = true;
@@ -172,21 +205,7 @@ pub struct Stream {
 impl Stream {
     /// Queues or captures a kernel, which must be ordered after each one that it conflicts with.
     pub fn kernel(&self, address: u64, bytes: u64, writes: bool) {
-        let (machine, behind) = (&self.device.0, &self.device.0.behind[self.number]);
-        let (bit, mut conflicts) = self.device.books().add_kernel(address..address + bytes, writes);
-        let is_captured = self.device.is_capturing(self.number);
-        if is_captured {
-            let mut books = self.device.books();
-            conflicts &= !books.captured;
-            books.captured |= bit;
-        }
-        if conflicts != 0 {
-            let earlier = behind.load(Relaxed) | machine.finished.load(Relaxed);
-            assert_eq!(conflicts & !earlier, 0, "two kernels race");
-        }
-        if !is_captured {
-            behind.fetch_or(bit, Relaxed);
-        }
+        self.device.kernel(self.number, address..address + bytes, writes);
     }
 
     /// Begins or ends a capture.

@@ -69,12 +69,17 @@ pub fn spawn<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> Jo
 /// Loom remembers only a word's last access, and so can miss a race with the first thread's loads.
 /// Each model therefore runs with either thread in the lead.
 pub fn explore_device(model: fn(&Device)) {
+    explore_device_within(2, model);
+}
+
+/// As [`explore_device`], with another number of preemptions.
+pub fn explore_device_within(preemptions: usize, model: fn(&Device)) {
     let run = move || {
         let device = Device::new();
         model(&device);
         device.assert_empty();
     };
-    explore(2, [false, true], move |new_thread_leads| {
+    explore(preemptions, [false, true], move |new_thread_leads| {
         NEW_THREAD_LEADS.set(new_thread_leads);
         spawn_roomy(run).join().unwrap();
     });
@@ -84,6 +89,11 @@ pub fn explore_device(model: fn(&Device)) {
 pub fn builder(device: &Device, pages: usize) -> Builder<Device> {
     let builder = Pool::builder(device.clone()).budget((pages * PAGE) as u64);
     builder.page_size(PAGE as u64).blocks(32).lanes(3).graphs(1).pages(16)
+}
+
+/// A lane on a new object for the stream with this number.
+pub fn lane_on(pool: &Pool<Device>, number: usize) -> Lane<Device> {
+    pool.lane(&pool.driver().stream(number)).unwrap()
 }
 
 /// Queues a kernel that writes the whole buffer.

@@ -4,6 +4,8 @@
 //! ledger that is leaked, or freed while another thread may still use it, fails the model.
 #![allow(dead_code, reason = "the models use a part of the slab's code")]
 
+#[path = "../../src/arena/list.rs"]
+mod arena;
 #[path = "../../src/api/slab/ledger.rs"]
 mod ledger;
 #[path = "../../src/api/slab/tokens.rs"]
@@ -11,7 +13,6 @@ mod tokens;
 
 use std::sync::Arc;
 
-use cupool::arena;
 use cupool_loom_tests::explore;
 use ledger::Owner;
 use loom::cell::UnsafeCell;
@@ -20,9 +21,10 @@ use tokens::{Batch, Block};
 
 mod sync {
     use loom::cell::UnsafeCell;
-    pub use loom::sync::atomic::{Ordering, fence};
+    pub use loom::sync::atomic::{AtomicU32, Ordering, fence};
 
     /// Each use reads the cell and the drop writes it. Loom reports an `Arc` that is never dropped.
+    #[derive(Debug)]
     pub struct AtomicU64(loom::sync::atomic::AtomicU64, UnsafeCell<()>, loom::sync::Arc<()>);
 
     impl AtomicU64 {
@@ -36,6 +38,12 @@ mod sync {
 
         fn deref(&self) -> &Self::Target {
             self.1.with(|_| &self.0)
+        }
+    }
+
+    impl std::ops::DerefMut for AtomicU64 {
+        fn deref_mut(&mut self) -> &mut Self::Target {
+            &mut self.0
         }
     }
 
@@ -88,5 +96,37 @@ fn a_shared_block_is_written_only_after_all_its_readers() {
         threads.into_iter().for_each(|thread| thread.join().unwrap());
         let only = take(&owner);
         assert!(only.is_some() && take(&owner).is_none());
+    });
+}
+
+/// The first block comes back in the middle of a batch, with a depth that the list never has.
+#[test]
+fn counting_free_blocks_against_a_take_and_a_return() {
+    explore(3, [()], |()| {
+        let owner = Arc::new(Owner::new(3));
+        let (mut batch, shared) = (Batch(owner.take(2, || ())), Arc::clone(&owner));
+        let other = thread::spawn(move || {
+            let last = batch.split_off(1);
+            batch.append(take(&shared).unwrap()).unwrap();
+            batch.append(last).unwrap();
+        });
+        let counter = Arc::clone(&owner);
+        let count = thread::spawn(move || counter.free_blocks()).join().unwrap();
+        assert!(matches!(count, 1 | 0 | 3), "{count} blocks were never free");
+        other.join().unwrap();
+        assert_eq!(owner.free_blocks(), 3);
+    });
+}
+
+/// Each writes its blocks' depths for a list that the other may change first.
+#[test]
+fn return_against_return_leaves_the_count_exact() {
+    explore(3, [()], |()| {
+        let owner = Owner::new(4);
+        let (block, batch) = (take(&owner), Batch(owner.take(2, || ())));
+        let threads = [thread::spawn(move || drop(block)), thread::spawn(move || drop(batch))];
+        threads.into_iter().for_each(|thread| thread.join().unwrap());
+        let counts = [(); 4].map(|()| (owner.free_blocks(), take(&owner)));
+        assert_eq!(counts.map(|(count, _)| count), [4, 3, 2, 1]);
     });
 }

@@ -8,9 +8,13 @@ use cupool_loom_tests::*;
 /// Two threads use one buffer, which has a held write on stream 1.
 fn two_visitors(device: &Device, first: fn(&Bytes, &Stream), second_stream: usize) {
     let pool = builder(device, 1).build().unwrap();
-    let [mut home, own, other] = [1, 2, 3].map(|n| pool.lane(&device.stream(n)).unwrap());
+    let [home, own, other] = [1, 2, 3].map(|n| pool.lane(&device.stream(n)).unwrap());
     let second = Arc::clone([&own, &other][second_stream - 2].stream());
     let buffer = Arc::new(written(&home, PAGE / 2));
+    // With one stream the race is for its wait, and the block's record is started beforehand.
+    if second_stream == 2 {
+        buffer.declare(other.stream()).unwrap();
+    }
     // Streams that have visited before leave the race to the buffer's own record.
     let known = home.alloc::<u8>(1).unwrap();
     [own.stream(), &second].iter().for_each(|stream| known.declare(stream).unwrap());
@@ -23,9 +27,12 @@ fn two_visitors(device: &Device, first: fn(&Bytes, &Stream), second_stream: usiz
     device.release();
 }
 
+/// Both threads may start the block's record, which has so many words that two preemptions take minutes.
 #[test]
 fn first_visit_against_a_reader_on_another_stream() {
-    explore_device(|device| two_visitors(device, |buffer, on| buffer.declare(on).unwrap(), 3));
+    explore_device_within(1, |device| {
+        two_visitors(device, |buffer, on| buffer.declare(on).unwrap(), 3)
+    });
 }
 
 #[test]
@@ -36,7 +43,7 @@ fn reader_against_reader_on_the_same_stream() {
 #[test]
 fn first_use_against_first_use_of_the_legacy_stream() {
     explore_device(|device| {
-        let mut lane = builder(device, 1).build().unwrap().lane(&device.stream(1)).unwrap();
+        let lane = builder(device, 1).build().unwrap().lane(&device.stream(1)).unwrap();
         let ([mut first, second], legacy) =
             ([PAGE / 2; 2].map(|bytes| written(&lane, bytes)), device.stream(0));
         device.hold();
@@ -83,8 +90,7 @@ fn fence_against_fence_on_a_finished_stream() {
 fn reuse_against_an_event_that_another_thread_records() {
     explore_device(|device| {
         let pool = builder(device, 2).build().unwrap();
-        let [mut home, mut reader, third] =
-            [1, 2, 3].map(|n| pool.lane(&device.stream(n)).unwrap());
+        let [home, reader, third] = [1, 2, 3].map(|n| pool.lane(&device.stream(n)).unwrap());
         let (buffer, unrelated) = (written(&home, PAGE), written(&reader, PAGE));
         let other = spawn(move || (read(&unrelated, third.stream()), unrelated, third));
         read(&buffer, reader.stream());
@@ -97,7 +103,7 @@ fn reuse_against_an_event_that_another_thread_records() {
 /// The visit is either refused, or fenced before its block is reused.
 fn visit_against_closing(device: &Device, is_same_object: bool) {
     let (pool, stream) = (builder(device, 1).build().unwrap(), device.stream(2));
-    let (mut home, visited) = (pool.lane(&device.stream(1)).unwrap(), pool.lane(&stream).unwrap());
+    let (home, visited) = (pool.lane(&device.stream(1)).unwrap(), pool.lane(&stream).unwrap());
     let stream = if is_same_object { stream } else { device.stream(2) };
     // Loom cannot see the order that an `Arc`'s count gives, so this clone outlives the race.
     let (buffer, _clone) = (written(&home, PAGE), Arc::clone(&stream));
@@ -177,7 +183,7 @@ fn host_read_against_host_read() {
 fn reuse_of_pinned_memory_against_a_host_read() {
     explore_device(|device| {
         let pool = builder(device, 2).backing(Backing::Pinned).build().unwrap();
-        let mut lane = pool.lane(&device.stream(1)).unwrap();
+        let lane = pool.lane(&device.stream(1)).unwrap();
         let [freed, unrelated] = [(); 2].map(|()| written(&lane, PAGE));
         let (address, unrelated) =
             (freed.address(lane.stream()).unwrap(), unrelated.into_host().unwrap());
@@ -193,7 +199,7 @@ fn reuse_of_pinned_memory_against_a_host_read() {
 fn graph_release_against_allocate() {
     explore_device(|device| {
         let pool = builder(device, 1).build().unwrap();
-        let mut lane = pool.lane(&device.stream(1)).unwrap();
+        let lane = pool.lane(&device.stream(1)).unwrap();
         lane.stream().set_capturing(true);
         drop(written(&lane, PAGE));
         lane.stream().set_capturing(false);
@@ -212,7 +218,7 @@ fn graph_release_against_allocate() {
 fn graph_release_against_a_look_for_another_graph() {
     explore_device(|device| {
         let pool = builder(device, 1).graphs(2).build().unwrap();
-        let [first, mut lane] = [1, 2].map(|n| pool.lane(&device.stream(n)).unwrap());
+        let [first, lane] = [1, 2].map(|n| pool.lane(&device.stream(n)).unwrap());
         first.stream().set_capturing(true);
         first.alloc::<u8>(PAGE / 2).unwrap();
         first.stream().set_capturing(false);
@@ -235,7 +241,7 @@ fn graph_release_against_a_look_for_another_graph() {
 fn capture_against_fencing_its_stream() {
     explore_device(|device| {
         let (pool, stream) = (builder(device, 1).build().unwrap(), device.stream(1));
-        let [mut owner, mut taker] = [&stream, &device.stream(2)].map(|s| pool.lane(s).unwrap());
+        let [owner, taker] = [&stream, &device.stream(2)].map(|s| pool.lane(s).unwrap());
         drop(written(&owner, PAGE));
         device.hold();
         stream.set_capturing(false);

@@ -16,7 +16,7 @@ fn try_written(lane: &cupool::Lane<Device>, bytes: usize) -> Option<Bytes> {
 #[test]
 fn return_against_drain() {
     explore_device(|device| {
-        let mut lane = builder(device, 1).build().unwrap().lane(&device.stream(1)).unwrap();
+        let lane = builder(device, 1).build().unwrap().lane(&device.stream(1)).unwrap();
         let (halves, stream) = ([(); 2].map(|()| written(&lane, PAGE / 2)), device.stream(1));
         let other =
             spawn(move || halves.into_iter().for_each(|mut half| write(&mut half, &stream)));
@@ -30,14 +30,14 @@ fn return_against_drain() {
 #[test]
 fn inline_free_against_allocate() {
     explore_device(|device| {
-        let mut lane = builder(device, 1).fixed().build().unwrap().lane(&device.stream(1)).unwrap();
+        let lane = builder(device, 1).fixed().build().unwrap().lane(&device.stream(1)).unwrap();
         drop(written(&lane, PAGE));
         let [mut first, second] = [(); 2].map(|()| written(&lane, PAGE / 2));
         let stream = Arc::clone(lane.stream());
         let owner = spawn(move || (try_written(&lane, PAGE / 2), lane));
         write(&mut first, &stream);
         drop((first, second));
-        let (taken, mut lane) = owner.join().unwrap();
+        let (taken, lane) = owner.join().unwrap();
         drop(taken);
         assert_whole(&lane);
     });
@@ -46,12 +46,12 @@ fn inline_free_against_allocate() {
 /// The miss may find the free inside its heaps, and must then wait for it.
 fn inline_free_against_miss(device: &Device, backing: Backing) {
     let pool = builder(device, 3).backing(backing).build().unwrap();
-    let mut lane = pool.lane(&device.stream(1)).unwrap();
+    let lane = pool.lane(&device.stream(1)).unwrap();
     let [first, second] = [(); 2].map(|()| written(&lane, PAGE));
     drop(first);
     let owner = spawn(move || (written(&lane, 2 * PAGE), lane));
     drop(second);
-    let (taken, mut lane) = owner.join().unwrap();
+    let (taken, lane) = owner.join().unwrap();
     drop(taken);
     assert_whole(&lane);
 }
@@ -69,7 +69,7 @@ fn inline_free_against_a_miss_that_releases_segments() {
 /// There is room for both, so neither may fail.
 fn take_against_owner(device: &Device, is_busy: bool) {
     let pool = builder(device, 2).build().unwrap();
-    let [mut owner, mut taker] = [1, 2].map(|number| pool.lane(&device.stream(number)).unwrap());
+    let [owner, taker] = [1, 2].map(|number| pool.lane(&device.stream(number)).unwrap());
     drop(written(&owner, 2 * PAGE));
     if is_busy {
         device.hold();
@@ -93,14 +93,14 @@ fn taking_from_a_busy_lane_against_its_owner() {
 /// One of the owner's two pages is always free, though not the one that `take` is looking at.
 fn against_a_load_that_changes_lanes<T: Send + 'static>(
     pool: cupool::Builder<Device>,
-    take: fn(&mut cupool::Lane<Device>) -> T,
+    take: fn(&cupool::Lane<Device>) -> T,
 ) {
     let pool = pool.build().unwrap();
     let stream = pool.driver().stream(1);
-    let [first, second, mut taker] = [(); 3].map(|()| pool.lane(&stream).unwrap());
-    let mut owners = [first, second];
-    let [mut held, _] = owners.each_mut().map(|lane| lane.alloc::<u8>(PAGE).ok());
-    let other = spawn(move || (take(&mut taker), taker));
+    let [first, second, taker] = [(); 3].map(|()| pool.lane(&stream).unwrap());
+    let owners = [first, second];
+    let [mut held, _] = owners.each_ref().map(|lane| lane.alloc::<u8>(PAGE).ok());
+    let other = spawn(move || (take(&taker), taker));
     for turn in [1, 0] {
         drop(held);
         held = owners[turn].try_alloc(PAGE).ok();
@@ -130,7 +130,7 @@ fn lending_budget_against_a_load_that_changes_lanes() {
 fn moving_a_lanes_pages_against_its_owner() {
     explore_device(|device| {
         let pool = builder(device, 4).build().unwrap();
-        let [mut owner, mut taker] = [1, 2].map(|n| pool.lane(&device.stream(n)).unwrap());
+        let [owner, taker] = [1, 2].map(|n| pool.lane(&device.stream(n)).unwrap());
         let [a, kept, b, c] = [(); 4].map(|()| written(&owner, PAGE));
         drop((a, b, c));
         device.hold();
@@ -145,7 +145,7 @@ fn moving_a_lanes_pages_against_its_owner() {
 fn trim_against_allocate() {
     explore_device(|device| {
         let pool = builder(device, 2).build().unwrap();
-        let mut lane = pool.lane(&device.stream(1)).unwrap();
+        let lane = pool.lane(&device.stream(1)).unwrap();
         drop(written(&lane, 2 * PAGE));
         let other = spawn(move || pool.trim_to(0).unwrap());
         drop(written(&lane, PAGE));
@@ -158,7 +158,7 @@ fn trim_against_allocate() {
 fn lending_to_a_child_against_allocate() {
     explore_device(|device| {
         let pool = builder(device, 2).fixed().build().unwrap();
-        let (mut lane, stream) = (pool.lane(&device.stream(1)).unwrap(), device.stream(2));
+        let (lane, stream) = (pool.lane(&device.stream(1)).unwrap(), device.stream(2));
         drop(written(&lane, 2 * PAGE));
         let other = spawn(move || {
             let child = pool.child("child", PAGE as u64).pages(4).build().unwrap();
@@ -186,7 +186,7 @@ fn recording_against_draining_the_recorder() {
     explore_device(|device| {
         let recorder = Arc::new(Recorder::new(2));
         let pool = builder(device, 1).recorder(recorder.clone()).build().unwrap();
-        let mut lane = pool.lane(&device.stream(1)).unwrap();
+        let lane = pool.lane(&device.stream(1)).unwrap();
         let buffers = [written(&lane, 1), written(&lane, 2)];
         let mut rows = Vec::new();
         let mut drain = || {

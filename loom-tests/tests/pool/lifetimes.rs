@@ -11,7 +11,7 @@ use loom::cell::UnsafeCell;
 fn last_buffer_against_the_pools_drop() {
     explore_device(|device| {
         let pool = builder(device, 1).build().unwrap();
-        let (mut lane, stream) = (pool.lane(&device.stream(1)).unwrap(), device.stream(1));
+        let (lane, stream) = (pool.lane(&device.stream(1)).unwrap(), device.stream(1));
         let mut buffer = written(&lane, PAGE);
         let other = spawn(move || write(&mut buffer, &stream));
         drop((lane, pool));
@@ -22,7 +22,7 @@ fn last_buffer_against_the_pools_drop() {
 #[test]
 fn last_buffer_against_last_buffer() {
     explore_device(|device| {
-        let mut lane = builder(device, 1).build().unwrap().lane(&device.stream(1)).unwrap();
+        let lane = builder(device, 1).build().unwrap().lane(&device.stream(1)).unwrap();
         let ([mut first, second], stream) = ([(); 2].map(|()| written(&lane, 1)), device.stream(1));
         drop(lane);
         let other = spawn(move || write(&mut first, &stream));
@@ -34,7 +34,7 @@ fn last_buffer_against_last_buffer() {
 #[test]
 fn inline_free_against_closing_the_lane() {
     explore_device(|device| {
-        let mut lane = builder(device, 1).build().unwrap().lane(&device.stream(1)).unwrap();
+        let lane = builder(device, 1).build().unwrap().lane(&device.stream(1)).unwrap();
         let buffers = [(); 2].map(|()| written(&lane, 1));
         let other = spawn(move || drop(lane));
         drop(buffers);
@@ -46,11 +46,11 @@ fn inline_free_against_closing_the_lane() {
 fn free_against_reopening_the_lane() {
     explore_device(|device| {
         let (pool, stream) = (builder(device, 1).build().unwrap(), device.stream(1));
-        let mut lane = pool.lane(&stream).unwrap();
+        let lane = pool.lane(&stream).unwrap();
         let buffers = [(); 2].map(|()| written(&lane, 1));
         drop(lane);
         let other = spawn(move || drop(buffers));
-        let mut lane = pool.lane(&stream).unwrap();
+        let lane = pool.lane(&stream).unwrap();
         other.join().unwrap();
         assert_whole(&lane);
         drop(lane);
@@ -112,5 +112,20 @@ fn empty_buffer_against_retiring_its_lane() {
         let other = spawn(move || drop((outside, empty)));
         pool.reclaim().unwrap();
         other.join().unwrap();
+    });
+}
+
+/// The list either has the child, and then keeps it alive, or finds that its teardown has begun.
+#[test]
+fn listing_children_against_a_childs_drop() {
+    explore_device(|device| {
+        let pool = builder(device, 1).build().unwrap();
+        let child = pool.child("child", PAGE as u64).pages(4).fixed().build().unwrap();
+        let other = spawn(move || drop(child));
+        for child in pool.children().unwrap() {
+            assert_eq!((child.name(), device.mappings()), ("child", 1));
+        }
+        other.join().unwrap();
+        assert!(pool.children().unwrap().is_empty());
     });
 }

@@ -1,7 +1,10 @@
-//! The pool's protocols, each on two threads with two preemptions.
+//! The pool's protocols, each on two threads, and all but one with two preemptions.
 
+mod clones;
+mod ends;
 mod fences;
 mod lanes;
 mod lifetimes;
 mod slabs;
+mod sleep;
 mod views;

@@ -108,3 +108,40 @@ fn ending_a_loan_against_take() {
         assert!(cache.churn(2));
     });
 }
+
+/// The reclaim may have seen the first loan's work finish when the second joins it.
+#[test]
+fn two_loans_of_a_shared_block_against_reclaim() {
+    explore_device(|device| {
+        let pool = builder(device, 1).build().unwrap();
+        let (cache, lanes) = (Cache::new(&pool, 1), [2, 3].map(|n| lane_on(&pool, n)));
+        let block = cache.slab.take().unwrap().share();
+        let [first, second] = lanes.each_ref().map(|lane| {
+            let loan = cache.slab.lend_shared(vec![block.clone()], lane.stream()).unwrap();
+            cache.touch(lane.stream(), 0, false);
+            loan
+        });
+        drop(block);
+        let other = spawn(move || drop(second));
+        drop(first);
+        cache.slab.reclaim().unwrap();
+        other.join().unwrap();
+        assert!(cache.churn(1));
+    });
+}
+
+/// The mark has passed, and says nothing of the work that the loan's new thread queues.
+#[test]
+fn a_loan_on_another_thread_against_take() {
+    explore_device(|device| {
+        let pool = builder(device, 1).build().unwrap();
+        let (cache, lane) = (Cache::new(&pool, 1), lane_on(&pool, 2));
+        let (stream, mut batch) = (lane.stream().clone(), cache.slab.take_batch(1).unwrap());
+        let mut loan = cache.slab.lend(&mut batch, &stream).unwrap();
+        loan.mark().unwrap();
+        let other = spawn(move || stream.kernel(loan.address().unwrap(), BLOCK_BYTES, true));
+        cache.churn(1);
+        other.join().unwrap();
+        assert!(cache.churn(1));
+    });
+}

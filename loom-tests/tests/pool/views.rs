@@ -12,7 +12,7 @@ fn view_of_two_pages(lane: &Lane<Device>) -> (Bytes, Bytes) {
 
 /// Three lanes. The first has freed a page that the last is still reading, on a device that is held.
 fn quarantine_a_page(device: &Device, pool: &Pool<Device>) -> [Lane<Device>; 3] {
-    let [mut home, thief, reader] = [1, 2, 3].map(|n| pool.lane(&device.stream(n)).unwrap());
+    let [home, thief, reader] = [1, 2, 3].map(|n| pool.lane(&device.stream(n)).unwrap());
     let buffer = written(&home, PAGE);
     device.hold();
     read(&buffer, reader.stream());
@@ -25,7 +25,7 @@ fn quarantine_a_page(device: &Device, pool: &Pool<Device>) -> [Lane<Device>; 3] 
 fn a_lanes_own_reclaim_against_a_steal_from_its_quarantine() {
     explore_device(|device| {
         let pool = builder(device, 1).build().unwrap();
-        let [mut home, thief, _reader] = quarantine_a_page(device, &pool);
+        let [home, thief, _reader] = quarantine_a_page(device, &pool);
         let other = spawn(move || {
             _ = thief.alloc(PAGE).map(|mut buffer| write(&mut buffer, thief.stream()));
             thief
@@ -44,7 +44,7 @@ fn a_lanes_own_reclaim_against_a_steal_from_its_quarantine() {
 fn a_lanes_own_reclaim_hides_nothing_from_a_search() {
     explore_device(|device| {
         let pool = builder(device, 1).build().unwrap();
-        let [home, mut thief, _reader] = quarantine_a_page(device, &pool);
+        let [home, thief, _reader] = quarantine_a_page(device, &pool);
         let other = spawn(move || (written(&thief, PAGE), thief));
         device.release();
         assert!(home.try_alloc::<u8>(2 * PAGE).is_err());
@@ -57,7 +57,7 @@ fn a_lanes_own_reclaim_hides_nothing_from_a_search() {
 fn fencing_a_batch_against_a_remote_free() {
     explore_device(|device| {
         let pool = builder(device, 1).build().unwrap();
-        let [mut home, reader] = [1, 2].map(|n| pool.lane(&device.stream(n)).unwrap());
+        let [home, reader] = [1, 2].map(|n| pool.lane(&device.stream(n)).unwrap());
         let [early, late] = [(); 2].map(|()| written(&home, PAGE / 2));
         read(&early, reader.stream());
         drop(early);
@@ -74,7 +74,7 @@ fn fencing_a_batch_against_a_remote_free() {
 fn a_views_free_against_another_lanes_miss() {
     explore_device(|device| {
         let pool = builder(device, 3).build().unwrap();
-        let [mut home, thief] = [1, 2].map(|n| pool.lane(&device.stream(n)).unwrap());
+        let [home, thief] = [1, 2].map(|n| pool.lane(&device.stream(n)).unwrap());
         let (mut view, middle) = view_of_two_pages(&home);
         device.hold();
         let stream = home.stream().clone();
@@ -92,7 +92,7 @@ fn a_views_free_against_another_lanes_miss() {
 fn a_views_free_against_a_trim() {
     explore_device(|device| {
         let pool = builder(device, 3).build().unwrap();
-        let mut home = pool.lane(&device.stream(1)).unwrap();
+        let home = pool.lane(&device.stream(1)).unwrap();
         let (mut view, middle) = view_of_two_pages(&home);
         let stream = home.stream().clone();
         let other = spawn(move || write(&mut view, &stream));
@@ -108,7 +108,7 @@ fn a_views_free_against_a_trim() {
 fn growing_a_buffer_against_its_lanes_allocation() {
     explore_device(|device| {
         let pool = builder(device, 2).build().unwrap();
-        let mut home = pool.lane(&device.stream(1)).unwrap();
+        let home = pool.lane(&device.stream(1)).unwrap();
         let (mut growable, stream) =
             (home.alloc_growable::<u8>(PAGE, 2 * PAGE).unwrap(), home.stream().clone());
         written(&home, PAGE);
