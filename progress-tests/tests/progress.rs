@@ -4,8 +4,8 @@ use std::sync::Arc;
 use std::thread;
 
 use cupool::sim::{Live, Sim};
-use cupool::slab::Batch;
-use cupool::{Buffer, Error, Lane, MIB, Pool, Recorder, Slab};
+use cupool::slab::{Batch, Loan};
+use cupool::{Backing, Buffer, Error, Lane, MIB, Pool, Recorder, Slab};
 use cupool_progress_tests::{Here, Outcome, count_steps, race};
 
 const PAGE: usize = 2 * MIB as usize;
@@ -31,19 +31,24 @@ struct Hand {
     empty: Option<Bytes>,
     slab: Arc<Slab<u8, Sim>>,
     batch: Option<Batch>,
+    /// A slab apart, since pending blocks send a count to the driver.
+    lender: Arc<Slab<u8, Sim>>,
+    /// One with blocks of its own, and one with a block that the other hand has on loan too.
+    loans: Option<[Loan<u8, Sim>; 2]>,
 }
 
 impl Hand {
-    fn lane(&mut self) -> &Lane<Sim> {
-        self.lane.as_mut().unwrap()
+    fn lane(&self) -> &Lane<Sim> {
+        self.lane.as_ref().unwrap()
     }
 }
 
 /// Two warm lanes, of which the first has three free pages.
 fn deal(pool: &Pool<Sim>) -> [Hand; 2] {
     let open = || pool.lane(&pool.driver().stream()).unwrap();
-    let (mut first, mut second, closed) = (open(), open(), open());
-    let slab = Arc::new(Slab::new(&second, 8, 256).unwrap());
+    let (first, second, closed) = (open(), open(), open());
+    let [slab, lender] = [(); 2].map(|()| Arc::new(Slab::new(&second, 8, 256).unwrap()));
+    let shared = lender.take().unwrap().share();
     let mut hands = [(); 2].map(|()| {
         let travelled = written(&first, 256);
         travelled.declare(second.stream()).unwrap();
@@ -57,9 +62,14 @@ fn deal(pool: &Pool<Sim>) -> [Hand; 2] {
             empty: Some(written(&first, 0)),
             slab: slab.clone(),
             batch: slab.take_batch(2),
+            lender: lender.clone(),
+            loans: Some([
+                lender.lend(&mut lender.take_batch(2).unwrap(), first.stream()).unwrap(),
+                lender.lend_shared(vec![shared.clone()], first.stream()).unwrap(),
+            ]),
         }
     });
-    let [own, other] = [&mut first, &mut second].map(|lane| written(lane, 256));
+    let [own, other] = [&first, &second].map(|lane| written(lane, 256));
     own.declare(second.stream()).unwrap();
     other.declare(first.stream()).unwrap();
     (hands[0].visitor, hands[1].visitor) = (Some(own), Some(other));
@@ -114,6 +124,8 @@ fn miss(hand: &mut Hand) {
 fn use_slab(hand: &mut Hand) {
     hand.batch = None;
     drop((hand.slab.take().unwrap().share().clone(), hand.slab.take_batch(3).unwrap()));
+    assert!(hand.slab.free_blocks() >= 2);
+    hand.loans = None;
 }
 
 /// Everything that the documentation calls lock-free or wait-free.
@@ -153,6 +165,10 @@ nothing_lock_free_waits_for! {
     lock_free_calls_pass_a_lane_closing: |hand| hand.lane = None,
     lock_free_calls_pass_a_lane_reopening: |hand| {
         hand.pool.lane(hand.orphan.as_ref().unwrap().stream()).unwrap();
+    },
+    lock_free_calls_pass_a_slabs_reclaim: |hand| {
+        hand.loans = None;
+        hand.lender.reclaim().unwrap();
     },
     lock_free_calls_pass_a_use_on_another_stream: |hand| {
         hand.plain.as_mut().unwrap().address_mut(hand.orphan.as_ref().unwrap().stream()).unwrap();
@@ -206,6 +222,62 @@ fn a_warm_allocation_passes_a_free_from_another_thread() {
 #[test]
 fn a_free_by_the_lanes_last_thread_makes_an_allocation_miss() {
     assert!(try_beside_a_free(Here::Paused) > 0);
+}
+
+/// Runs `other` on a clone of a warm lane, while `paused` stops at each of its steps on the lane itself.
+/// Returns at how many of them `other` was held up.
+fn beside_a_clone(paused: fn(&Lane<Sim>), other: fn(&Lane<Sim>)) -> usize {
+    let outcome_at = |step| {
+        let (lane, _buffer) = lane_and_buffer();
+        race(step, Here::Paused, || paused(&lane), || other(&lane.clone()))
+    };
+    let outcomes = (0..).map(outcome_at).take_while(|&it| it != Outcome::NeverPaused);
+    outcomes.filter(|&outcome| outcome == Outcome::OtherHeldUp).count()
+}
+
+fn allocate_a_block(lane: &Lane<Sim>) {
+    lane.alloc::<u8>(256).unwrap();
+}
+
+#[test]
+fn trying_to_allocate_passes_a_clones_allocation_and_its_miss() {
+    let try_allocate = |lane: &Lane<Sim>| {
+        assert!(matches!(lane.try_alloc::<u8>(256), Ok(_) | Err(Error::WouldBlock)));
+    };
+    assert_eq!(beside_a_clone(allocate_a_block, try_allocate), 0);
+    assert_eq!(beside_a_clone(|lane| drop(lane.alloc::<u8>(PAGE).unwrap()), try_allocate), 0);
+}
+
+#[test]
+fn a_warm_allocation_passes_the_making_and_dropping_of_a_clone() {
+    assert_eq!(beside_a_clone(|lane| drop(lane.clone()), allocate_a_block), 0);
+}
+
+/// Clones that allocate at the same moment take turns, so between them only `try_alloc` is lock-free.
+#[test]
+fn a_warm_allocation_waits_for_a_clone_that_is_paused_in_the_heap() {
+    assert!(beside_a_clone(allocate_a_block, allocate_a_block) > 0);
+}
+
+/// A copy to pinned memory marks itself, under the lock of the stream that these calls ask about.
+#[test]
+fn polling_passes_a_pinned_copy_on_the_same_stream() {
+    for step in 0.. {
+        let (lane, buffer) = lane_and_buffer();
+        let pinned = Pool::builder(lane.pool().driver().clone()).backing(Backing::Pinned);
+        let pinned = pinned.blocks(64).lanes(1).graphs(0).build().unwrap();
+        let staging = pinned.lane(lane.stream()).unwrap();
+        let [mut copied, mut polled] = [(); 2].map(|()| staging.alloc_host::<u8>(256).unwrap());
+        polled.zero(lane.stream()).unwrap();
+        let poll = || {
+            polled.is_ready().unwrap();
+            assert!(matches!(polled.try_read(), Ok(_) | Err(Error::WouldBlock)));
+        };
+        match race(step, Here::Paused, || copied.copy_from(lane.stream(), &buffer).unwrap(), poll) {
+            Outcome::NeverPaused => break,
+            outcome => assert_eq!(outcome, Outcome::OtherFinished, "at step {step}"),
+        }
+    }
 }
 
 #[test]
