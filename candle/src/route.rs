@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use cudarc::driver::sys::{self, CUresult, CUstream};
-use cupool::driver::RawStream;
+use cupool::driver::{RawStream, entered};
 use cupool::{CaptureGate, Driver, DriverError, Lane, Pool};
 
 use crate::registry::{self, Block, Context, Queue, Registry, Source};
@@ -19,14 +19,14 @@ const PATIENCE: Duration = Duration::from_secs(10);
 
 pub(crate) fn install(pool: &Pool) -> Result<(), Error> {
     let cuda = pool.driver();
-    let token = cuda.enter().map_err(cupool::Error::from)?;
-    thread::with(|thread| thread.has_been_asked.set(false));
-    // This goes the way that a tensor does.
-    drop(cuda.context().per_thread_stream().null::<u8>());
-    let is_in_effect = thread::with(|thread| thread.has_been_asked.get()) == Some(true);
-    let relay = is_in_effect.then(|| cuda.create_stream());
-    cuda.leave(token);
-    let RawStream(relay) = relay.ok_or(Error::NotInEffect)?.map_err(cupool::Error::from)?;
+    let relay = entered(cuda, || {
+        thread::with(|thread| thread.has_been_asked.set(false));
+        // This goes the way that a tensor does.
+        drop(cuda.context().per_thread_stream().null::<u8>());
+        let is_in_effect = thread::with(|thread| thread.has_been_asked.get()) == Some(true);
+        is_in_effect.then(|| cuda.create_stream()).transpose()
+    });
+    let RawStream(relay) = relay.map_err(cupool::Error::from)?.ok_or(Error::NotInEffect)?;
     let mut registry = registry::lock();
     if registry.device(Context::of(pool)).is_none() {
         registry.add_device(pool, relay as usize);
@@ -80,14 +80,9 @@ pub(crate) unsafe fn begin_capture(stream: CUstream, begin: impl FnOnce() -> Cod
     });
     let Some(source) = source.flatten() else { return through_gates(begin) };
     let (cuda, stream) = (source.pool.driver(), RawStream(handle as u64));
-    let finished = cuda.enter().and_then(|token| {
-        // SAFETY: the caller's promise, and `identify` has found it in this context.
-        let finished = unsafe {
-            let is_capturing = cuda.is_capturing(stream);
-            is_capturing.and_then(|it| if it { Ok(()) } else { cuda.synchronize_stream(stream) })
-        };
-        cuda.leave(token);
-        finished
+    // SAFETY: the caller's promise, and `identify` has found it in this context.
+    let finished = entered(cuda, || unsafe {
+        if cuda.is_capturing(stream)? { Ok(()) } else { cuda.synchronize_stream(stream) }
     });
     finished.map_or_else(|error| fail(error.into()), |()| through_gates(begin))
 }

@@ -18,4 +18,4 @@ pub use error::{Error, Result};
 pub use ffi::AnyAllocator;
 pub use settings::{Budget, Settings, open_device};
 pub use sleep::sleep;
-pub use streams::{BorrowStream, entered};
+pub use streams::BorrowStream;

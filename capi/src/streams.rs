@@ -4,7 +4,7 @@ use std::ptr::null_mut;
 use std::sync::Arc;
 
 use cupool::cudarc::driver::sys;
-use cupool::driver::{DriverResult, RawStream};
+use cupool::driver::{RawStream, entered};
 #[cfg(feature = "sim")]
 use cupool::sim::{Sim, SimStream};
 use cupool::{Cuda, Driver, DriverError, Host, HostStream};
@@ -24,17 +24,6 @@ pub trait BorrowStream: Driver {
     fn is_under_another_context(&self) -> bool {
         false
     }
-}
-
-/// Runs `calls` in the driver's context, where they can spoil no capture.
-pub fn entered<D: Driver, T>(
-    driver: &D,
-    calls: impl FnOnce() -> DriverResult<T>,
-) -> DriverResult<T> {
-    let token = driver.enter()?;
-    let result = calls();
-    driver.leave(token);
-    result
 }
 
 /// Checks that the pool can record events on a created stream, as it can on those of its own context

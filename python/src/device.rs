@@ -1,11 +1,11 @@
 //! What a framework's rules need of a driver, beyond what a pool does.
 
 use cupool::cudarc::driver::sys;
-use cupool::driver::{Capture, DriverResult, RawStream};
+use cupool::driver::{Capture, DriverResult, RawStream, entered};
 #[cfg(feature = "sim")]
 use cupool::sim::Sim;
 use cupool::{Cuda, Driver, DriverError, Host};
-use cupool_capi::{Result, entered, open_device};
+use cupool_capi::{Result, open_device};
 
 /// A driver that can serve a framework.
 pub trait Device: Driver {

@@ -5,10 +5,10 @@ use std::ops::Range;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, TryLockError};
 
-use cupool::driver::RawPage;
+use cupool::driver::{RawPage, entered};
 use cupool::{Backing, Driver, DriverError, Pool};
 use cupool_capi::ffi::{Statistics, Status};
-use cupool_capi::{Budget, Error, Result, Settings, entered};
+use cupool_capi::{Budget, Error, Result, Settings};
 
 use crate::blocks::{Blocks, Met, raw};
 use crate::checkpoint::{self, Checkpoint};

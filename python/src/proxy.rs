@@ -10,10 +10,9 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use cupool::driver::{
     Capabilities, Capture, DriverResult, GraphWatch, Neighbours, Place, RawEvent, RawPage,
-    RawStream,
+    RawStream, entered,
 };
 use cupool::{Backing, Driver, DriverError};
-use cupool_capi::entered;
 use rustc_hash::FxHashSet;
 
 use crate::device::Device;

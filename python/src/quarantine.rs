@@ -7,8 +7,7 @@
 use std::collections::VecDeque;
 use std::ops::Range;
 
-use cupool::driver::{DriverResult, RawEvent, RawStream};
-use cupool_capi::entered;
+use cupool::driver::{DriverResult, RawEvent, RawStream, entered};
 use rustc_hash::FxHashMap;
 
 use crate::device::Device;

@@ -3,8 +3,8 @@
 use std::sync::Arc;
 use std::thread::{self, ThreadId};
 
-use cupool::driver::{GraphWatch, RawStream};
-use cupool_capi::{Error, Result, entered};
+use cupool::driver::{GraphWatch, RawStream, entered};
+use cupool_capi::{Error, Result};
 
 use crate::device::Device;
 use crate::private::PrivateId;

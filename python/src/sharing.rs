@@ -13,9 +13,8 @@ use std::os::unix::net::{SocketAddr, UnixListener, UnixStream};
 use std::time::Duration;
 
 use cupool::cudarc::driver::sys::{self, CUmemAllocationHandleType};
-use cupool::driver::{DriverResult, RawPage};
+use cupool::driver::{DriverResult, RawPage, entered};
 use cupool::{Cuda, Driver};
-use cupool_capi::entered;
 use rustix::net::{
     RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
     SendAncillaryMessage, SendFlags,

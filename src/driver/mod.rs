@@ -336,6 +336,17 @@ pub unsafe trait Driver: Clone + Send + Sync + 'static {
     ) -> DriverResult;
 }
 
+/// Runs `calls` between [`Driver::enter`] and [`Driver::leave`], where they can spoil no capture.
+pub fn entered<D: Driver, T>(
+    driver: &D,
+    calls: impl FnOnce() -> DriverResult<T>,
+) -> DriverResult<T> {
+    let token = driver.enter()?;
+    let result = calls();
+    driver.leave(token);
+    result
+}
+
 /// A driver whose host-visible memory can be borrowed as a slice.
 ///
 /// # Safety

@@ -5,11 +5,11 @@ use std::collections::HashMap;
 use std::ops::Range;
 use std::sync::{Arc, Mutex};
 
-use cupool::driver::RawStream;
+use cupool::driver::{RawStream, entered};
 use cupool::sim::{CaptureMode, Live, Sim, SimGraph, SimStream};
 use cupool::{Backing, Driver};
 use cupool_capi::ffi::{Config, Status};
-use cupool_capi::{Result, Settings, entered};
+use cupool_capi::{Result, Settings};
 use cupool_python::{ALIGN, Filter, FrameworkPool, Observer, PrivateId, Source};
 
 pub const MIB: u64 = 1 << 20;
