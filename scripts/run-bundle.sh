@@ -9,7 +9,7 @@
 # Sections, by default all but quick:
 #   tests     the GPU tests
 #   examples  the short examples
-#   decode    the decode server, on each allocator
+#   decode    the decode server, beside its control
 #   replay    `cupool replay --verify` on each trace, at 1.03 times its peak live bytes
 #   soak      the long GPU tests
 #   bench     cupool beside its peers

@@ -41,6 +41,8 @@ pub fn by_sleeping<D: Launcher + Addressable>(
         run.time("wake", || engine.pool.wake())?;
         let both = other.pool.wake();
         ensure!(matches!(both, Err(Error::OutOfMemory(_))), "waking both models gave {both:?}");
+        let total = machine.gpu.total_stats()?;
+        ensure!(total.sleeping_bytes == total.reserved_bytes, "the models hold {total:?}");
         run.serve(|counts| engine.serve(requests, counts))?;
         run.time("sleep", || engine.pool.sleep(Some(on_host)))?;
         models.swap(0, 1);

@@ -17,7 +17,7 @@ impl<D: Driver> Pool<D> {
     ///
     /// The contents are kept in one buffer from `keep_in`, a lane of a pinned pool. With `None` they are
     /// discarded, and read as zeros afterwards. Meanwhile allocations, addresses and launches give
-    /// [`Error::Asleep`], and drops work. The pool's children and exportable buffers stay as they are.
+    /// [`Error::Asleep`], and drops work. Its children stay awake, and exportable buffers keep their memory.
     ///
     /// It blocks until the device is idle and the copy is done. Work for an address that was taken
     /// before must be queued by now, and a graph that the pool does not own must not be launched.
