@@ -27,7 +27,8 @@ fn two_visitors(device: &Device, first: fn(&Bytes, &Stream), second_stream: usiz
     device.release();
 }
 
-/// Both threads may start the block's record, which has so many words that two preemptions take minutes.
+/// Both threads may start the block's record. It has so many words that two preemptions would give
+/// 100,000 schedules.
 #[test]
 fn first_visit_against_a_reader_on_another_stream() {
     explore_device_within(1, |device| {
