@@ -6,13 +6,15 @@ use super::{PINNED, World};
 use crate::input::Input;
 
 impl World {
-    /// The pinned pool is the program's own, and often has no room.
+    /// The pinned pool is the program's own, and is sometimes filled first.
     pub(super) fn sleep(&mut self, input: &mut Input) -> Result<(), Error> {
         let (index, keeps) = (input.below(PINNED), input.one_in(2));
         let pool = self.pool(index);
         let was_asleep = pool.is_asleep();
         // It polls the launches of its graphs, which no gate may hold.
         self.gates.clear();
+        let more = || self.lanes[PINNED][0].alloc::<u8>(32_768).ok();
+        let _ballast: Vec<_> = std::iter::from_fn(more).take(input.pick(&[0, 0, 0, 16])).collect();
         let result = pool.sleep(keeps.then_some(&self.lanes[PINNED][0]));
         assert!(pool.is_asleep() == (was_asleep || result.is_ok()) || self.has_faults);
         if !keeps && !was_asleep && pool.is_asleep() {

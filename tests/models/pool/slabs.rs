@@ -84,10 +84,10 @@ impl World {
         note!(self, "slab step {choice} in slab {side} on stream {stream}: {:?}", paged.caches);
         let cache = &mut paged.caches[side];
         match choice {
-            0..10 => cache.take(input),
-            10..18 => cache.rearrange(input),
-            18..21 => self.count_free_blocks(cache, input),
-            21..31 => self.use_loan(cache, side, input),
+            0..5 => cache.take(input),
+            5..14 => cache.rearrange(input),
+            14..19 => self.count_free_blocks(cache, input),
+            19..31 => self.use_loan(cache, side, input),
             63 => return,
             _ if !self.is_eager(stream) => {}
             _ => self.queue_on_slabs(&mut paged, (side, stream), choice, input),
@@ -125,6 +125,10 @@ impl World {
         let lane = self.pinned.as_ref().map(Lane::pool).unwrap().lane(&queue);
         let Some(_lane) = self.expect(lane, |_| false) else { return };
         let cache = &mut paged.caches[side];
+        cache.stock_up();
+        if choice >= 48 && input.one_in(4) {
+            self.gates.push(queue.hold());
+        }
         let result = match choice {
             ..37 => cache.rewrite(&queue, tag),
             37..40 => cache.read(&queue),
@@ -203,6 +207,16 @@ impl Cache {
     fn readable(&self) -> impl Iterator<Item = u32> + Clone {
         let own = self.batches.iter().flat_map(Batch::indices);
         self.shared.iter().map(SharedBlock::index).chain(own)
+    }
+
+    /// Takes a batch and a shared block if it has none, so that work has something to be done on.
+    fn stock_up(&mut self) {
+        if self.batches.is_empty() {
+            self.batches.extend(self.slab.take_batch(2));
+        }
+        if self.shared.is_empty() {
+            self.shared.extend(self.slab.take().map(|block| block.share()));
+        }
     }
 
     fn take(&mut self, input: &mut Input) {
