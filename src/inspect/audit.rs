@@ -58,6 +58,14 @@ pub(crate) fn audit<D: Driver>(shared: &Shared<D>, state: &State<D>) {
         );
     }
 
+    assert_eq!(
+        memory.absent_bytes(),
+        memory.absent_bytes_in(&(0..u64::MAX)),
+        "a sleep has lost count of its pages"
+    );
+    let is_present = joined(owned.into_iter()).iter().all(|run| memory.pages().is_present(run));
+    assert!(is_present || shared.check_awake().is_err(), "a pool that is awake lacks a page");
+
     audit_views(shared, state);
 }
 
