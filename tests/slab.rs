@@ -339,3 +339,33 @@ fn a_write_to_the_whole_slab_follows_its_loans() {
         rig.sim.assert_clean();
     }
 }
+
+#[test]
+fn a_shared_loan_waits_for_no_stream_of_an_earlier_one() {
+    let (rig, slab) = rig();
+    let third = rig.lane.pool().lane(&rig.sim.stream()).unwrap();
+    drop(slab.lend(&mut slab.take_batch(BLOCKS).unwrap(), &rig.side).unwrap());
+    rig.sim.synchronize();
+    let (block, _gate) = (slab.take().unwrap().share(), rig.side.hold());
+    drop(slab.lend_shared(vec![block], third.stream()).unwrap());
+    third.stream().synchronize();
+    assert_eq!(slab.free_blocks(), BLOCKS);
+}
+
+#[test]
+fn a_panic_in_the_middle_of_a_copy_leaves_its_work_ordered() {
+    const COUNT: usize = 300;
+    let (rig, _) = rig();
+    let slab = Slab::<u8, _>::new(&rig.lane, COUNT as u32 + 2, 256).unwrap();
+    let (_source, mut first) = (slab.take().unwrap(), slab.take_batch(1).unwrap());
+    let (mut rest, gate) = (slab.take_batch(COUNT as u32).unwrap(), rig.home.hold());
+    slab.copy_blocks(&rig.home, &mut first, &slab, [0]).unwrap();
+    slab.address(&rig.side).unwrap();
+    let from =
+        (0..COUNT).map(|_| if rig.sim.calls("copy") > 1 { panic!("some are queued") } else { 0 });
+    let copy = std::panic::AssertUnwindSafe(|| slab.copy_blocks(&rig.home, &mut rest, &slab, from));
+    assert!(std::panic::catch_unwind(copy).is_err());
+    rig.side.read(slab.address(&rig.side).unwrap() + 512, 256);
+    gate.open();
+    rig.sim.assert_clean();
+}

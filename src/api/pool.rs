@@ -14,7 +14,7 @@ use crate::meter::{Label, Stats};
 use crate::policy::Aim;
 use crate::pool::{self, Core, Handle, Handlers, HeldBlock};
 use crate::stream::CaptureGate;
-use crate::sync::lock;
+use crate::sync::{Watch, lock};
 
 /// A budget of one device's memory. Clones share it, and it lives until they, its lanes, its
 /// graphs, its children and its buffers are all gone.
@@ -98,12 +98,12 @@ impl<D: Driver> Pool<D> {
 
     /// Its children that are alive, the oldest first. Each result keeps one alive, with its budget.
     pub fn children(&self) -> Result<Vec<Self>, Error> {
-        let handles = self.handle.with_state(|state| state.children().pools())?;
+        let watches = self.handle.with_state(|state| state.children().watches())?;
         let pool_of = |handle: Handle<D>| Self {
             handlers: handle.config.handlers.upgrade().unwrap_or_default(),
             handle,
         };
-        Ok(handles.into_iter().map(pool_of).collect())
+        Ok(watches.iter().filter_map(Watch::keep).map(pool_of).collect())
     }
 
     /// Opens a lane on a stream of the pool's context. The pool keeps the stream alive for as long
@@ -180,12 +180,9 @@ impl<D: Driver> Pool<D> {
     }
 
     /// Its figures and all its descendants' together, with each byte counted once. The budget is its own,
-    /// and the peaks are upper bounds. This takes each pool's lock in turn.
+    /// and the peaks are upper bounds. This takes each pool's lock in turn, and keeps none of them alive.
     pub fn total_stats(&self) -> Result<Stats, Error> {
-        self.children()?.iter().try_fold(self.stats(), |mut total, child| {
-            total.include_child(child.total_stats()?, child.backing() == Backing::Region);
-            Ok(total)
-        })
+        inspect::total_stats(&self.handle)
     }
 
     /// Restarts the peaks, its lanes' too, from the present figures. It holds up each lane for a moment.

@@ -7,7 +7,7 @@
 use std::ops::BitOr;
 
 use super::BlockId;
-use crate::stream::{Fence, SharedSet, StreamId, StreamSet, Tick, User, Users};
+use crate::stream::{SharedSet, StreamId, StreamSet, Tick, User, Users};
 use crate::sync::{AtomicU64, Bits, Ordering, Word, fence};
 
 /// How a stream, or the host, is about to use a buffer.
@@ -180,11 +180,12 @@ impl Uses {
         self.add(Access::Write, stream, Some(Tick::END));
     }
 
-    /// Starts the record of a block on which its lane's stream may have work queued. Two readers
-    /// may do this at once, and a third may have yet to queue its work there.
-    pub(crate) fn begin_on(&self, home: Fence) {
-        self.writers.add(home.stream, Some(home.tick));
-        self.readers.add(home.stream, Some(Tick::END));
+    /// Starts the record of a block on which its lane's stream may have work queued. Its writes are
+    /// queued by now, and end at `end` if the caller gives one. Two readers may do this at once, and a
+    /// third may have yet to queue its work there.
+    pub(crate) fn begin_on(&self, home: StreamId, end: Option<Tick>) {
+        self.writers.add(home, end);
+        self.readers.begin_open(home);
     }
 
     #[inline]

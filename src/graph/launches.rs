@@ -296,6 +296,19 @@ impl<D: Driver> Launches<D> {
         Ok(false)
     }
 
+    /// As `is_running`, and takes a launch that has no event for a running one, where that would block.
+    pub(crate) fn may_be_running(
+        &mut self,
+        scope: &Scope<D>,
+        block: BlockId,
+        access: Access,
+    ) -> Result<bool, Error> {
+        let is_unfenced =
+            |id| self.graphs.get(&id).is_some_and(|it| it.last_launch == LastLaunch::Unfenced);
+        Ok(conflicting(&self.users, block, access).any(is_unfenced)
+            || self.is_running(scope, block, access)?)
+    }
+
     /// Whether any launch has yet to finish.
     pub(crate) fn is_any_running(&mut self, scope: &Scope<D>) -> Result<bool, Error> {
         self.graphs.values_mut().try_fold(false, |any, it| Ok(any || it.is_running(scope)?))

@@ -105,6 +105,9 @@ impl fmt::Display for Dump {
         ] {
             writeln!(f, "  {what:<11}{} (peak {})", Bytes(now), Bytes(peak))?;
         }
+        if stats.sleeping_bytes > 0 {
+            writeln!(f, "  {:<11}{}", "asleep", Bytes(stats.sleeping_bytes))?;
+        }
         writeln!(
             f,
             "  largest free run {}, {} pages, {} slots",

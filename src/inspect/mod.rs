@@ -11,4 +11,6 @@ mod snapshot;
 #[cfg(feature = "sim")]
 pub(crate) use self::audit::audit;
 pub use self::dump::{BlockInfo, BlockState, Dump, Holder};
-pub(crate) use self::report::{dump, explain, in_use, lane_stats, pool_stats, reset_peaks};
+pub(crate) use self::report::{
+    dump, explain, in_use, lane_stats, pool_stats, reset_peaks, total_stats,
+};

@@ -6,6 +6,7 @@ use std::ops::Range;
 use arrayvec::ArrayVec;
 
 use super::{BlockInfo, BlockState, Dump};
+use crate::backing::Supply;
 use crate::block::{BlockId, Flags, SLICE, Walk};
 use crate::driver::Driver;
 use crate::error::{Error, Limit, Name, OutOfMemory, Pages};
@@ -21,6 +22,22 @@ fn complete<D: Driver>(shared: &Shared<D>, stats: Stats) -> Stats {
 
 pub(crate) fn pool_stats<D: Driver>(shared: &Shared<D>) -> Stats {
     complete(shared, shared.counters.stats(shared.lane_counters()))
+}
+
+/// The figures of a pool and its descendants. A child that its owner drops meanwhile ends on that
+/// owner's thread as ever, so its budget is back when the drop returns.
+pub(crate) fn total_stats<D: Driver>(shared: &Shared<D>) -> Result<Stats, Error> {
+    let watches = shared.with_state(|state| state.children().watches())?;
+    shared.cores().iter().for_each(Core::refresh);
+    let mut total = pool_stats(shared);
+    for watch in watches {
+        let include = |child: &Shared<D>| {
+            let is_inside = child.config.memory.traits.supply == Supply::Nothing;
+            total_stats(child).map(|stats| total.include_child(stats, is_inside))
+        };
+        watch.look(include).transpose()?;
+    }
+    Ok(total)
 }
 
 /// The figures of a lane's entry since the pool was built.

@@ -87,9 +87,9 @@ impl<D: Driver> Children<D> {
         self.list.iter().map(|child| (child.name.as_str(), child.bytes))
     }
 
-    /// The oldest first. None of them may be dropped under the pool's lock.
-    pub(crate) fn pools(&self) -> Vec<Handle<D>> {
-        self.list.iter().filter_map(|child| child.pool.as_ref()?.keep()).collect()
+    /// The oldest first.
+    pub(crate) fn watches(&self) -> Vec<Watch<Shared<D>>> {
+        self.list.iter().filter_map(|child| child.pool.clone()).collect()
     }
 
     pub(crate) fn bytes(&self) -> u64 {

@@ -46,25 +46,41 @@ impl<'a, D: Driver> Use<'a, D> {
     /// Notes that the work is queued. The host waits for it if the pool cannot follow its stream.
     /// The context was `entered` before the work, so that this cannot fail for want of it.
     #[inline]
-    pub(crate) fn end(self, target: &Target<D>, entered: Option<&Scope<D>>) -> Result<(), Error> {
-        let (Some(user), Some(access)) = (self.user, self.intent.access) else { return Ok(()) };
-        let (shared, uses) = (self.lane.pool(), self.lane.pool().blocks.uses(self.block));
-        let end = match user.fenced_by() {
-            Some(stream) => shared.streams.fence(stream),
-            None => {
-                let scope = entered.expect("the context of an unknown stream has been entered");
-                let (stream, place) = StreamRef::locate(&shared.driver, target.stream());
-                let relayed = (place != Place::Here).then(|| relay(self.lane, scope, stream));
-                let Some(Ok(end)) = relayed else { return Ok(scope.synchronize_stream(stream)?) };
-                uses.note(self.intent, User::Known(end.stream));
-                end
-            }
-        };
+    pub(crate) fn end(
+        mut self,
+        target: &Target<D>,
+        entered: Option<&Scope<D>>,
+    ) -> Result<(), Error> {
+        if self.user.take_if(|user| *user == User::Unknown).is_none() {
+            return Ok(());
+        }
+        let (shared, scope) =
+            (self.lane.pool(), entered.expect("an unknown stream's context has been entered"));
+        let (stream, place) = StreamRef::locate(&shared.driver, target.stream());
+        let relayed = (place != Place::Here).then(|| relay(self.lane, scope, stream));
+        let Some(Ok(end)) = relayed else { return Ok(scope.synchronize_stream(stream)?) };
+        shared.blocks.uses(self.block).note(self.intent, User::Known(end.stream));
+        self.note_end(end);
+        Ok(())
+    }
+
+    fn note_end(&self, end: Fence) {
+        let (shared, access) = (self.lane.pool(), self.intent.access.unwrap_or(Access::Write));
+        let uses = shared.blocks.uses(self.block);
         uses.add(access, end.stream, Some(end.tick));
         if uses.conflicts_with_owned(access) {
             shared.launches().note_end(self.block, access, end);
         }
-        Ok(())
+    }
+}
+
+/// A use on a known stream ends here, so that it does even after a panic in the middle of its work.
+impl<D: Driver> Drop for Use<'_, D> {
+    #[inline]
+    fn drop(&mut self) {
+        if let Some(stream) = self.user.and_then(User::fenced_by) {
+            self.note_end(self.lane.pool().streams.fence(stream));
+        }
     }
 }
 
@@ -108,7 +124,7 @@ pub(crate) fn mark<D: Driver>(
     // Only the legacy stream stands for a per-thread one with no lane, and an event there would hold up others.
     let user = shared.streams.identify(target.stream(), stream.raw(), lane.stream_id());
     let Some(stream) = user.known() else { return Ok(()) };
-    track(lane, block);
+    track(lane, block, is_alone);
     if is_alone {
         shared.blocks.uses(block).close(Access::Write, stream, shared.streams.now());
     }
@@ -135,7 +151,7 @@ pub(crate) fn is_ready<D: Driver>(
     if block == BlockId::EMPTY {
         return Ok(true);
     }
-    track(lane, block);
+    track(lane, block, is_whole);
     // A stream that is never idle reaches only a tick that stays the same from call to call.
     if is_whole {
         close_conflicts(shared, block, access);
@@ -146,7 +162,9 @@ pub(crate) fn is_ready<D: Driver>(
     }
     if is_ready && uses.conflicts_with_owned(access) {
         let Some(mut launches) = shared.try_launches() else { return Ok(false) };
-        return launches.is_running(&Scope::enter(&shared.driver)?, block, access).map(|it| !it);
+        return launches
+            .may_be_running(&Scope::enter(&shared.driver)?, block, access)
+            .map(|it| !it);
     }
     Ok(is_ready)
 }

@@ -10,10 +10,6 @@ use crate::graph::Launches;
 use crate::stream::User;
 use crate::sync::{Counted, pause};
 
-const FOREIGN_WRITER: Error = Error::Invalid(
-    "a graph whose launches the pool cannot see writes this buffer, so a slice of it could change: capture with `Lane::capture`, or copy with `download` and `upload`",
-);
-
 /// Blocks until the host may make this access to the block.
 pub(crate) fn wait_for_host<D: Driver>(
     shared: &Shared<D>,
@@ -66,9 +62,9 @@ pub(crate) fn try_give_to_host<D: Driver>(
     access: Access,
 ) -> Result<(), Error> {
     let (shared, uses) = (lane.pool(), lane.pool().blocks.uses(block));
-    // It would take the pool's lock to learn that the graph is gone.
+    // It takes the pool's lock to learn whether that graph is gone, which a call that may block then does.
     if uses.has(Flags::FOREIGN_WRITE) {
-        return Err(FOREIGN_WRITER);
+        return Err(Error::WouldBlock);
     }
     if uses.conflicts_with_owned(access) {
         refuse_graph(&*shared.try_launches().ok_or(Error::WouldBlock)?, block, access)?;
@@ -123,10 +119,18 @@ fn refuse_foreign_writer<D: Driver>(
     block: BlockId,
 ) -> Result<(), Error> {
     let uses = shared.blocks.uses(block);
-    let is_held =
-        |pool: &mut Locked<D>| forget_graphs(pool).map(|()| pool.state.graphs.holds(uses));
+    let is_held = |pool: &mut Locked<D>| {
+        forget_graphs(pool)?;
+        let is_held = pool.state.graphs.holds(uses);
+        if !is_held {
+            uses.remove(Flags::FOREIGN_WRITE);
+        }
+        Ok(is_held)
+    };
     if uses.has(Flags::FOREIGN_WRITE) && shared.locked(is_held)? {
-        return Err(FOREIGN_WRITER);
+        return Err(Error::Invalid(
+            "a graph whose launches the pool cannot see writes this buffer, so a slice of it could change: capture with `Lane::capture`, or copy with `download` and `upload`",
+        ));
     }
     Ok(())
 }

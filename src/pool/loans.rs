@@ -24,7 +24,7 @@ pub(crate) fn lend_to_stream<D: Driver>(
     if !shared.driver.is_eager(object) {
         return Err(Error::Capturing);
     }
-    track(lane, block);
+    track(lane, block, false);
     let earlier = uses.conflicts(Some(Access::Write), waiter.user);
     let end_of = |stream| uses.end_of(stream, Access::Write);
     shared.streams.put_behind(&shared.driver, &waiter, earlier, end_of)?;
@@ -58,7 +58,7 @@ pub(crate) fn recall<D: Driver>(
 /// Has later uses of a block, and its reuse, wait for what these streams have queued so far.
 pub(crate) fn add_borrowers<D: Driver>(lane: Lane<D>, block: BlockId, borrowers: StreamSet) {
     let (shared, uses) = (lane.core().pool(), lane.core().pool().blocks.uses(block));
-    track(lane, block);
+    track(lane, block, false);
     let now = shared.streams.now();
     shared.streams.members(borrowers).for_each(|it| uses.add(Access::Write, it, Some(now)));
     uses.insert(Flags::OTHER_STREAM);

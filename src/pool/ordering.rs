@@ -140,7 +140,7 @@ fn order_tracked<D: Driver>(
         record.note_eager_use();
         return Ok(None);
     }
-    track(lane, block);
+    track(lane, block, intent.is_whole);
     if !is_at_home {
         uses.insert(Flags::OTHER_STREAM);
     }
@@ -181,14 +181,18 @@ fn order_tracked<D: Driver>(
     Ok(Some(user))
 }
 
-/// Keeps a block's uses from now on.
+/// Keeps a block's uses from now on. Unless the borrow `is_whole`, no later one may be able to end the
+/// writes so far, so they end here.
 #[inline]
-pub(crate) fn track<D: Driver>(lane: Lane<D>, block: BlockId) {
+pub(crate) fn track<D: Driver>(lane: Lane<D>, block: BlockId, is_whole: bool) {
     let (shared, record) = (lane.core().pool(), lane.core().records().get(block));
     if !record.is_tracked() {
         // Its lane's stream may have work queued on these bytes, from this buffer or the last.
         if shared.config.reuses_in_stream_order() {
-            shared.blocks.uses(block).begin_on(shared.streams.fence(lane.stream_id()));
+            shared
+                .blocks
+                .uses(block)
+                .begin_on(lane.stream_id(), (!is_whole).then(|| shared.streams.now()));
         }
         record.set_tracked(true);
     }

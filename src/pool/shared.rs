@@ -287,7 +287,7 @@ impl<D: Driver> Shared<D> {
         let (Changes { peak_reserved_bytes, growths, .. }, budget) = (changes, memory.budget());
         let sleeping_bytes = memory.absent_bytes() + state.sleep.evicted_bytes;
         self.counters.set_reserved(
-            (budget.reserved_bytes() - sleeping_bytes, sleeping_bytes),
+            (budget.reserved_bytes().saturating_sub(sleeping_bytes), sleeping_bytes),
             peak_reserved_bytes,
             growths,
             state.children.bytes(),

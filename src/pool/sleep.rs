@@ -37,18 +37,21 @@ struct Contents {
     /// The parts of that which may be in use. They lie side by side in `keep`.
     used: Vec<Range<u64>>,
     keep: Option<Keep>,
-    /// Whether the driver has refused to wait for the pool's own copies or fills, which may be running.
-    is_busy: bool,
-    /// Whether that happened on the way out, so that the pages still have the contents and `keep` may not.
+    /// The pool's own stream, while copies or fills on it are not known to have finished.
+    busy: Option<RawStream>,
+    /// Whether the copy out has failed, so that the pages still have the contents and `keep` may not.
     is_in_place: bool,
 }
 
 impl Contents {
     /// Until this succeeds, neither the pages nor `keep` may be written or given up.
     fn finish(&mut self, driver: &impl Driver) -> Result<(), Error> {
-        if self.is_busy {
-            Scope::enter(driver)?.driver().synchronize_device()?;
-            self.is_busy = false;
+        if let Some(stream) = self.busy {
+            let _scope = Scope::enter(driver)?;
+            // SAFETY: the pool keeps its own stream until after its teardown has called this.
+            unsafe { driver.synchronize_stream(stream) }
+                .or_else(|_| driver.synchronize_device())?;
+            self.busy = None;
         }
         Ok(())
     }
@@ -56,7 +59,7 @@ impl Contents {
 
 impl Drop for Contents {
     fn drop(&mut self) {
-        if self.is_busy {
+        if self.busy.is_some() {
             std::mem::forget(self.keep.take());
         }
     }
@@ -86,8 +89,9 @@ impl<D: Driver> Drop for Change<'_, D> {
 }
 
 fn set_asleep<D: Driver>(shared: &Shared<D>, state: &State<D>, is_asleep: bool) {
-    shared.set_asleep(is_asleep);
     shared.cores().iter().for_each(|core| core.set_asleep(is_asleep));
+    // This comes second, so that a thread which finds the pool awake can use every buffer.
+    shared.set_asleep(is_asleep);
     state.lanes.open_lanes().for_each(|lane| shared.core(lane).enter_slow_path());
 }
 
@@ -131,7 +135,7 @@ pub(crate) unsafe fn sleep<D: Driver>(
         if let Err(error) = copied {
             // No use may begin under copies that are still running, so the pool then stays asleep.
             contents.is_in_place = true;
-            change.contents = contents.is_busy.then_some(contents);
+            change.contents = contents.busy.is_some().then_some(contents);
             return Err(error);
         }
     }
@@ -165,7 +169,7 @@ fn survey<D: Driver>(pool: &Locked<D>) -> Contents {
         }
     }
     let used = without(ranges.clone(), holes);
-    Contents { used, ranges, keep: None, is_busy: false, is_in_place: false }
+    Contents { used, ranges, keep: None, busy: None, is_in_place: false }
 }
 
 /// What is left of `ranges`, which are in order, once `holes` are cut out.
@@ -194,14 +198,12 @@ fn transfer<D: Driver>(
 ) -> Result<(), Error> {
     let stream = pool.locked(|pool| pool.state.memory.open_own_stream(pool.scope))?;
     let (_scope, mut kept) = (Scope::enter(&pool.driver)?, contents.keep.as_ref().map(|it| it.0));
-    contents.is_busy = true;
+    contents.busy = Some(stream);
     let queued = contents.used.iter().try_for_each(|range| {
         let (bytes, place) = (range.end - range.start, kept);
         kept = kept.map(|address| address + bytes);
         queue(&pool.driver, stream, range.start, bytes, place)
     });
-    // SAFETY: the pool keeps its own stream until its teardown.
-    contents.is_busy = unsafe { pool.driver.synchronize_stream(stream) }.is_err();
     queued.map_err(Error::from).and(contents.finish(&pool.driver))
 }
 
@@ -276,7 +278,7 @@ impl<'a, D: Driver> Change<'a, D> {
                 let queue = (pool.scope, memory.own_stream());
                 guards
                     .rewrite(queue, &pool.shared.blocks)
-                    .inspect_err(|_| contents.is_busy = true)?;
+                    .inspect_err(|_| contents.busy = Some(queue.1.raw()))?;
             }
             sleep.evicted_bytes = 0;
             Ok(())

@@ -26,7 +26,8 @@ pub(crate) struct Streams<D: Driver> {
 
 impl<D: Driver> Streams<D> {
     pub(crate) fn new(capacity: u32, gate: Arc<CaptureGate>) -> Self {
-        let others = (0..capacity).map(|_| Timeline::new());
+        // One more is for the relay stream, which is none of the caller's.
+        let others = (0..=capacity).map(|_| Timeline::new());
         let timelines = iter::once(Timeline::legacy()).chain(others).collect();
         Self {
             timelines,
@@ -269,15 +270,16 @@ impl<D: Driver> Streams<D> {
         if let Some(found) = self.find(stream.raw()) {
             return self.timeline(found).reopen(object, id).map(|()| found);
         }
-        let stream = self.vacant(scope)?;
+        let stream = self.vacant(scope, self.relay().is_some())?;
         self.timeline(stream).open(scope, &self.clock, object, id).map(|()| stream)
     }
 
     /// An entry for a new stream.
-    fn vacant(&self, scope: &Scope<D>) -> Result<StreamId, Error> {
-        let capacity = self.timelines.len() as u32 - 1;
+    fn vacant(&self, scope: &Scope<D>, counts_relay: bool) -> Result<StreamId, Error> {
+        let capacity = self.timelines.len() as u32 - 2;
+        let count = capacity as usize + usize::from(counts_relay);
         for is_last_look in [false, true] {
-            for (index, timeline) in (0..).zip(&self.timelines).skip(1) {
+            for (index, timeline) in (0..).zip(&self.timelines).skip(1).take(count) {
                 if timeline.is_vacant(scope)? {
                     // It is counted first, so that a teardown finds its events even if only some get made.
                     // Relaxed: see `used`.
@@ -301,7 +303,7 @@ impl<D: Driver> Streams<D> {
     pub(crate) fn open_relay(&self, scope: &Scope<D>) -> Result<StreamId, Error> {
         self.relay().map_or_else(
             || {
-                let relay = self.vacant(scope)?;
+                let relay = self.vacant(scope, true)?;
                 self.timeline(relay).open_own(scope, &self.clock)?;
                 // Release: pairs with `relay`.
                 self.relay.store(relay.0, Ordering::Release);
@@ -334,9 +336,10 @@ impl<D: Driver> Streams<D> {
         stream: StreamId,
         forced: bool,
     ) -> Result<bool, Error> {
-        let in_use = || self.all().filter(|&it| self.timeline(it).handle().is_some()).count();
+        let is_callers = |&it: &_| self.timeline(it).handle().is_some() && Some(it) != self.relay();
+        let in_use = || self.all().filter(is_callers).count();
         self.timeline(stream)
-            .retire(scope, &self.clock, forced, || 2 * in_use() >= self.timelines.len())
+            .retire(scope, &self.clock, forced, || 2 * in_use() >= self.timelines.len() - 1)
     }
 
     /// Lets go of the streams that nothing needs any more.

@@ -39,7 +39,7 @@ impl Users {
         self.streams.get()
     }
 
-    /// Adds a use that ends at `end`. With `None`, a later call gives its end.
+    /// Adds a use that ends at `end`. With `None` it is queued already, or a later call gives its end.
     #[inline]
     pub(crate) fn add(&self, stream: StreamId, end: Option<Tick>) {
         self.streams.insert(stream);
@@ -48,13 +48,19 @@ impl Users {
         }
     }
 
+    /// Starts the record with an open use by this stream. Threads may do this at once with the same
+    /// stream. Nobody else takes the first entry, since every other use comes after one of these calls.
+    #[inline]
+    pub(crate) fn begin_open(&self, stream: StreamId) {
+        self.ends[0].store(pack(stream, Tick::END), Ordering::Relaxed);
+    }
+
     /// Ends a stream's open uses at `end`. The caller knows that all of them are queued.
     pub(crate) fn close(&self, stream: StreamId, end: Tick) {
-        if self.streams().contains(stream) {
-            self.update(stream, |old| {
-                (old == 0 || old >> STREAM_BITS == OPEN).then_some(pack(stream, end))
-            });
-        }
+        let has_no_entry = |old| old == 0 && self.streams().contains(stream);
+        self.update(stream, |old| {
+            (has_no_entry(old) || old >> STREAM_BITS == OPEN).then_some(pack(stream, end))
+        });
     }
 
     /// Changes the stream's entry, or a free one, which is zero.
@@ -72,12 +78,12 @@ impl Users {
     /// A stream's end, or [`Tick::START`] if it has made no use.
     #[inline]
     pub(crate) fn end_of(&self, stream: StreamId) -> Tick {
-        if !self.streams().contains(stream) {
-            return Tick::START;
-        }
         let mut entries = self.ends.iter().map(|entry| entry.load(Ordering::Relaxed));
-        let end = entries.find(|&entry| is_of(entry, stream)).map(|entry| entry >> STREAM_BITS);
-        end.filter(|&end| end != OPEN).map_or(Tick::END, Tick)
+        match entries.find(|&entry| is_of(entry, stream)).map(|entry| entry >> STREAM_BITS) {
+            None if !self.streams().contains(stream) => Tick::START,
+            None | Some(OPEN) => Tick::END,
+            Some(end) => Tick(end),
+        }
     }
 
     /// Forgets streams whose uses have finished.

@@ -4,7 +4,7 @@ use std::mem::{ManuallyDrop, MaybeUninit};
 use std::ops::Deref;
 use std::ptr::NonNull;
 
-use super::{AtomicUsize, Ordering, fence};
+use super::{AtomicUsize, Occupancy, Ordering, fence, pause};
 
 /// What a [`Counted`] value does when its last reference goes.
 pub(crate) trait Teardown: Sized {
@@ -20,6 +20,8 @@ pub(crate) struct Counted<T> {
     references: AtomicUsize,
     /// The number of its [`Watch`]es, plus one until the value has been dropped. The last frees the memory.
     watches: AtomicUsize,
+    /// The threads inside [`Watch::look`]. It is closed before the value is dropped.
+    lookers: Occupancy,
     /// Its own address, with the right to free it, which a `&Self` does not carry.
     pointer: NonNull<Self>,
 }
@@ -49,6 +51,26 @@ impl<T: Teardown> Watch<T> {
             (count > 0).then_some(count + 1)
         });
         kept.ok().map(|_| Kept(self.0))
+    }
+}
+
+impl<T> Watch<T> {
+    /// What `look` makes of the value, unless that is gone. The value may be in its teardown, which
+    /// stays with the thread that gave up the last reference.
+    pub(crate) fn look<R>(&self, look: impl FnOnce(&T) -> R) -> Option<R> {
+        // SAFETY: a watch keeps `lookers`, and the value is not dropped while that has an occupant.
+        unsafe {
+            let _occupant = (*self.0.as_ptr()).lookers.enter()?;
+            Some(look(&(*self.0.as_ptr()).value))
+        }
+    }
+}
+
+impl<T> Clone for Watch<T> {
+    fn clone(&self) -> Self {
+        // SAFETY: as in `keep`. Relaxed: this watch keeps the count above zero.
+        unsafe { &(*self.0.as_ptr()).watches }.fetch_add(1, Ordering::Relaxed);
+        Self(self.0)
     }
 }
 
@@ -102,7 +124,15 @@ impl<T: Teardown> Kept<T> {
             NonNull::from(Box::leak(Box::new(MaybeUninit::<Counted<T>>::uninit()))).cast();
         let (references, watches) = (AtomicUsize::new(1), AtomicUsize::new(1));
         // SAFETY: the box was made for this value, and nothing else has seen it.
-        unsafe { pointer.write(Counted { value, references, watches, pointer }) };
+        unsafe {
+            pointer.write(Counted {
+                value,
+                references,
+                watches,
+                lookers: Occupancy::default(),
+                pointer,
+            })
+        };
         Self(pointer)
     }
 
@@ -129,6 +159,10 @@ unsafe fn destroy<T: Teardown>(pointer: NonNull<Counted<T>>) -> T::Report {
     // SAFETY: the value is still whole.
     let (report, may_drop) = T::tear_down(unsafe { pointer.as_ref() });
     if may_drop {
+        // SAFETY: the memory is freed only by the watch that is dropped below, or by a later one.
+        let lookers = unsafe { &(*pointer.as_ptr()).lookers };
+        lookers.set_closed(true);
+        (0..).take_while(|_| !lookers.is_empty()).for_each(pause);
         // SAFETY: nothing refers to the value now, and a watch reads only the counts.
         unsafe { (&raw mut (*pointer.as_ptr()).value).drop_in_place() };
         drop(Watch(pointer));

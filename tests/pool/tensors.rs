@@ -5,10 +5,10 @@ use std::thread;
 use cupool::cudarc::driver::LaunchConfig;
 use cupool::driver::{Addressable, Launcher};
 use cupool::float8::{F8E4M3, F8E5M2};
-use cupool::sim::{Rule, Sim, SimKernel};
+use cupool::sim::{CaptureMode, Rule, Sim, SimKernel};
 use cupool::{Backing, Driver, Error, GIB, Lane, MIB, Pool, View, ViewMut};
 
-use crate::{Bench, assert_says};
+use crate::{Bench, assert_says, mib};
 
 #[test]
 fn more_tasks_than_lanes_share_one() {
@@ -172,4 +172,56 @@ fn the_default_simulated_kernel_has_its_arguments_judged() {
         }
         assert_eq!(sim.violations().iter().map(|it| it.rule).collect::<Vec<_>>(), expected);
     }
+}
+
+#[test]
+fn a_copy_in_another_context_takes_none_of_the_lanes() {
+    let bench = Bench::new(|builder| builder.lanes(2));
+    bench.lane.alloc::<u8>(8).unwrap().zero(&bench.sim.new_context().stream()).unwrap();
+    assert_eq!(bench.sim.calls("synchronize_stream"), 0);
+    let second = bench.pool.lane(&bench.sim.stream()).unwrap();
+    let _keeps_its_stream = second.alloc::<u8>(8).unwrap();
+    drop(second);
+    assert_says(bench.pool.lane(&bench.sim.stream()), &["all 2", "`Builder::lanes`"]);
+}
+
+#[test]
+fn a_simulated_host_buffer_shows_writes_that_needed_no_borrow() {
+    let Bench { sim, pool, stream, lane } = Bench::new(|builder| builder.backing(Backing::Pinned));
+    let mut flag = lane.alloc_host::<u8>(1).unwrap();
+    flag.write().unwrap()[0] = 0;
+    let address = flag.address_mut(&stream).unwrap();
+    flag.declare(&stream).unwrap();
+    let before = flag.read().unwrap();
+    stream.write(address, 1, 1);
+    stream.synchronize();
+    assert_eq!([before, flag.read().unwrap()], [[0], [1]]);
+
+    stream.begin_capture(CaptureMode::Global);
+    flag.zero(&stream).unwrap();
+    let graph = stream.end_capture().unwrap();
+    assert_eq!(flag.try_read(), Err(Error::WouldBlock));
+    drop(graph);
+    assert_eq!(
+        (flag.read().unwrap(), flag.try_read(), pool.live_graphs()),
+        (&[1][..], Ok(&[1][..]), Ok(0))
+    );
+    sim.assert_clean();
+}
+
+#[test]
+fn a_clone_leaves_a_graph_group_in_force() {
+    let mut bench = Bench::new(|builder| builder);
+    let (clone, stream) = (bench.lane.clone(), &bench.stream);
+    drop(clone.alloc::<u8>(mib(32)).unwrap());
+    // SAFETY: the graphs are never launched.
+    unsafe { bench.lane.set_graph_group(Some(bench.pool.graph_group().unwrap())) };
+    let _graphs = [(); 3].map(|()| {
+        drop([(); 3].map(|()| clone.alloc::<u8>(mib(2)).unwrap()));
+        stream.begin_capture(CaptureMode::Global);
+        bench.lane.alloc_zeros::<u8>(mib(4)).unwrap();
+        stream.end_capture().unwrap()
+    });
+    bench.pool.reclaim().unwrap();
+    assert_eq!(bench.pool.stats().graph_bytes, 4 * MIB);
 }

@@ -129,3 +129,17 @@ fn listing_children_against_a_childs_drop() {
         assert!(pool.children().unwrap().is_empty());
     });
 }
+
+/// A thread that only counts a child never keeps it, so its budget is back when its drop returns.
+#[test]
+fn totals_against_a_childs_drop() {
+    explore_device(|device| {
+        let pool = builder(device, 1).build().unwrap();
+        let child = pool.child("child", PAGE as u64).pages(4).fixed().build().unwrap();
+        let clone = pool.clone();
+        let other = spawn(move || (clone.total_stats().unwrap().reserved_bytes, clone));
+        drop(child);
+        assert_eq!((pool.stats().child_bytes, device.mappings()), (0, 0));
+        assert!([0, PAGE as u64].contains(&other.join().unwrap().0));
+    });
+}

@@ -76,3 +76,23 @@ fn sleep_against_sleep() {
         assert!(pool.is_asleep());
     });
 }
+
+/// A pool that says that it is awake refuses no use.
+#[test]
+fn wake_against_a_thread_that_polls_for_it() {
+    explore_device(|device| {
+        let pool = builder(device, 1).build().unwrap();
+        let lane = lane_on(&pool, 1);
+        let (mut buffer, stream, clone) =
+            (written(&lane, PAGE), lane.stream().clone(), pool.clone());
+        pool.sleep(None).unwrap();
+        let other = spawn(move || {
+            if !clone.is_asleep() {
+                buffer.zero(&stream).unwrap();
+            }
+            (buffer, clone)
+        });
+        pool.wake().unwrap();
+        other.join().unwrap();
+    });
+}

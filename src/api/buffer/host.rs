@@ -139,7 +139,8 @@ impl<T: Plain, D: Addressable> HostBuffer<T, D> {
     /// As [`read`](Self::read), and never blocks.
     ///
     /// # Errors
-    /// [`Error::WouldBlock`] unless it [`is_ready`](Self::is_ready).
+    /// [`Error::WouldBlock`] unless it [`is_ready`](Self::is_ready). Also if a graph that the pool does
+    /// not own has written it, until [`read`](Self::read) has found that graph gone.
     pub fn try_read(&self) -> Result<&[T], Error> {
         try_give_to_host(self.extent().lane, self.extent().block, Access::Read)?;
         // SAFETY: as in `read`.

@@ -28,11 +28,12 @@ pub use self::plain::Plain;
 pub(crate) use self::plain::has_invalid_patterns;
 pub use self::shared::SharedBuffer;
 pub use self::view::{View, ViewMut};
+use crate::block::Access;
 use crate::driver::{Cuda, Driver};
 use crate::error::Error;
 use crate::lane::RawHeld;
 use crate::meter::Label;
-use crate::pool::{HeldBlock, Shared};
+use crate::pool::{HeldBlock, Shared, close_conflicts};
 
 pub(super) fn check_host_visible<D: Driver>(shared: &Shared<D>) -> Result<(), Error> {
     let reason = "the host cannot reach device memory: copy it, or use a pinned or managed pool";
@@ -104,6 +105,15 @@ impl<T, D: Driver> Buffer<T, D> {
     #[inline(always)]
     fn extent_mut(&mut self) -> Extent<'_, T, D> {
         self.extent()
+    }
+
+    /// For a buffer that is about to be shared. The pool can then no longer tell that an earlier use is queued.
+    pub(crate) fn with_uses_ended(self) -> Self {
+        let (lane, block) = (self.block.lane(), self.block.id());
+        if lane.records().get(block).is_tracked() {
+            close_conflicts(lane.pool(), block, Access::Write);
+        }
+        self
     }
 
     reading_methods!('_);

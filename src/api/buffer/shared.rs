@@ -6,9 +6,8 @@ use std::sync::Arc;
 
 use super::{Buffer, Extent, Plain};
 use crate::Error;
-use crate::block::Access;
 use crate::driver::{Cuda, Driver};
-use crate::pool::{HeldBlock, close_conflicts};
+use crate::pool::HeldBlock;
 
 /// An owned range of a buffer whose storage is shared, as a tensor's is. It comes from
 /// [`Buffer::share`], and the block is freed with the last clone or range.
@@ -39,11 +38,7 @@ pub struct SharedBuffer<T, D: Driver = Cuda> {
 impl<T: Plain, D: Driver> Buffer<T, D> {
     /// Makes it storage that can have several owners. This makes one host allocation.
     pub fn share(self) -> SharedBuffer<T, D> {
-        let Self { block, len, element } = self;
-        // With other owners about, the pool can no longer tell that an earlier use has been queued.
-        if block.lane().records().get(block.id()).is_tracked() {
-            close_conflicts(block.lane().pool(), block.id(), Access::Write);
-        }
+        let Self { block, len, element } = self.with_uses_ended();
         SharedBuffer { address: block.address(), block: Arc::new(block), len, element }
     }
 }

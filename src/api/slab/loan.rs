@@ -143,13 +143,15 @@ impl<T, D: Driver> Loan<T, D> {
     pub fn mark(&mut self) -> Result<(), Error> {
         self.close();
         let shared = self.slab.extent().lane.core().pool();
+        shared.check_not_forked()?;
         shared.streams.mark(&Scope::enter(&shared.driver)?, self.borrower)
     }
 
     /// Whether its work has finished. It never blocks, and says no if another thread is in its way.
     pub fn is_ready(&mut self) -> Result<bool, Error> {
-        let end = self.close();
-        pool::has_finished(self.slab.extent().lane.pool(), self.borrower, end)
+        let (end, shared) = (self.close(), self.slab.extent().lane.core().pool());
+        shared.check_not_forked()?;
+        pool::has_finished(shared, self.borrower, end)
     }
 
     /// Queues a copy into each of its blocks, in order, from those of a loan to the same stream, and

@@ -129,7 +129,13 @@ impl<T, D: Driver> Slab<T, D> {
         }
         let (owner, pending, borrowers) =
             (Owner::new(blocks), Pending::new(blocks), SharedSet::default());
-        Ok(Self(Arc::new(Storage { buffer, block_len, owner, pending, borrowers })))
+        Ok(Self(Arc::new(Storage {
+            buffer: buffer.with_uses_ended(),
+            block_len,
+            owner,
+            pending,
+            borrowers,
+        })))
     }
 
     /// The number of blocks, free or not.

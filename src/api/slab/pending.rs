@@ -92,7 +92,10 @@ impl Pending {
                     .is_ok()
             {
                 // SAFETY: `add` made this chain from a share, which has not been dropped since.
-                drop(unsafe { SharedBlock::from_chain(block.0) });
+                if let Ok(_last) = unsafe { SharedBlock::from_chain(block.0) }.into_unique() {
+                    // No loan can have the block just now, so its next one need not wait for these streams.
+                    wait.streams.clear();
+                }
                 released += 1;
             } else {
                 self.shelf.put(block.0);
