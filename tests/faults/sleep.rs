@@ -161,3 +161,24 @@ fn a_fixed_pool_gets_back_a_child_that_was_dropped_asleep_on_a_full_card() {
         assert_whole(&sim, pool, BUDGET);
     }
 }
+
+#[test]
+fn a_wake_after_a_failed_one_waits_for_no_other_stream() {
+    let sleeper = Sleeper::new(Kind::Growing);
+    let (sim, pool) = (&sleeper.sim, &sleeper.pool);
+    sleeper.sleep(true).unwrap();
+    let _gate = sim.stream().hold();
+    for call in 0.. {
+        sim.inject(Fault::nth(call).for_good());
+        if pool.wake().is_ok() {
+            break;
+        }
+        // This gets past the wait for the copies that are left, and no further.
+        sim.inject(Fault::nth(0).of("copy"));
+        let waits = sim.calls("synchronize_device");
+        pool.wake().unwrap_err();
+        assert_eq!(sim.calls("synchronize_device"), waits);
+    }
+    sim.heal();
+    sleeper.assert_holds(1);
+}
