@@ -121,6 +121,7 @@ impl World {
             sim.total_calls() - for_fences.map(|call| sim.calls(call)).iter().sum::<u64>()
         };
         let (lane, calls) = (&self.lanes[index].lane, other_calls(&self.sim));
+        let moves = lane.stats().page_moves;
         let result = match manner {
             12 if stream != PER_THREAD => {
                 let clone = lane.clone();
@@ -141,7 +142,11 @@ impl World {
         let buffer = self.expect_awake(&[member], result, is_foreseen);
         if let Some(buffer) = buffer.filter(|_| bytes > 0 || manner < 8) {
             self.keep(Memory::Buffer(buffer), member, stream, align);
-            if !input.one_in(4) {
+            // A view's pages may have work of the lane's stream on them, which another must follow.
+            let is_view = self.lanes[index].lane.stats().page_moves > moves;
+            if is_view && manner % 2 == 0 {
+                self.write(self.items.len() - 1, usize::from(stream == 0));
+            } else if !input.one_in(4) {
                 self.write(self.items.len() - 1, stream);
             }
         }
@@ -171,7 +176,7 @@ impl World {
         if let Some(memory) = self.expect_awake(&[member], result, is_foreseen) {
             self.keep(memory, member, stream, ALIGN);
             self.items.last_mut().unwrap().is_exportable = !is_growable;
-            self.write(self.items.len() - 1, stream);
+            self.write(self.items.len() - 1, input.pick(&[stream, 0, 1]));
         }
     }
 
