@@ -124,7 +124,10 @@ impl Memory {
     }
 
     /// The same stream, which this creates if the pool has had no use for it yet.
-    pub(crate) fn open_own_stream(&mut self, scope: &Scope<impl Driver>) -> Result<RawStream, Error> {
+    pub(crate) fn open_own_stream(
+        &mut self,
+        scope: &Scope<impl Driver>,
+    ) -> Result<RawStream, Error> {
         if self.own_stream.is_none() {
             self.own_stream = Some(scope.create_stream()?);
         }
