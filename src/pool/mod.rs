@@ -18,6 +18,7 @@ mod listing;
 mod loans;
 mod miss;
 mod ordering;
+mod origin;
 mod owned;
 mod reclaim;
 mod rescue;
@@ -33,9 +34,6 @@ mod transfer;
 mod trim;
 mod views;
 
-pub(crate) use self::children::{
-    Origin, announce, enable_peer, lend, lend_again, owner_of_pages, regain_share, start,
-};
 pub use self::config::Event;
 pub(crate) use self::config::{Capacities, Config, Handlers};
 pub(crate) use self::ends::{Use, close_conflicts, has_finished, is_ready, mark};
@@ -47,6 +45,9 @@ pub(crate) use self::lanes::{forget_stream, open_lane};
 pub(crate) use self::loans::{add_borrowers, lend_to_stream, recall};
 pub(crate) use self::miss::{Placement, Wanted, lengthen, serve};
 pub(crate) use self::ordering::{Target, order_once};
+pub(crate) use self::origin::{
+    Origin, announce, enable_peer, lend, lend_again, owner_of_pages, regain_share, start,
+};
 pub(crate) use self::owned::{CaptureAttempt, OwnedGraph};
 pub(crate) use self::reclaim::{reclaim_and_report, reclaim_own};
 pub(crate) use self::reservation::reserve;

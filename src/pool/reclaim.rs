@@ -2,6 +2,7 @@
 
 use super::graph_blocks::{forget_graphs, settle_with_graphs};
 use super::lanes::{edit, fence_behind, strip, vacate_if_empty};
+use super::origin::recover_lost;
 use super::{Lane, Locked, Role, State, dedicated};
 use crate::backing::{Checking, Rest};
 use crate::block::{BlockStack, Flags, OwnedBlock};
@@ -165,9 +166,9 @@ fn free_finished<D: Driver>(pool: &mut Locked<D>, lane: LaneId) -> Result<Awaite
 
 /// Does to a block whose work has finished what it needs the driver for.
 fn check<D: Driver>(pool: &mut Locked<D>, block: &OwnedBlock) -> Result<(), Error> {
-    let (shared, State { guards, memory, .. }) = (pool.shared, &mut *pool.state);
+    let (shared, State { guards, memory, sleep, .. }) = (pool.shared, &mut *pool.state);
     let (record, uses) = (shared.blocks.record(block.id()), shared.blocks.uses(block.id()));
-    if shared.check_awake().is_err() {
+    if sleep.is_surveyed {
         return Ok(());
     }
     if shared.config.checking == Checking::Guards && !uses.has(Flags::DEDICATED | Flags::GROWABLE) {
@@ -196,7 +197,7 @@ fn end_views<D: Driver>(pool: &mut Locked<D>, lane: LaneId, mut blocks: BlockSta
 pub(super) fn reclaim<D: Driver>(pool: &mut Locked<D>) -> Result<(), Error> {
     let (shared, context) = (pool.shared, pool.fence_context());
     pool.state.guards.finish((pool.scope, pool.state.memory.own_stream()))?;
-    super::children::recover_lost(pool);
+    recover_lost(pool);
     forget_graphs(pool)?;
     collect_ordinary(pool, |state, lane| state.lanes.role(lane) == Some(Role::Closed))?;
     pool.state.memory.release_due(context, VIEWS_PER_MISS)?;

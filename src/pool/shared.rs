@@ -2,13 +2,14 @@
 
 use std::sync::Arc;
 
-use super::children::{Children, Origin};
+use super::children::Children;
 use super::lane_table::LaneTable;
+use super::origin::Origin;
 use super::sleep::Sleep;
 use super::{Config, Event, lanes, teardown};
 use crate::backing::{Budget, Changes, Checking, Guards, Memory};
 use crate::block::{Blocks, Records};
-use crate::driver::{Driver, DriverError, ForkWatch, Place, Scope};
+use crate::driver::{self, Driver, DriverError, ForkWatch, Place, Scope};
 use crate::error::{Error, NO_HOST_MEMORY};
 use crate::graph::{GraphGroup, Graphs, Launches};
 use crate::lane::{Held, LaneCore, LaneId, LaneRef, OpenLane, PoolOfLanes};
@@ -64,7 +65,7 @@ pub(crate) struct State<D: Driver> {
     pub(super) origin: Origin<D>,
     pub(super) sleep: Sleep,
     /// Events of other contexts that the driver has refused to destroy, each with its context.
-    pub(super) stray_events: Vec<(D, Option<crate::driver::Event>)>,
+    pub(super) stray_events: Vec<(D, Option<driver::Event>)>,
 }
 
 /// Later layers may look at the state. They change it only through this folder's operations.

@@ -6,7 +6,7 @@
 use std::any::Any;
 use std::ops::Range;
 
-use super::children::{owner_of_pages, return_spare_share};
+use super::origin::{owner_of_pages, return_spare_share};
 use super::reclaim::reclaim_all;
 use super::{Failure, Handle, Locked, Shared, State};
 use crate::KIB;
@@ -27,6 +27,8 @@ pub(crate) type Keep = (u64, Box<dyn Any + Send>);
 pub(super) struct Sleep {
     /// What a wake needs. It is `None` while the pool is awake, and during a change.
     contents: Option<Contents>,
+    /// Whether the pages are being copied, or are away. The pool must then not touch them itself.
+    pub(super) is_surveyed: bool,
     /// What an ancestor has given back for it, if it lives in that one's pages.
     pub(super) evicted_bytes: u64,
 }
@@ -83,6 +85,7 @@ impl<D: Driver> Drop for Change<'_, D> {
     fn drop(&mut self) {
         _ = self.pool.with_state(|state| {
             set_asleep(self.pool, state, self.contents.is_some());
+            state.sleep.is_surveyed = self.contents.is_some();
             state.sleep.contents = self.contents.take();
         });
     }
@@ -156,7 +159,8 @@ fn await_work<D: Driver>(pool: &Handle<D>) -> Result<(), Error> {
     pool.streams.wait_for_device(&scope)
 }
 
-fn survey<D: Driver>(pool: &Locked<D>) -> Contents {
+fn survey<D: Driver>(pool: &mut Locked<D>) -> Contents {
+    pool.state.sleep.is_surveyed = true;
     let State { memory, children, .. } = &*pool.state;
     let runs = memory.pages().all().chunk_by(|one, next| one.range().end == next.range().start);
     let ranges = without(runs.map(Page::extent).collect(), children.regions().collect());

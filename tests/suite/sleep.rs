@@ -10,6 +10,7 @@ use crate::rig::{MIB, Rig, out_of_memory};
 scenarios!(
     contents_and_graphs_outlast_a_sleep_of_each_kind_of_pool,
     discarded_contents_read_as_zeros,
+    an_overrun_from_before_a_sleep_is_reported,
     a_sleep_waits_for_queued_work,
     a_sleeping_pool_refuses_uses_and_takes_drops,
     views_and_growable_buffers_are_mapped_again,
@@ -77,6 +78,14 @@ fn discarded_contents_read_as_zeros<R: Rig>(rig: &R) {
         rig.synchronize(&stream);
         assert_eq!(pool.reclaim(), Ok(()), "the guard zones are as they were");
     }
+}
+
+fn an_overrun_from_before_a_sleep_is_reported<R: Rig>(rig: &R) {
+    let pool = rig.builder(BLOCK).checking(Checking::Guards).build().unwrap();
+    let (lane, stream) = rig.lane(&pool);
+    rig.write_raw(&stream, lane.alloc::<u8>(8).unwrap().address_mut(&stream).unwrap(), 9, 1);
+    pool.sleep(None).and_then(|_| pool.wake()).unwrap();
+    assert!(matches!(pool.reclaim(), Err(Error::Overrun { offset: 8, .. })));
 }
 
 fn a_sleep_waits_for_queued_work<R: Rig>(rig: &R) {
