@@ -49,16 +49,12 @@ pub fn costs<V: Device>(device: &V) -> Result {
         black_box(lane.alloc::<u8>(BUFFER_BYTES)?.address_mut(home)?);
         Ok(())
     })?;
-    let through_clone = || {
-        let clone = lane.clone();
-        device.bind_to_thread()?;
-        cost("buffer from a clone", || {
-            black_box(clone.alloc::<u8>(BUFFER_BYTES)?.address_mut(home)?);
-            Ok(())
-        })
-    };
-    std::thread::scope(|scope| scope.spawn(through_clone).join())
-        .map_err(|_| "a thread panicked")??;
+    let clones = vec![lane.clone(); ROUNDS];
+    let mut tasks = clones.iter().cycle();
+    cost("buffer from a clone", || {
+        black_box(tasks.next().unwrap_or(&lane).alloc::<u8>(BUFFER_BYTES)?.address_mut(home)?);
+        Ok(())
+    })?;
     cost("buffer on two streams", || {
         let mut buffer = lane.alloc::<u8>(BUFFER_BYTES)?;
         black_box(buffer.address_mut(home)?);

@@ -203,7 +203,7 @@ impl<'a> Results<'a> {
         judge("slab, ns/op", ratio(Some(1e3), self.get("slab", "slab", "1")), false, 20.0);
         let cost = |name| self.get("cost", name, "each");
         judge(
-            "a lane's clone on another thread / a lane",
+            "a lane's clones in turn / a lane",
             ratio(cost("buffer from a clone"), cost("buffer on one stream")),
             false,
             1.5,
