@@ -183,6 +183,7 @@ impl Uses {
     /// Starts the record of a block on which its lane's stream may have work queued. Its writes are
     /// queued by now, and end at `end` if the caller gives one. Two readers may do this at once, and a
     /// third may have yet to queue its work there.
+    #[inline]
     pub(crate) fn begin_on(&self, home: StreamId, end: Option<Tick>) {
         self.writers.add(home, end);
         self.readers.begin_open(home);

@@ -29,7 +29,7 @@ impl Events {
     }
 
     /// Creates those that are missing. The events of marks are made as they are needed.
-    #[inline]
+    #[inline(always)]
     pub(super) fn create(&mut self, scope: &Scope<impl Driver>, purpose: Purpose) -> DriverResult {
         while self.0.len() < FIRST_MARK
             || (purpose == Purpose::Mark
@@ -66,7 +66,7 @@ impl Events {
     }
 
     /// An event to record, and the place for its tick: a free one, or else the newest.
-    #[inline]
+    #[inline(always)]
     pub(super) fn next(&mut self, purpose: Purpose) -> (&Event, &mut Option<Tick>) {
         let positions = match purpose {
             Purpose::Fence => 0..FOR_FENCES,

@@ -87,6 +87,7 @@ impl SharedSet {
         StreamSet(self.0.get())
     }
 
+    #[inline]
     pub(crate) fn insert(&self, streams: impl Into<StreamSet>) {
         self.0.insert(streams.into().0);
     }

@@ -424,7 +424,8 @@ impl<D: Driver> Timeline<D> {
     ) -> Result<(Progress, bool), Error> {
         let mut entered = self.enter(clock);
         let State { captured_at, events, .. } = &*entered.state;
-        if self.handle().is_none() || captured_at.is_some() || events.covering(tick).is_some() {
+        let has_event = tick != Tick::END && events.covering(tick).is_some();
+        if has_event || self.handle().is_none() || captured_at.is_some() {
             let progress = entered.follow(scope, tick.min(clock.now()), |event, _| wait(event))?;
             return Ok((progress, tick == Tick::END));
         }

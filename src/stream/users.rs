@@ -25,10 +25,12 @@ pub(crate) struct Users {
     ends: [AtomicU64; ENDS],
 }
 
+#[inline]
 fn pack(stream: StreamId, end: Tick) -> u64 {
     end.0.min(OPEN) << STREAM_BITS | u64::from(stream.0)
 }
 
+#[inline]
 fn is_of(entry: u64, stream: StreamId) -> bool {
     entry != 0 && entry & STREAM == u64::from(stream.0)
 }
@@ -40,7 +42,7 @@ impl Users {
     }
 
     /// Adds a use that ends at `end`. With `None` it is queued already, or a later call gives its end.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn add(&self, stream: StreamId, end: Option<Tick>) {
         self.streams.insert(stream);
         if let Some(new) = end.map(|end| pack(stream, end)) {
@@ -64,7 +66,7 @@ impl Users {
     }
 
     /// Changes the stream's entry, or a free one, which is zero.
-    #[inline]
+    #[inline(always)]
     fn update(&self, stream: StreamId, change: impl Fn(u64) -> Option<u64>) {
         let is_usable = |entry| entry == 0 || is_of(entry, stream);
         let change = |old| change(old).filter(|_| is_usable(old));
@@ -76,7 +78,7 @@ impl Users {
     }
 
     /// A stream's end, or [`Tick::START`] if it has made no use.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn end_of(&self, stream: StreamId) -> Tick {
         let mut entries = self.ends.iter().map(|entry| entry.load(Ordering::Relaxed));
         match entries.find(|&entry| is_of(entry, stream)).map(|entry| entry >> STREAM_BITS) {
