@@ -11,6 +11,7 @@ scenarios!(
     a_view_is_used_again_with_no_mapping,
     a_view_and_its_pages_take_turns_under_queued_work,
     a_view_that_has_work_queued_is_not_changed,
+    a_view_that_is_stolen_from_the_quarantine_is_not_changed,
     a_view_that_another_stream_reads_keeps_its_pages,
     a_graph_holds_its_view,
     no_number_of_idle_views_pushes_out_a_graphs,
@@ -88,6 +89,26 @@ fn a_view_that_has_work_queued_is_not_changed<R: Rig>(rig: &R) {
         rig.check(&stream, second.as_view(), 4);
         check_all(rig, &pages);
     }
+}
+
+/// The intruder gets its page behind a wait on the GPU, so the reader still needs the whole view.
+fn a_view_that_is_stolen_from_the_quarantine_is_not_changed<R: Rig>(rig: &R) {
+    let pool = rig.pool(64 * 2 * MIB);
+    let ((lane, stream), (_lane, reader)) = (rig.lane(&pool), rig.lane(&pool));
+    let mut pages: Vec<_> = (0..64).map(|_| Some(rig.filled(&lane, 2 * MIB, 1))).collect();
+    pages.iter_mut().step_by(2).skip(1).for_each(|page| *page = None);
+    let (first, gate) = (rig.filled(&lane, 62 * MIB, 2), rig.hold(&reader));
+    let address = first.address(&stream).unwrap();
+    rig.check(&reader, first.as_view(), 2);
+    drop(first);
+    let intruder = rig.filled(&lane, 2 * MIB, 3);
+    pages[0] = None;
+    let second = rig.filled(&lane, 62 * MIB, 4);
+    assert_ne!(second.address(&stream).unwrap(), address);
+    rig.open(gate);
+    rig.check(&stream, intruder.as_view(), 3);
+    rig.check(&stream, second.as_view(), 4);
+    check_all(rig, &pages);
 }
 
 pub fn a_view_that_another_stream_reads_keeps_its_pages<R: Rig>(rig: &R) {
