@@ -160,6 +160,9 @@ impl<D: BorrowStream> Allocator<D> {
 
     /// A pool refuses uses as soon as it begins to fall asleep. Only one that has finished doing so has
     /// surely waited for the stream, and no wait covers what a capture may run later.
+    ///
+    /// # Safety
+    /// As for `free_on`.
     #[cold]
     unsafe fn free_asleep(&self, address: u64, stream: u64) -> Result {
         let _changing = self.changing()?;

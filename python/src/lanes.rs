@@ -95,8 +95,8 @@ impl<D: Device> Lanes<D> {
         })
     }
 
-    pub(crate) fn for_segments(&mut self, is_small: bool) -> &Lane<ProxyDriver<D>> {
-        &mut self.for_segments[usize::from(is_small)]
+    pub(crate) fn for_segments(&self, is_small: bool) -> &Lane<ProxyDriver<D>> {
+        &self.for_segments[usize::from(is_small)]
     }
 
     /// Takes a block from the memory that the lane of `key` has at hand, with no driver call. A

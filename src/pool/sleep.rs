@@ -10,7 +10,7 @@ use super::origin::{owner_of_pages, return_spare_share};
 use super::reclaim::reclaim_all;
 use super::{Failure, Handle, Locked, Shared, State};
 use crate::KIB;
-use crate::backing::{Checking, Page, Supply};
+use crate::backing::{Checking, Memory, Page, Supply};
 use crate::driver::{Driver, DriverResult, RawStream, Scope};
 use crate::error::Error;
 use crate::lane::Class;
@@ -225,6 +225,10 @@ impl<'a, D: Driver> Change<'a, D> {
         self.contents.as_ref().map_or(&[], |contents| &contents.ranges)
     }
 
+    fn absent_bytes(&self, memory: &Memory) -> u64 {
+        self.ranges().iter().map(|range| memory.absent_bytes_in(range)).sum()
+    }
+
     /// Gives the pool's pages to the driver, and its budget to its parent. Returns the pages' size.
     pub(crate) fn evict(&mut self) -> Result<u64, Error> {
         let Some(contents) = self.contents.as_mut().filter(|it| !it.is_in_place) else {
@@ -237,7 +241,7 @@ impl<'a, D: Driver> Change<'a, D> {
             // SAFETY: the pool refuses every use, and all earlier work has been waited for.
             let evicted =
                 self.ranges().iter().try_for_each(|it| unsafe { memory.evict(owner.scope, it) });
-            bytes = self.ranges().iter().map(|range| memory.absent_bytes_in(range)).sum();
+            bytes = self.absent_bytes(memory);
             Ok(evicted?)
         });
         if owner.pointer() != self.pool.pointer() {
@@ -250,7 +254,7 @@ impl<'a, D: Driver> Change<'a, D> {
     /// Maps new pages for the pool. `owner` is [`owner_of_pages`].
     pub(crate) fn restore(&self, owner: &mut Locked<D>) -> Result<(), Failure> {
         let memory = &mut owner.state.memory;
-        let bytes = self.ranges().iter().map(|range| memory.absent_bytes_in(range)).sum();
+        let bytes = self.absent_bytes(memory);
         match self.ranges().iter().try_for_each(|range| memory.restore(owner.scope, range)) {
             Err(error) if Error::from(error).is_driver_out_of_memory() => {
                 Err(Failure::refused(bytes, Cause::Device))

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use cupool::Backing;
+use cupool::{Backing, Lane};
 use cupool_loom_tests::*;
 
 /// Two threads use one buffer, which has a held write on stream 1.
@@ -196,6 +196,17 @@ fn reuse_of_pinned_memory_against_a_host_read() {
     });
 }
 
+/// Asks for the whole page while another thread destroys the graph that holds it.
+fn allocate_against_graph_release(device: &Device, lane: &Lane<Device>) {
+    let driver = device.clone();
+    let other = spawn(move || driver.destroy_graph());
+    if let Ok(mut buffer) = lane.alloc(PAGE) {
+        write(&mut buffer, lane.stream());
+    }
+    other.join().unwrap();
+    assert_whole(lane);
+}
+
 #[test]
 fn graph_release_against_allocate() {
     explore_device(|device| {
@@ -204,13 +215,7 @@ fn graph_release_against_allocate() {
         lane.stream().set_capturing(true);
         drop(written(&lane, PAGE));
         lane.stream().set_capturing(false);
-        let driver = device.clone();
-        let other = spawn(move || driver.destroy_graph());
-        if let Ok(mut buffer) = lane.alloc(PAGE) {
-            write(&mut buffer, lane.stream());
-        }
-        other.join().unwrap();
-        assert_whole(&lane);
+        allocate_against_graph_release(device, &lane);
     });
 }
 
@@ -227,13 +232,7 @@ fn graph_release_against_a_look_for_another_graph() {
         drop(written(&lane, PAGE / 2));
         lane.stream().set_capturing(false);
         device.destroy_empty_graph();
-        let driver = device.clone();
-        let other = spawn(move || driver.destroy_graph());
-        if let Ok(mut buffer) = lane.alloc(PAGE) {
-            write(&mut buffer, lane.stream());
-        }
-        other.join().unwrap();
-        assert_whole(&lane);
+        allocate_against_graph_release(device, &lane);
     });
 }
 

@@ -37,8 +37,13 @@ impl<T, D: Driver> HostBuffer<T, D> {
     }
 
     pub(super) fn extent_mut(&mut self) -> Extent<'_, T, D> {
-        self.mirror.take().inspect(|mirror| mirror.flush());
+        self.drop_mirror();
         self.buffer.extent()
+    }
+
+    /// Stores what the host has written, and forgets the copy, which a write would outdate.
+    fn drop_mirror(&mut self) {
+        self.mirror.take().inspect(|mirror| mirror.flush());
     }
 
     reading_methods!('_);
@@ -46,7 +51,7 @@ impl<T, D: Driver> HostBuffer<T, D> {
 
     /// Makes it an ordinary buffer again.
     pub fn into_buffer(mut self) -> Buffer<T, D> {
-        self.extent_mut();
+        self.drop_mirror();
         self.buffer
     }
 
@@ -68,7 +73,7 @@ impl<T, D: Driver> HostBuffer<T, D> {
 
     /// As [`host_address`](Self::host_address), for writing: it waits for all queued uses.
     pub fn host_address_mut(&mut self) -> Result<u64, Error> {
-        self.extent_mut();
+        self.drop_mirror();
         self.wait(Access::Write)
     }
 
@@ -186,7 +191,7 @@ impl<T: Plain, D: Addressable> HostBuffer<T, D> {
     /// # Errors
     /// If a graph that the pool does not own writes it.
     pub fn write_with<R>(&mut self, write: impl FnOnce(&mut [T]) -> R) -> Result<R, Error> {
-        self.extent_mut();
+        self.drop_mirror();
         self.lend(Access::Write, |_| {
             let Some(mut mirror) = self.load(Access::Write) else {
                 // SAFETY: as in `write`, and no graph writes it during the call.

@@ -123,7 +123,7 @@ impl<T, D: Driver> Loan<T, D> {
 
     /// The tick behind its work, all of which is queued, since the borrow is exclusive.
     fn close(&mut self) -> Tick {
-        let streams = &self.slab.extent().lane.core().pool().streams;
+        let streams = &self.slab.pool().streams;
         let end = streams.fence_at(self.borrower, Tick::from_number(self.end.get())).tick;
         self.end.set(end.number());
         end
@@ -142,14 +142,14 @@ impl<T, D: Driver> Loan<T, D> {
     /// its blocks then wait for nothing that the stream is given later.
     pub fn mark(&mut self) -> Result<(), Error> {
         self.close();
-        let shared = self.slab.extent().lane.core().pool();
+        let shared = self.slab.pool();
         shared.check_not_forked()?;
         shared.streams.mark(&Scope::enter(&shared.driver)?, self.borrower)
     }
 
     /// Whether its work has finished. It never blocks, and says no if another thread is in its way.
     pub fn is_ready(&mut self) -> Result<bool, Error> {
-        let (end, shared) = (self.close(), self.slab.extent().lane.core().pool());
+        let (end, shared) = (self.close(), self.slab.pool());
         shared.check_not_forked()?;
         pool::has_finished(shared, self.borrower, end)
     }
@@ -197,7 +197,7 @@ impl<T, D: Driver> Loan<T, D> {
 
 impl<T, D: Driver> Drop for Loan<T, D> {
     fn drop(&mut self) {
-        let (tick, streams) = (self.close(), &self.slab.extent().lane.core().pool().streams);
+        let (tick, streams) = (self.close(), &self.slab.pool().streams);
         let end = streams.fence_at(self.borrower, tick);
         let (own, shared) = (std::mem::take(&mut self.own), self.shared.drain(..));
         if !streams.has_passed(end) {

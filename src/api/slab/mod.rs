@@ -15,7 +15,7 @@ use self::pending::Pending;
 pub use self::tokens::{Batch, Block, SharedBlock};
 use super::buffer::Extent;
 use crate::driver::{Cuda, Driver, Launcher, Scope};
-use crate::pool::add_borrowers;
+use crate::pool::{Shared, add_borrowers};
 use crate::stream::{Awaited, SharedSet};
 use crate::{Access, Buffer, Error, KernelArg, Lane, Launch, Plain, View, ViewMut};
 
@@ -63,6 +63,10 @@ impl<T, D: Driver> Storage<T, D> {
     /// A shared borrow does not keep other writers out, so the pool forgets none of the streams.
     fn extent(&self) -> Extent<'_, T, D> {
         self.buffer.extent().shared()
+    }
+
+    fn pool(&self) -> &Shared<D> {
+        self.extent().lane.core().pool()
     }
 
     fn blocks(&self) -> u32 {
@@ -195,7 +199,7 @@ impl<T, D: Driver> Slab<T, D> {
         if !self.has_pending() {
             return Ok(0);
         }
-        let shared = self.0.extent().lane.core().pool();
+        let shared = self.0.pool();
         self.0.release_pending(|awaited| {
             let has_passed = || shared.streams.unfinished(awaited.streams, awaited.tick).is_empty();
             if !has_passed() {
