@@ -208,7 +208,7 @@ impl<'a> Results<'a> {
             false,
             1.5,
         );
-        for side in ["out", "in"] {
+        for side in ["out", "in", "out, busy", "in, busy"] {
             let share =
                 ratio(self.get("swap", "cupool", side), self.get("swap", "(one copy)", side));
             judge(&format!("swap {side} / one copy"), share, true, 0.8);

@@ -3,10 +3,10 @@
 use std::sync::Arc;
 use std::time::Instant;
 
-use cupool::cudarc::driver::CudaStream;
+use cupool::cudarc::driver::{CudaStream, result};
 use cupool::driver::RawStream;
 use cupool::slab::Batch;
-use cupool::{Builder, Cuda, Driver, GIB, KIB, Lane, MIB, Pool, Slab};
+use cupool::{Buffer, Builder, Cuda, Driver, GIB, KIB, Lane, MIB, Pool, Slab};
 
 use crate::Result;
 use crate::player::{median, nanoseconds_since};
@@ -16,6 +16,8 @@ const BLOCK_BYTES: u64 = 256 * KIB;
 const SWAP_BYTES: u64 = GIB;
 const MODEL_BYTES: u64 = 8 * GIB;
 const RUNS: usize = 7;
+/// So many kernels that each write 1 GiB keep a stream busy for longer than a swap takes.
+const BUSY_KERNELS: usize = 256;
 
 fn milliseconds(work: impl FnOnce() -> Result) -> Result<f64> {
     let start = Instant::now();
@@ -33,7 +35,31 @@ fn scattered(slab: &Slab<u8>, seed: u64) -> Result<Batch> {
     Ok(batch)
 }
 
+/// A function that queues so many kernels on `stream`, each of which writes all of a buffer.
+fn kernel_writer(stream: &CudaStream) -> Result<impl Fn(&mut Buffer<u8>, usize) -> Result> {
+    let ptx = concat!(include_str!("../../tests/suite/kernels.ptx"), "\0");
+    stream.context().bind_to_thread()?;
+    // SAFETY: the text is PTX and ends in a zero. The module is never unloaded.
+    let kernel = unsafe {
+        result::module::get_function(
+            result::module::load_data(ptx.as_ptr().cast())?,
+            c"write_bytes".into(),
+        )?
+    };
+    Ok(move |buffer: &mut Buffer<u8>, kernels| {
+        let mut values = [buffer.address_mut(stream)?, buffer.len() as u64, 0];
+        let mut arguments = values.each_mut().map(|it| std::ptr::from_mut(it).cast());
+        let (grid, block, queue) = ((1024, 1, 1), (1024, 1, 1), stream.cu_stream());
+        for _ in 0..kernels {
+            // SAFETY: the kernel takes an address, its number of bytes, and a value, which is zero at any width.
+            unsafe { result::launch_kernel(kernel, grid, block, 0, queue, &mut arguments) }?;
+        }
+        Ok(())
+    })
+}
+
 /// The rate of swapping scattered blocks through loans, beside one plain copy of as many bytes.
+/// Each is taken with the slab's own stream idle, and then busy.
 pub fn swap() -> Result {
     let context = cupool::context(0)?;
     let (compute, transfer) = (context.new_stream()?, context.new_stream()?);
@@ -41,33 +67,51 @@ pub fn swap() -> Result {
     let lanes = [device.lane(&compute)?, pinned.lane(&transfer)?, device.lane(&transfer)?];
     let blocks = (2 * SWAP_BYTES / BLOCK_BYTES) as u32;
     let slab = |lane| Slab::<u8>::new(lane, blocks, BLOCK_BYTES as usize);
-    let slabs = [slab(&lanes[0])?, slab(&lanes[1])?];
+    let mut slabs = [slab(&lanes[0])?, slab(&lanes[1])?];
+    // Without a mark, each loan would wait for all that the slab's stream has queued.
+    slabs[0].as_view_mut().mark(&compute)?;
     let mut batches = [scattered(&slabs[0], 1)?, scattered(&slabs[1], 2)?];
     let mut plain =
         [lanes[2].alloc::<u8>(SWAP_BYTES as usize)?, lanes[1].alloc(SWAP_BYTES as usize)?];
-    let rate = |milliseconds: f64| SWAP_BYTES as f64 / milliseconds / 1e6;
-    for (direction, to, from) in [("out", 1, 0), ("in", 0, 1)] {
-        let through_loans = || {
+    let mut written = lanes[0].alloc::<u8>(GIB as usize)?;
+    let keep_busy = kernel_writer(&compute)?;
+    let mut rate = |kernels, work: &mut dyn FnMut() -> Result| -> Result<f64> {
+        let time = median(RUNS, || {
+            keep_busy(&mut written, kernels)?;
+            let time = milliseconds(&mut *work)?;
+            if kernels > 0 && written.is_ready()? {
+                return Err(format!("a copy of {time:.1} ms outlasted the busy stream").into());
+            }
+            Ok(compute.synchronize().map(|()| time)?)
+        })?;
+        Ok(SWAP_BYTES as f64 / time / 1e6)
+    };
+    for (direction, to, from, kernels) in [
+        ("out", 1, 0, 0),
+        ("in", 0, 1, 0),
+        ("out, busy", 1, 0, BUSY_KERNELS),
+        ("in, busy", 0, 1, BUSY_KERNELS),
+    ] {
+        let mut through_loans = || {
             let mut source = slabs[from].lend(&mut batches[from], &transfer)?;
             let mut destination = slabs[to].lend(&mut batches[to], &transfer)?;
             destination.copy_from(&mut source)?;
             transfer.synchronize()?;
+            if !(source.is_ready()? && destination.is_ready()?) {
+                return Err("a loan is not ready, though its stream is idle".into());
+            }
             (batches[from], batches[to]) = (source.recall()?, destination.recall()?);
             Ok(())
         };
-        row("swap", "cupool", direction, rate(median_milliseconds(through_loans)?));
+        row("swap", "cupool", direction, rate(kernels, &mut through_loans)?);
         let [destination, source] = plain.get_disjoint_mut([to, from])?;
-        let at_once = || {
+        let mut at_once = || {
             destination.copy_from(&transfer, &*source)?;
             Ok(transfer.synchronize()?)
         };
-        row("swap", "(one copy)", direction, rate(median_milliseconds(at_once)?));
+        row("swap", "(one copy)", direction, rate(kernels, &mut at_once)?);
     }
     Ok(())
-}
-
-fn median_milliseconds(mut work: impl FnMut() -> Result) -> Result<f64> {
-    median(RUNS, || milliseconds(&mut work))
 }
 
 /// Reports the median time of each direction, over rounds of sleeping and waking.
@@ -81,7 +125,7 @@ fn rounds(name: &str, keeps: bool, mut round: impl FnMut() -> Result<[f64; 2]>) 
     Ok(())
 }
 
-/// Times a pool that one buffer fills. Returns the size of its pages.
+/// Times a pool that one buffer kernels. Returns the size of its pages.
 fn pool_rounds(name: &str, builder: Builder<Cuda>, host: &Lane) -> Result<u64> {
     let pool = builder.budget(MODEL_BYTES).build()?;
     let _weights = pool.lane(host.stream())?.alloc_zeros::<u8>(MODEL_BYTES as usize)?;
