@@ -125,7 +125,7 @@ fn rounds(name: &str, keeps: bool, mut round: impl FnMut() -> Result<[f64; 2]>) 
     Ok(())
 }
 
-/// Times a pool that one buffer kernels. Returns the size of its pages.
+/// Times a pool that one buffer fills. Returns the size of its pages.
 fn pool_rounds(name: &str, builder: Builder<Cuda>, host: &Lane) -> Result<u64> {
     let pool = builder.budget(MODEL_BYTES).build()?;
     let _weights = pool.lane(host.stream())?.alloc_zeros::<u8>(MODEL_BYTES as usize)?;

@@ -29,7 +29,7 @@ pub struct Workload {
     pub slots: usize,
     /// How many streams it uses.
     pub streams: usize,
-    /// The largest sum of the live blocks' sizes.
+    /// The largest sum of the live blocks' sizes, where graph memory is such a block.
     pub peak_live_bytes: u64,
     /// The budget that PyTorch needs.
     pub torch_budget_bytes: u64,
@@ -61,6 +61,7 @@ impl Workload {
 
     fn new(name: &str, trace: Trace, torch_budget: f64) -> Self {
         let mut events = trace.events;
+        events.retain(Event::is_played);
         let mut live = vec![None; trace.max_live_blocks];
         for event in &events {
             live[event.block as usize] = (event.action == Action::Allocate).then_some(*event);
@@ -71,7 +72,7 @@ impl Workload {
             events,
             slots: trace.max_live_blocks,
             streams: trace.streams.len(),
-            peak_live_bytes: trace.peak_live_bytes,
+            peak_live_bytes: trace.peak_needed_bytes,
             torch_budget_bytes: (trace.peak_live_bytes as f64 * torch_budget) as u64,
         }
     }

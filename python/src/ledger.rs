@@ -133,7 +133,8 @@ pub enum Action {
     Borrow,
     /// That segment is about to go back.
     Return,
-    /// The pool's memory has come to be there: by growth, by a wake, or into or out of a view.
+    /// The pool's memory has come to be there: by growth, by a wake, or into or out of a view or a
+    /// private pool.
     Map,
     /// The pool's memory is no longer there.
     Unmap,

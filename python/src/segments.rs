@@ -100,7 +100,27 @@ pub(crate) fn grow<D: Device>(blocks: &mut Blocks<D>, request: Routed) -> Result
     })?;
     let range = address..address + block.bytes();
     blocks.report_view(range.clone(), true);
+    report_segment(blocks, request.pool, shelf, range.clone(), true);
     find(blocks, request.pool).map(|pool| pool.add(shelf, range, Holding::Own(block), may_join))
+}
+
+/// Tells the observer that memory of the inner pool has gone into a private pool, or has come back.
+/// A recording then shows from when until when its graphs held it.
+fn report_segment<D: Device>(
+    blocks: &Blocks<D>,
+    pool: PrivateId,
+    shelf: Shelf,
+    range: Range<u64>,
+    is_entering: bool,
+) {
+    let Some(observer) = blocks.ledger.watcher().filter(|_| !blocks.pool.is_asleep()) else {
+        return;
+    };
+    for is_gain in [false, true] {
+        let event = Event::mapping(is_gain, range.clone());
+        let private = Event { stream: shelf.stream.handle(), pool, ..event };
+        observer.see(if is_gain == is_entering { &private } else { &event });
+    }
 }
 
 /// Moves a segment of `bytes` into a private pool, from its caller's allocator.
@@ -143,7 +163,10 @@ pub(crate) fn release_unused<D: Device>(blocks: &mut Blocks<D>) -> Released {
         let mut pool = blocks.private.remove(&id).expect("it has just been listed");
         for segment in pool.take_free_segments() {
             match segment.holding {
-                Holding::Own(_) => blocks.report_view(segment.range, false),
+                Holding::Own(_) => {
+                    report_segment(blocks, id, segment.shelf, segment.range.clone(), false);
+                    blocks.report_view(segment.range, false);
+                }
                 Holding::Borrowed(borrowed) => {
                     count_borrowed(blocks, Action::Return, id, segment.shelf, segment.range);
                     released.segments.push(borrowed);

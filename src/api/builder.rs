@@ -200,7 +200,7 @@ impl<D: Driver> Builder<D> {
     }
 
     /// With `true`, `Virtual` memory can be reached from every device that is a peer of this one, as
-    /// `cuMemAlloc`'s can once CUDA's peer access is on. It is for callers that hold bare addresses.
+    /// `cuMemAlloc`'s can once CUDA's peer access is on. It is for callers that hold raw addresses.
     /// Each peer costs a driver call whenever pages are mapped. The default is `false`.
     pub fn open_to_peers(self, open_to_peers: bool) -> Self {
         Self { open_to_peers, ..self }

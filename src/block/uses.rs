@@ -41,7 +41,7 @@ impl Intent {
 /// What follows once a use's work is queued.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum End {
-    /// Nothing: the caller has a bare address.
+    /// Nothing: the caller has a raw address.
     Unseen,
     /// cudarc synchronises the stream, if the pool does not know it and asks for that.
     Synchronized,
@@ -73,7 +73,7 @@ impl Flags {
     pub(crate) const OWNED_USE: Self = Self(1 << 6);
     /// Some owned graph writes it.
     pub(crate) const OWNED_WRITE: Self = Self(1 << 7);
-    /// Its buffer has been given up for a bare address.
+    /// Its buffer has been given up for a raw address.
     const BARE: Self = Self(1 << 8);
     /// A stream may use it unseen until it is freed, so no write lets its streams be forgotten.
     const DECLARED: Self = Self(1 << 9);
@@ -413,7 +413,7 @@ impl Uses {
         self.lane.set(lane.into());
     }
 
-    /// Lists the block under a bare address, for `unlist` to find.
+    /// Lists the block under a raw address, for `unlist` to find.
     pub(crate) fn list(&self, address: u64, lane: u32) {
         self.set_address(address);
         self.set_lane_number(lane);

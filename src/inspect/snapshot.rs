@@ -71,7 +71,8 @@ impl Dump {
     ///
     /// `history` is what a [`Recorder`](crate::Recorder) collected up to this dump, with no rows
     /// dropped, or it is empty. A live buffer's label becomes its stack trace. The pool appears as
-    /// device 0, and its segments as they are now: their growth is not in the history.
+    /// device 0, and its segments as they are now: their growth is not in the history. Graph memory
+    /// appears as `graph_hold` and `graph_release` entries, or with no history as a private pool.
     ///
     /// ```
     /// use std::sync::Arc;
@@ -88,7 +89,7 @@ impl Dump {
     /// ```
     pub fn write_snapshot(&self, history: &[Record], out: impl Write) -> io::Result<()> {
         let survivors = survivors(history);
-        let segments = segments(&self.blocks, &survivors);
+        let segments = segments(&self.blocks, &survivors, history.is_empty());
         let entries = entries(history, &survivors, &segments);
         let snapshot = Snapshot { segments, device_traces: [entries] };
         let mut out = io::BufWriter::new(out);
@@ -108,17 +109,21 @@ fn survivors(history: &[Record]) -> Survivors {
         match record.action {
             Action::Allocate => survivors.insert(record.address, index),
             Action::Free => survivors.remove(&record.address),
-            Action::Failure => None,
+            Action::Failure | Action::GraphHold | Action::GraphRelease => None,
         };
     }
     survivors
 }
 
-fn segments<'a>(blocks: &'a [BlockInfo], survivors: &Survivors) -> Vec<Segment<'a>> {
-    let runs = blocks.chunk_by(|a, b| a.address + a.bytes == b.address && a.stream == b.stream);
+/// A reader takes a private pool to be as old as its segments, so graph memory may be one only if
+/// there is no history to contradict that.
+fn segments<'a>(blocks: &'a [BlockInfo], survivors: &Survivors, is_bare: bool) -> Vec<Segment<'a>> {
+    let owner = |block: &BlockInfo| (block.stream, is_bare && block.state == BlockState::Graph);
+    let runs = blocks.chunk_by(|a, b| a.address + a.bytes == b.address && owner(a) == owner(b));
     let segment = |run: &'a [BlockInfo]| {
         let (address, stream) = (run[0].address as i64, run[0].stream.unwrap_or(0) as i64);
         let mut segment = Segment { address, stream, segment_type: "large", ..Segment::default() };
+        segment.segment_pool_id = (owner(&run[0]).1.into(), 0);
         run.iter().for_each(|block| segment.add(block, survivors));
         segment
     };
@@ -179,6 +184,8 @@ fn entries<'a>(
         let has_segment = segments[..after].last().is_some_and(|s| addr < s.address + s.total_size);
         let actions: &[_] = match (record.action, has_segment) {
             (Action::Failure, _) => &["oom"],
+            (Action::GraphHold, _) => &["graph_hold"],
+            (Action::GraphRelease, _) => &["graph_release"],
             _ if record.bytes == 0 => &[],
             (Action::Allocate, true) => &["alloc"],
             (Action::Allocate, false) => &["segment_alloc", "alloc"],

@@ -459,7 +459,7 @@ impl<D: Driver, P: PoolOfLanes<D>> LaneCore<D, P> {
         self.counters.count_released(has_graphs, self.records.get(block.id()).bytes());
     }
 
-    pub(super) fn is_recorded(&self) -> bool {
+    pub(crate) fn is_recorded(&self) -> bool {
         self.recorder.is_some()
     }
 

@@ -362,7 +362,12 @@ impl<D: Driver, P: PoolOfLanes<D>> Held<D, P> {
             true
         } else {
             let uses = core.records().table().uses(id);
-            core.log(Action::Free, uses.address(), record.requested_bytes());
+            if core.is_recorded() {
+                if uses.has_graphs() {
+                    core.log(Action::GraphHold, uses.address(), record.requested_bytes());
+                }
+                core.log(Action::Free, uses.address(), record.requested_bytes());
+            }
             if record.is_tracked() && !uses.is_view_at_home() {
                 counters.count_quarantined(uses.has_graphs(), record.bytes());
             }

@@ -5,15 +5,31 @@ use std::time::{Duration, Instant};
 
 use crate::sync::{AtomicU64, Mutex, Ordering, lock};
 
-/// What happened to a buffer.
+/// What a row of the log reports.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Action {
-    /// It was allocated.
+    /// A buffer was allocated.
     Allocate,
     /// It was dropped.
     Free,
     /// It could not be allocated.
     Failure,
+    /// Graphs keep this range, though its buffer is dropped. Only their captures may reuse it.
+    GraphHold,
+    /// Graphs no longer keep any part of this range.
+    GraphRelease,
+}
+
+impl Action {
+    /// Each action with its name in the log, in the order of their numbers.
+    const ALL: [(Self, &str); 5] = [
+        (Self::Allocate, "allocate"),
+        (Self::Free, "free"),
+        (Self::Failure, "allocate failure"),
+        (Self::GraphHold, "graph hold"),
+        (Self::GraphRelease, "graph release"),
+    ];
 }
 
 /// One row of the log.
@@ -25,9 +41,9 @@ pub struct Record {
     pub time: Duration,
     /// The lane that allocated it, which the log's `Thread` column gives.
     pub lane: u32,
-    /// The buffer's address, or zero.
+    /// The address of the buffer or the range, or zero.
     pub address: u64,
-    /// The size requested.
+    /// The size requested, or that of the range.
     pub bytes: u64,
     /// The handle of the lane's stream, with zero for the legacy stream.
     pub stream: u64,
@@ -130,9 +146,8 @@ impl Recorder {
             }
             let [head, micros, address, bytes, stream] =
                 entry.words.each_ref().map(|word| word.load(Ordering::Relaxed));
-            let action = [Action::Allocate, Action::Free, Action::Failure][(head >> 32) as usize];
             sink(Record {
-                action,
+                action: Action::ALL[(head >> 32) as usize].0,
                 time: Duration::from_micros(micros),
                 lane: head as u32,
                 address,
@@ -146,14 +161,11 @@ impl Recorder {
         Ok(self.entries.len())
     }
 
-    /// Drains the waiting rows as lines of an RMM-format CSV log.
+    /// Drains the waiting rows as lines of an RMM-format CSV log. A pool that graphs use adds
+    /// `graph hold` and `graph release` rows, which RMM's own tools do not know.
     pub fn drain_csv(&self, mut out: impl Write) -> io::Result<usize> {
         self.drain(|Record { action, time, lane, address, bytes, stream }| {
-            let action = match action {
-                Action::Allocate => "allocate",
-                Action::Free => "free",
-                Action::Failure => "allocate failure",
-            };
+            let action = Action::ALL[action as usize].1;
             let (seconds, micros) = (time.as_secs(), time.subsec_micros());
             let clock = format!(
                 "{:02}:{:02}:{:02}.{micros:06}",

@@ -1,12 +1,15 @@
 //! The freed blocks and scratch lanes that graphs hold, and letting go of them.
 
+use std::ops::Range;
+
 use super::capture::scratch_owner;
 use super::lanes::edit;
-use super::{Locked, Role, Shared, State};
-use crate::block::{Flags, OwnedBlock};
+use super::{Core, Locked, Role, Shared, State};
+use crate::block::{BlockId, Flags, OwnedBlock, Walk};
 use crate::driver::Driver;
 use crate::error::Error;
-use crate::lane::LaneId;
+use crate::lane::{Class, LaneId};
+use crate::meter::Action;
 
 /// Decides where a freed block that a graph has used must wait. Its record names its lane.
 pub(super) fn settle_with_graphs<D: Driver>(
@@ -22,6 +25,7 @@ pub(super) fn settle_with_graphs<D: Driver>(
     if graphs.holds(uses) && !is_reused {
         return graphs.keep(core.records(), block, owner.is_some());
     }
+    log_settled(core, block.id(), matches!(lanes.role(core.id()), Some(Role::Scratch(_))));
     core.count_released(&block);
     forget_owned_uses(shared, &block);
     if is_reused {
@@ -30,6 +34,38 @@ pub(super) fn settle_with_graphs<D: Driver>(
     uses.clear_graphs();
     core.counters().count_quarantined(false, shared.blocks.record(block.id()).bytes());
     core.heaps().put_in_quarantine(core.records(), block);
+}
+
+fn log_range<D: Driver>(core: &Core<D>, action: Action, range: Range<u64>) {
+    core.log(action, range.start, range.end - range.start);
+}
+
+/// Tells the recorder that a block goes back to its lane. A scratch lane keeps the memory, which
+/// for a view is at the addresses of its parts.
+fn log_settled<D: Driver>(core: &Core<D>, block: BlockId, is_scratch: bool) {
+    if !core.is_recorded() {
+        return;
+    }
+    let range = |block| core.records().get(block).range();
+    if !is_scratch || core.records().table().uses(block).has(Flags::VIEW) {
+        log_range(core, Action::GraphRelease, range(block));
+    }
+    for part in core.records().parts(block).filter(|_| is_scratch) {
+        log_range(core, Action::GraphHold, range(part));
+    }
+}
+
+/// Tells the recorder that a lane is scratch no longer. A block that graphs have used, and that has
+/// yet to be settled, has its own row when it is.
+fn log_scratch_closed<D: Driver>(core: &Core<D>) {
+    for class in Class::BOTH.into_iter().filter(|_| core.is_recorded()) {
+        let (heaps, mut walk) = (core.heaps(), Walk::default());
+        while heaps.heap(class).walk(&mut walk, |block, range| {
+            if !core.records().table().uses(block).has_graphs() {
+                log_range(core, Action::GraphRelease, range);
+            }
+        }) {}
+    }
 }
 
 pub(super) fn forget_owned_uses<D: Driver>(shared: &Shared<D>, block: &OwnedBlock) {
@@ -62,6 +98,7 @@ fn close_scratch<D: Driver>(shared: &Shared<D>, state: &mut State<D>) {
     while let Some(owner) = state.graphs.pop_ended() {
         while let Some(&(.., lane)) = state.lanes.scratch(Some(owner)).last() {
             state.lanes.close(lane);
+            log_scratch_closed(shared.core(lane));
             shared.core(lane).counters().set_scratch(false);
         }
         state.memory.views_mut().end_hold(owner);

@@ -208,7 +208,7 @@ fn check_eager_use<D: Driver>(
     if waiter.user == User::Unknown && intent.end == End::Unseen {
         return Err(waiter.other_context.map_or(Error::UnknownStream, |_| {
             Error::Invalid(
-                "the pool cannot follow a bare address on a stream of another context or device: use `Launch` or a copy, whose end it sees",
+                "the pool cannot follow a raw address on a stream of another context or device: use `Launch` or a copy, whose end it sees",
             )
         }));
     }
