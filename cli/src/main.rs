@@ -1,5 +1,6 @@
 //! The `cupool` command. docs/cli.md is its manual.
 
+mod heap;
 mod output;
 
 use std::fs::File;
@@ -10,11 +11,15 @@ use std::process::ExitCode;
 use clap::{Args, Parser, Subcommand, ValueEnum};
 use cupool::{Cuda, Host};
 use cupool_cli::progress::Progress;
-use cupool_cli::replay::{self, Failure, Memory, Placement, Settings};
+use cupool_cli::replay::{self, Failure, Memory, Settings};
 use cupool_cli::trace::Trace;
 use cupool_cli::{fit, plot};
 
+use crate::heap::ExitWhenFull;
 use crate::output::Output;
+
+#[global_allocator]
+static HEAP: ExitWhenFull = ExitWhenFull { exit_code: 3 };
 
 /// Replays, sizes and plots RMM logs and PyTorch memory snapshots.
 #[derive(Parser)]
@@ -28,13 +33,18 @@ struct Arguments {
 }
 
 const EXIT_CODES: &str = "Exits 0 on success, 1 if the pool ran out, 2 for bad input, \
-                          and 3 if verification or the driver failed.";
+                          and 3 if verification, the driver or the host failed.";
+
+const NO_HISTORY: &str = "the snapshot has no history, so the program's peak is not known. To record \
+                          one, call torch.cuda.memory._record_memory_history(max_entries=1_000_000) \
+                          before the model loads, and torch.cuda.memory._dump_snapshot(FILE) after the \
+                          work. `cupool plot` shows what this one holds";
 
 #[derive(Subcommand)]
 enum Command {
     /// Replay a recording through a pool, and print its footprint and speed
     Replay(Replay),
-    /// Find the smallest budgets and the capacities for a recording
+    /// Find the smallest budgets and the capacities that serve a recording 50 times in a row
     Fit {
         /// An RMM log or a PyTorch snapshot, plain or gzipped
         file: PathBuf,
@@ -68,6 +78,9 @@ struct Replay {
     /// Replay one copy on each thread, each on its own streams, in one pool
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u16).range(1..=256))]
     threads: u16,
+    /// Replay the recording so many times in a row in one pool
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u32).range(1..=1_000_000))]
+    passes: u32,
     /// Check that no live blocks overlap, on real memory by writing patterns too
     #[arg(long)]
     verify: bool,
@@ -143,24 +156,38 @@ fn run(arguments: Arguments, progress: &Progress, text: &mut String) -> Result<(
             trace.origins = Vec::new();
             let mut output = Output::new(&name, &trace);
             let outcome = replay.run(&trace, &mut output, progress);
-            if let Err(exit) = &outcome {
-                output.failure(&exit.message);
-            }
-            *text = output.render(replay.json);
-            outcome?;
+            finish(output, outcome, replay.json, text)
         }
         Command::Fit { file, json } => {
             let trace = read(&file)?;
             let mut output = Output::new(&file.display().to_string(), &trace);
-            output.fit(&fit::fit(&trace, progress)?);
-            *text = output.render(json);
+            let found = match trace.has_history {
+                true => fit::fit(&trace, progress).map_err(Exit::from),
+                false => Err(Exit::file(&file, NO_HISTORY)),
+            };
+            let outcome = found.map(|found| output.fit(&found));
+            finish(output, outcome, json, text)
         }
         Command::Plot { file, output, budget } => {
             write_plot(&file, &read(&file)?, budget, &output, progress)?;
             *text = format!("wrote {}\n", output::printable(&output.display().to_string()));
+            Ok(())
         }
     }
-    Ok(())
+}
+
+/// Prints the figures that are known, whatever the outcome.
+fn finish(
+    mut output: Output,
+    outcome: Result<(), Exit>,
+    json: bool,
+    text: &mut String,
+) -> Result<(), Exit> {
+    if let Err(exit) = &outcome {
+        output.failure(&exit.message);
+    }
+    *text = output.render(json);
+    outcome
 }
 
 fn read(path: &Path, device: Option<u32>, progress: &Progress) -> Result<Trace, Exit> {
@@ -173,7 +200,7 @@ fn read(path: &Path, device: Option<u32>, progress: &Progress) -> Result<Trace, 
 
 impl Replay {
     fn settings(&self) -> Settings {
-        Settings { budget_bytes: self.budget, threads: self.threads.into() }
+        Settings { budget_bytes: self.budget, threads: self.threads.into(), passes: self.passes }
     }
 
     fn run(&self, trace: &Trace, output: &mut Output, progress: &Progress) -> Result<(), Exit> {
@@ -225,11 +252,7 @@ fn write_plot(
     if same_file::is_same_file(file, output).unwrap_or(false) {
         return Err(Exit::file(output, "the page would overwrite the recording"));
     }
-    let settings = Settings::with_budget(budget_bytes);
-    let builder = settings.builder(&replay::simulated(trace, settings), trace);
-    progress.stage("replaying");
-    let placement = Placement::of(trace, builder, progress)?;
     let name = file.file_name().unwrap_or_default().to_string_lossy();
-    std::fs::write(output, plot::page(&name, trace, &placement))
+    std::fs::write(output, plot::page(&name, trace, budget_bytes, progress)?)
         .map_err(|error| Exit::file(output, error))
 }

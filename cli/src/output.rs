@@ -1,7 +1,7 @@
 //! What the command prints: each figure once, as a row of a table or as a field of one object.
 
 use cupool::{Bytes, MIB};
-use cupool_cli::fit::{Capacities, Fit};
+use cupool_cli::fit::{Budget, Capacities, DriverWork, Fit, PASSES};
 use cupool_cli::replay::{Report, Settings};
 use cupool_cli::trace::Trace;
 use serde_json::{Map, Value};
@@ -9,8 +9,10 @@ use serde_json::{Map, Value};
 pub struct Output {
     table: String,
     object: Map<String, Value>,
-    peak_live_bytes: u64,
-    threads: usize,
+    /// What the footprints are compared with, and its name.
+    peak: (u64, &'static str),
+    has_graphs: bool,
+    settings: Settings,
 }
 
 /// Text with its control characters escaped, so that a file's name cannot steer the terminal.
@@ -22,11 +24,17 @@ pub fn printable(text: &str) -> String {
 impl Output {
     /// Starts with what the recording itself says.
     pub fn new(file: &str, trace: &Trace) -> Self {
-        let peak_live_bytes = trace.peak_live_bytes;
+        let Trace { peak_live_bytes, peak_needed_bytes, has_history, .. } = *trace;
+        let has_graphs = peak_needed_bytes > peak_live_bytes;
+        let live = if has_history { "peak live" } else { "live" };
+        let peak = (peak_needed_bytes, if has_graphs { "peak with graphs" } else { live });
+        let settings = Settings::with_budget(None);
         let mut output =
-            Self { table: String::new(), object: Map::new(), peak_live_bytes, threads: 1 };
+            Self { table: String::new(), object: Map::new(), peak, has_graphs, settings };
         output.both("trace", "file", file, printable(file));
-        output.both("events", "events", trace.rows, trace.rows);
+        let remark = if has_history { "" } else { ", no history" };
+        output.both("events", "events", trace.rows, format!("{}{remark}", trace.rows));
+        output.field("has_history", has_history);
         output.both("streams", "streams", trace.streams.len(), trace.streams.len());
         output.field("max_live_blocks", trace.max_live_blocks);
         output.remark(
@@ -36,7 +44,12 @@ impl Output {
             "live from the start",
         );
         output.remark("recorded failures", "recorded_failures", trace.failures, "not replayed");
-        output.both("peak live", "peak_live_bytes", peak_live_bytes, Bytes(peak_live_bytes));
+        output.both(live, "peak_live_bytes", peak_live_bytes, Bytes(peak_live_bytes));
+        output.field("peak_with_graphs_bytes", peak_needed_bytes);
+        if has_graphs {
+            let shown = format!("{}, live or held for graphs", Bytes(peak_needed_bytes));
+            output.row("peak with graphs", shown);
+        }
         if let Some(bytes) = trace.peak_recorded_reserved_bytes() {
             output.footprint("PyTorch reserved", "pytorch_reserved_bytes", bytes, "");
         }
@@ -44,25 +57,33 @@ impl Output {
     }
 
     pub fn settings(&mut self, memory: &str, remark: &str, settings: Settings) {
-        let Settings { budget_bytes, threads } = settings;
-        self.threads = threads;
+        let Settings { budget_bytes, threads, passes } = settings;
+        self.settings = settings;
         let shown = if remark.is_empty() { memory.into() } else { format!("{memory} ({remark})") };
         self.both("memory", "memory", memory, shown);
         let budget = budget_bytes.map_or("none".into(), |bytes| Bytes(bytes).to_string());
         self.both("budget", "budget_bytes", budget_bytes, budget);
         self.both("threads", "threads", threads, threads);
+        self.both("passes", "passes", passes, passes);
     }
 
     pub fn report(&mut self, report: &Report) {
-        let Report { stats, warm, .. } = *report;
+        let Report { stats, before_last, warm, .. } = *report;
         let tenths = |nanos: f64| (nanos * 10.0).round() / 10.0;
         let (mean, cold) = (tenths(report.ns_per_op), tenths(report.cold_ns_per_op));
         let (p999, timing) = (report.p999.as_nanos() as u64, if warm { "warm" } else { "cold" });
-        let copies = if self.threads > 1 { " of all threads" } else { "" };
+        let copies = if self.settings.threads > 1 { " of all threads" } else { "" };
         self.footprint("peak reserved", "peak_reserved_bytes", stats.peak_reserved_bytes, copies);
         self.both("page moves", "page_moves", stats.page_moves, stats.page_moves);
         self.field("growths", stats.growths);
         self.field("takes", stats.takes);
+        let (moves, growths) =
+            (stats.page_moves - before_last.page_moves, stats.growths - before_last.growths);
+        self.field("last_pass_page_moves", moves);
+        self.field("last_pass_growths", growths);
+        if self.settings.passes > 1 {
+            self.row("last pass", format!("{moves} page moves, {growths} growths"));
+        }
         self.field("timing", timing);
         let first = if warm { format!(", {cold:.1} ns cold") } else { String::new() };
         self.both("per operation", "ns_per_op", mean, format!("{mean:.1} ns {timing}{first}"));
@@ -83,18 +104,19 @@ impl Output {
     }
 
     pub fn fit(&mut self, fit: &Fit) {
-        let moves = format!(", {} page moves", fit.page_moves_at_min);
-        self.footprint("smallest budget", "min_budget_bytes", fit.min_budget_bytes, &moves);
-        self.field("page_moves_at_min_budget", fit.page_moves_at_min);
-        self.footprint("with no page moves", "no_move_budget_bytes", fit.no_move_budget_bytes, "");
-        self.footprint("for a fixed pool", "fixed_budget_bytes", fit.fixed_budget_bytes, "");
+        self.both("passes", "passes", PASSES, format!("{PASSES} in a row, within each budget"));
+        self.growing("smallest budget", "min_budget", fit.smallest);
+        self.growing("with no page moves", "no_move_budget", fit.no_moves);
+        self.footprint("for a fixed pool", "fixed_budget_bytes", fit.fixed.bytes, "");
+        if self.has_graphs {
+            self.row("margin", "add some, as a capture may lay out its memory in another way");
+        }
         let Capacities { blocks, lanes, pages } = fit.capacities;
         self.field("blocks", blocks);
         self.field("lanes", lanes);
         self.field("pages", pages);
         let [least, no_move, fixed] =
-            [fit.min_budget_bytes, fit.no_move_budget_bytes, fit.fixed_budget_bytes]
-                .map(|b| b / MIB);
+            [fit.smallest, fit.no_moves, fit.fixed].map(|it| it.bytes / MIB);
         let builder = [
             "let pool = cupool::Pool::device(&context)".into(),
             format!("    .budget({no_move} * cupool::MIB) // or {least} with page moves, or {fixed} with .fixed()"),
@@ -108,12 +130,32 @@ impl Output {
         self.field("builder", builder);
     }
 
+    /// A growing pool's budget, and the driver's work within it.
+    fn growing(&mut self, title: &str, name: &str, budget: Budget) {
+        let Budget { bytes, cold, warm, last_busy_pass } = budget;
+        self.footprint(title, &format!("{name}_bytes"), bytes, "");
+        let quiet = format!(", and none after pass {last_busy_pass}");
+        let quiet = if warm.calls == 0 { quiet.as_str() } else { "" };
+        for (title, prefix, DriverWork { page_moves, calls }, remark) in
+            [("  first pass", "", cold, ""), ("  warm pass", "warm_", warm, quiet)]
+        {
+            self.row(title, format!("{page_moves} page moves, {calls} driver calls{remark}"));
+            self.field(&format!("{prefix}page_moves_at_{name}"), page_moves);
+            self.field(&format!("{prefix}driver_calls_at_{name}"), calls);
+        }
+        self.field(&format!("last_busy_pass_at_{name}"), last_busy_pass);
+    }
+
     pub fn render(self, json: bool) -> String {
         if json { format!("{}\n", Value::Object(self.object)) } else { self.table }
     }
 
     fn field(&mut self, key: &str, value: impl Into<Value>) {
         self.object.insert(key.into(), value.into());
+    }
+
+    fn row(&mut self, title: &str, shown: impl std::fmt::Display) {
+        self.table += &format!("{title:<20}{shown}\n");
     }
 
     fn both(
@@ -123,7 +165,7 @@ impl Output {
         value: impl Into<Value>,
         shown: impl std::fmt::Display,
     ) {
-        self.table += &format!("{title:<20}{shown}\n");
+        self.row(title, shown);
         self.field(key, value);
     }
 
@@ -135,11 +177,11 @@ impl Output {
         }
     }
 
-    /// A size, with its ratio to the peak of live bytes.
+    /// A size, with its ratio to the least that any pool would need.
     fn footprint(&mut self, title: &str, key: &str, bytes: u64, suffix: &str) {
-        let ratio = bytes as f64 / self.peak_live_bytes as f64 / self.threads as f64;
-        let ratio =
-            if ratio.is_finite() { format!(", {ratio:.3}x peak live") } else { String::new() };
+        let (peak_bytes, peak) = self.peak;
+        let ratio = bytes as f64 / peak_bytes as f64 / self.settings.threads as f64;
+        let ratio = if ratio.is_finite() { format!(", {ratio:.3}x {peak}") } else { String::new() };
         self.both(title, key, bytes, format!("{}{ratio}{suffix}", Bytes(bytes)));
     }
 }

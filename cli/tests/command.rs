@@ -3,16 +3,15 @@
 mod common;
 
 use common::{cupool, json, scratch};
-use cupool::{MIB, Pool};
+use cupool::MIB;
 use cupool_cli::progress::Progress;
-use cupool_cli::replay::{self, Patterns, Player, Settings};
+use cupool_cli::replay::{self, Patterns, Settings};
 use cupool_cli::trace::Trace;
 use serde_json::json;
 
 const LOG: &str = "tests/samples/rmm-two-threads.csv";
 const WHOLE: &str = "tests/samples/torch-whole.pickle";
-const TRUNCATED: &str = "tests/samples/torch-truncated.pickle";
-const BUNDLED: &str = "traces/resnet-serve-1.csv.gz";
+const GENERATE: &str = "../benches/traces/llm-generate-1.csv.gz";
 const HEADER: &str = "Thread,Time,Action,Pointer,Size,Stream\n";
 
 #[test]
@@ -71,7 +70,7 @@ fn running_out_exits_1() {
 fn bad_input_exits_2_with_file_line_and_cause() {
     let bad =
         scratch("bad.csv", format!("{HEADER}1,0,allocate,0x10,5,0\n1,0,allocate,0x20,many,0\n"));
-    let cases: [(&[&str], &str); 9] = [
+    let cases: [(&[&str], &str); 10] = [
         (&["replay", &bad], "bad.csv: line 3: Size \"many\""),
         (&["fit", &bad], "bad.csv: line 3: Size \"many\""),
         (&["plot", &bad, "-o", "unwritten.html"], "bad.csv: line 3: Size \"many\""),
@@ -79,6 +78,7 @@ fn bad_input_exits_2_with_file_line_and_cause() {
         (&["replay", "--budget", "lots"], "such as 8GiB"),
         (&["replay", "--budget", "99999999999TiB"], "such as 8GiB"),
         (&["replay", "--threads", "0"], "--threads"),
+        (&["replay", "--passes", "0"], "--passes"),
         (&["replay", "--memory", "device"], "--memory device: "),
         (&["plot", LOG, "-o", "no/such/folder.html"], "folder.html: "),
     ];
@@ -97,11 +97,18 @@ fn a_plot_never_overwrites_its_recording() {
 
 #[test]
 fn a_flag_chooses_among_a_snapshots_devices() {
-    let alloc = |bytes| json!([{ "action": "alloc", "addr": 4096, "size": bytes, "stream": 0 }]);
+    // Taking a snapshot adds this entry to every device's history.
+    let taken = json!({ "action": "snapshot", "addr": 0, "size": 0, "stream": 0 });
+    let alloc =
+        |bytes| json!([{ "action": "alloc", "addr": 4096, "size": bytes, "stream": 0 }, taken]);
     let block = json!({ "size": 512, "requested_size": 7, "state": "active_pending_free" });
     let segment =
         json!({ "device": 2, "address": 512, "total_size": 512, "stream": 0, "blocks": [block] });
-    let snapshot = json!({ "segments": [segment], "device_traces": [alloc(100), [], alloc(300)] });
+    let free = json!([{ "size": 512, "state": "inactive" }]);
+    let cached =
+        json!({ "device": 3, "address": 512, "total_size": 512, "stream": 0, "blocks": free });
+    let histories = json!([alloc(100), [taken, taken], alloc(300), []]);
+    let snapshot = json!({ "segments": [segment, cached], "device_traces": histories });
     let file =
         scratch("devices.pickle", serde_pickle::to_vec(&snapshot, Default::default()).unwrap());
     assert_eq!(json(&["replay", &file, "--device", "0"])["peak_live_bytes"], 100);
@@ -111,39 +118,41 @@ fn a_flag_chooses_among_a_snapshots_devices() {
 }
 
 #[test]
+fn a_snapshot_with_no_history_gets_no_budget() {
+    let block = json!({ "size": 512, "state": "active_allocated" });
+    let segment = json!({ "address": 512, "total_size": 512, "stream": 0, "blocks": [block] });
+    let last = json!({ "action": "alloc", "addr": 512, "size": 512, "stream": 0 });
+    let snapshot = json!({ "segments": [segment], "device_traces": [[last]] });
+    let one = scratch("one.pickle", serde_pickle::to_vec(&snapshot, Default::default()).unwrap());
+    for file in
+        ["tests/samples/torch-no-history.pickle", "tests/samples/torch-bare-segments.pickle", &one]
+    {
+        let ran = cupool(&["fit", file]);
+        assert!(ran.code == 2 && !ran.stdout.contains("budget"), "{}", ran.stdout);
+        assert!(ran.stderr.contains("no history") && ran.stderr.contains("_record_memory_history"));
+        assert!(!cupool(&["fit", file, "--json"]).stdout.contains("budget_bytes"));
+        assert_eq!(json(&["replay", file])["has_history"], false);
+    }
+}
+
+#[test]
+fn a_failure_names_its_event_and_its_pass() {
+    let rows = "1,0,allocate,0x10,5,0\n1,0,allocate,0x20,9000000,0\n1,0,free,0x900,70,0\n";
+    let log = scratch("earlier.csv", HEADER.to_owned() + rows);
+    let ran = cupool(&["replay", &log, "--budget", "8MiB"]);
+    assert!(ran.stderr.contains("at event 1: "), "{}", ran.stderr);
+
+    // This budget serves one pass and no more.
+    let arguments = ["replay", GENERATE, "--budget", "4366MiB", "--passes"];
+    assert_eq!(cupool(&[&arguments[..], &["1"]].concat()).code, 0);
+    let ran = cupool(&[&arguments[..], &["50"]].concat());
+    assert!(ran.code == 1 && ran.stderr.contains(" of pass 2: "), "{}", ran.stderr);
+}
+
+#[test]
 fn a_log_past_the_default_capacities_replays() {
     let row = |n: u64| format!("1,0,allocate,{:#x},100,{:#x}\n", n + 1, n % 300);
     let log = scratch("many.csv", HEADER.to_owned() + &(0..270_000).map(row).collect::<String>());
     let report = json(&["replay", &log]);
     assert_eq!((&report["max_live_blocks"], &report["streams"]), (&json!(270_000), &json!(300)));
-}
-
-#[test]
-fn replays_bear_out_what_fit_prints() {
-    for file in [LOG, WHOLE, TRUNCATED, BUNDLED] {
-        let fit = json(&["fit", file]);
-        let figure = |key: &str| fit[key].as_u64().unwrap();
-        let (min, no_move) = (figure("min_budget_bytes"), figure("no_move_budget_bytes"));
-        assert!(figure("peak_live_bytes") <= min && min <= no_move, "{fit}");
-        let moves = |budget: u64| {
-            let ran = cupool(&["replay", file, "--budget", &budget.to_string(), "--json"]);
-            let report: serde_json::Value = serde_json::from_str(&ran.stdout).unwrap();
-            assert_eq!(ran.code, i32::from(report["page_moves"].is_null()));
-            report["page_moves"].as_u64()
-        };
-        assert_eq!(moves(min), Some(figure("page_moves_at_min_budget")), "{fit}");
-        assert_eq!(moves(min - 1), None, "{fit}");
-        assert_eq!(moves(no_move), Some(0), "{fit}");
-        assert_ne!(moves(no_move - 1), Some(0), "{fit}");
-        assert_eq!(fit["pytorch_reserved_bytes"].is_u64(), file.ends_with("pickle"));
-
-        let lines = fit["builder"].as_str().unwrap();
-        assert!(lines.contains(&format!(".budget({} * cupool::MIB)", no_move / MIB)), "{lines}");
-        let trace = Trace::open(file).unwrap();
-        let [blocks, lanes, pages] = ["blocks", "lanes", "pages"].map(|key| figure(key) as u32);
-        let pool = Pool::builder(replay::simulated(&trace, Settings::with_budget(None)));
-        let pool = pool.budget(figure("fixed_budget_bytes")).fixed();
-        let pool = pool.blocks(blocks).lanes(lanes).pages(pages).build().unwrap();
-        Player::new(&pool, &trace).unwrap().pass(&mut (), &Progress::default()).unwrap();
-    }
 }

@@ -3,6 +3,7 @@
 use std::io::Write;
 
 use cupool_cli::trace::{Action, Error, Trace};
+use serde_json::{Value, json};
 
 const LOG: &str = include_str!("samples/rmm-two-threads.csv");
 const WHOLE: &[u8] = include_bytes!("samples/torch-whole.pickle");
@@ -15,6 +16,14 @@ fn read(bytes: impl AsRef<[u8]>) -> Result<Trace, Error> {
 
 fn rows(rows: &[&str]) -> String {
     rows.iter().fold(HEADER.to_owned(), |log, row| log + "1,0," + row + "\n")
+}
+
+fn pickle(value: Value) -> Vec<u8> {
+    serde_pickle::to_vec(&value, Default::default()).unwrap()
+}
+
+fn holder(trace: &Trace, stack: u32) -> &str {
+    &trace.frames[trace.stacks[stack as usize].holder as usize]
 }
 
 fn gzip(bytes: &[u8]) -> Vec<u8> {
@@ -56,8 +65,47 @@ fn a_whole_snapshot_peaks_where_pytorch_said() {
     let trace = read(WHOLE).unwrap();
     assert_eq!((trace.rows, trace.failures, trace.inherited), (653 + 564, 1, 0));
     assert_eq!(trace.peak_live_bytes, 1_348_926_924);
-    assert_eq!(trace.recorded_reserved[0], (0, 0));
-    assert!(trace.labels.iter().any(|label| label == "_init_group (torch/optim/adam.py:182)"));
+    assert_eq!(trace.recorded_reserved().next(), Some((None, 0)));
+    let [refusal] = trace.refusals[..] else { panic!("{:?}", trace.refusals) };
+    assert_eq!((refusal.event, refusal.bytes), (1217, Some(1 << 40)));
+    assert_eq!(holder(&trace, refusal.stack), "<module> (train.py:9)");
+}
+
+#[test]
+fn a_block_is_put_down_to_the_innermost_frame_outside_installed_packages() {
+    const TORCH: &str = "/venv/lib/python3.12/site-packages/torch/nn/modules/module.py";
+    const PACKAGE: &str = "/usr/lib/python3/dist-packages/vllm/worker.py";
+    let cases: [(&[&str], usize); 10] = [
+        (&["??", "alloc.cpp", TORCH, PACKAGE, "/home/torch/model.py", "/home/main.py"], 4),
+        (&["/src/pytorch/torch/optim/adam.py", "/src/pytorch/test/train.py"], 1),
+        (&["torch/nn/functional.py", "timm/models/resnet.py", "train.py"], 2),
+        (&[TORCH, "models/net.py", "train.py"], 1),
+        (&["C:\\Python\\Lib\\copy.py", "C:\\work\\train.py"], 1),
+        (&["/tmp/torchinductor_me/ab/cab.py", "<eval_with_key>.3", "/work/serve.py"], 2),
+        (&[TORCH, "/usr/lib/python3.12/contextlib.py", "<ipython-input-3-ab>"], 2),
+        // With no line of the user's, the nearest thing is the package that called PyTorch.
+        (&[TORCH, PACKAGE, "<frozen runpy>", "/venv/bin/vllm"], 1),
+        (&["??", TORCH], 1),
+        (&["a.cpp", "b.cpp"], 0),
+    ];
+    for (files, line) in cases {
+        let frame = |(line, file)| json!({ "name": "f", "filename": file, "line": line });
+        let frames: Vec<_> = files.iter().enumerate().map(frame).collect();
+        let entry =
+            json!({ "action": "alloc", "addr": 1, "size": 1, "stream": 0, "frames": frames });
+        let trace = read(pickle(json!({ "segments": [], "device_traces": [[entry]] }))).unwrap();
+        let holder = holder(&trace, trace.origins[0].stack);
+        assert!(holder.ends_with(&format!(":{line})")), "{holder} of {files:?}");
+    }
+}
+
+#[test]
+fn of_many_failures_the_first_and_the_last_are_kept() {
+    let failures: Vec<_> = (1..=100).map(|n| format!("allocate failure,(nil),{n},0")).collect();
+    let failures = failures.iter().map(String::as_str);
+    let trace = read(rows(&failures.chain(["allocate,1,1,0"]).collect::<Vec<_>>())).unwrap();
+    let sizes: Vec<_> = trace.refusals.iter().filter_map(|refusal| refusal.bytes).collect();
+    assert_eq!((trace.failures, sizes), (100, (1..=8).chain(93..=100).collect()));
 }
 
 #[test]
@@ -88,9 +136,12 @@ fn a_block_from_before_the_recording_is_live_from_the_start() {
 #[test]
 fn a_log_that_was_saved_again_reads_the_same() {
     let utf16 = format!("\u{feff}{LOG}").encode_utf16().flat_map(u16::to_le_bytes).collect();
-    let variants: [Vec<u8>; 12] = [
+    let variants: [Vec<u8>; 15] = [
         gzip(LOG.as_bytes()),
         utf16,
+        LOG.replace(HEADER, "").into(),
+        LOG.replace(HEADER, "What is free, and where\n").replace(',', ";").into(),
+        LOG.replace(",free,", ",deallocate,").into(),
         format!("\u{feff}{}", LOG.replace('\n', "\r\n")).into(),
         LOG.replace('\n', "\r").into(),
         LOG.trim_end().into(),
@@ -105,6 +156,23 @@ fn a_log_that_was_saved_again_reads_the_same() {
     for (index, variant) in variants.iter().enumerate() {
         assert_eq!(read(variant), read(LOG), "variant {index}");
     }
+}
+
+#[test]
+fn a_log_that_is_cut_inside_its_last_stream_has_no_new_one() {
+    let log = rows(&["allocate,0x100,8,0x7f385c000c80", "free,0x100,8,0x7f385c000c80"]);
+    for log in [log.replace("0x7f", "00007F"), log.replace(HEADER, ""), log] {
+        for end in log.rfind(',').unwrap() + 1..log.len() {
+            assert_eq!(read(&log[..end]), read(&log), "{}", &log[..end]);
+        }
+    }
+    // A row that has its newline is whole, and so is one that begins no known stream.
+    for last in ["free,0x100,8,0x7f3\n", "free,0x100,8,0x7f4"] {
+        let log = rows(&["allocate,0x100,8,0x7f385c000c80"]) + "1,0," + last;
+        assert_eq!(read(log).unwrap().streams.len(), 2);
+    }
+    let error = read(rows(&["allocate,0x100,8,0"]) + "1,0,fr").unwrap_err().to_string();
+    assert!(error.contains("line 3") && error.contains("cut short"), "{error}");
 }
 
 #[test]

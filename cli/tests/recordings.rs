@@ -41,6 +41,18 @@ fn assert_replays(file: &str) {
     assert_eq!(figures.map(|key| report[key].as_u64().unwrap()), [ROWS, PEAK_BYTES, 2, 1, 0]);
 }
 
+fn first_holder(trace: &Trace) -> &str {
+    &trace.frames[trace.stacks[trace.origins[0].stack as usize].holder as usize]
+}
+
+/// Release 0.1.0 wrote these files, from the program in `record`.
+#[test]
+fn recordings_in_the_first_formats_open_whole() {
+    assert_replays("tests/samples/cupool-0.1.csv");
+    assert_replays("tests/samples/cupool-0.1.pickle");
+    assert_eq!(first_holder(&Trace::open("tests/samples/cupool-0.1.pickle").unwrap()), "weights");
+}
+
 #[test]
 fn the_recorders_log_replays() {
     for checking in [Checking::Off, Checking::Guards] {
@@ -66,8 +78,8 @@ fn a_snapshot_replays() {
         let path = scratch(&format!("snapshot-{checking:?}.pickle"), file);
         assert_replays(&path);
         let trace = Trace::open(&path).unwrap();
-        assert_eq!(trace.labels[trace.origins[0].label as usize], "weights");
-        assert_eq!(trace.recorded_reserved.last().unwrap().1, pool.stats().reserved_bytes);
+        assert_eq!(first_holder(&trace), "weights");
+        assert_eq!(trace.recorded_reserved().last().unwrap().1, pool.stats().reserved_bytes);
     }
 }
 

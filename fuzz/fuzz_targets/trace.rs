@@ -3,7 +3,7 @@
 
 use std::io::Read;
 
-use cupool_cli::trace::{Action, MAX_LIVE_BYTES, Trace};
+use cupool_cli::trace::{Action, Kind, MAX_LIVE_BYTES, Trace};
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     // What is no pickle and no gzip gets a header: the search for one would take all the time.
@@ -20,22 +20,33 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
 
 fn check(trace: &Trace) {
     let mut blocks = vec![None; trace.max_live_blocks];
-    let (mut live_bytes, mut peak_bytes, mut allocations) = (0, 0, 0);
+    let (mut sums, mut peaks) = ([0; 2], [0; 2]);
+    let (mut allocations, mut containers) = (Vec::new(), trace.containers.iter());
     for event in &trace.events {
         assert!(usize::from(event.stream) < trace.streams.len());
         let block = &mut blocks[event.block as usize];
         if event.action == Action::Allocate {
             assert_eq!(block.replace(event.bytes), None, "a live block is allocated again");
-            live_bytes += event.bytes;
-            allocations += 1;
+            let start = trace.origins[allocations.len()].address;
+            allocations.push((event.kind, start..start.saturating_add(event.bytes)));
+            if event.kind == Kind::InGraph {
+                let (kind, run) = &allocations[*containers.next().unwrap() as usize];
+                assert!(
+                    *kind == Kind::GraphMemory && run.contains(&start),
+                    "it is outside its run"
+                );
+            }
         } else {
             assert_eq!(block.take(), Some(event.bytes), "a free matches no live block");
-            live_bytes -= event.bytes;
         }
-        peak_bytes = peak_bytes.max(live_bytes);
+        for (index, counts) in [event.is_buffer(), event.is_played()].into_iter().enumerate() {
+            sums[index] = if counts { event.applied_to(sums[index]) } else { sums[index] };
+            peaks[index] = sums[index].max(peaks[index]);
+        }
     }
-    assert_eq!(trace.peak_live_bytes, peak_bytes);
-    assert!(peak_bytes <= MAX_LIVE_BYTES);
-    assert_eq!(trace.origins.len(), allocations);
-    assert!(trace.origins.iter().all(|origin| (origin.label as usize) < trace.labels.len()));
+    assert_eq!([trace.peak_live_bytes, trace.peak_needed_bytes], peaks);
+    assert!(peaks.iter().all(|&bytes| bytes <= MAX_LIVE_BYTES));
+    assert_eq!((trace.origins.len(), containers.next()), (allocations.len(), None));
+    assert!(trace.origins.iter().all(|origin| (origin.stack as usize) < trace.stacks.len()));
+    assert!(trace.stacks.iter().all(|stack| (stack.holder as usize) < trace.frames.len()));
 }

@@ -1,183 +1,90 @@
 //! One self-contained web page that shows where a trace's memory went.
+//!
+//! Time is counted in *slots*. Slot 0 is the state before the recording, and slot `n + 1` the state
+//! after the event with the number `n`.
 
-use std::cmp::Reverse;
-use std::collections::{BTreeMap, HashMap};
+mod blocks;
+mod curves;
+mod moments;
 
-use serde_json::{Value, json};
+use serde_json::json;
 
-use crate::replay::Placement;
-use crate::trace::{Action, Trace};
+use self::blocks::Blocks;
+use self::curves::Curves;
+use self::moments::Moments;
+use crate::progress::Progress;
+use crate::replay::{Failure, Placement, Settings, simulated};
+use crate::trace::{Event, Trace};
 
 /// The page's data stays under this, by leaving the smallest blocks off the map.
 const MAX_DATA_BYTES: usize = 4_800_000;
 const MAX_BLOCKS: usize = 200_000;
-/// The most steps in a curve. Each shows the highest value among its events.
-const MAX_STEPS: usize = 10_000;
-const MAX_HOLDERS: usize = 12;
+const SCRIPT: &str = concat!(
+    include_str!("page/data.js"),
+    include_str!("page/charts.js"),
+    include_str!("page/controls.js"),
+    include_str!("page/tables.js"),
+    include_str!("page/start.js"),
+);
 
-/// A block over its whole life.
-struct Block {
-    /// Its place among the allocations.
-    serial: u32,
-    start: u32,
-    /// The event that frees it, or the number of events.
-    end: u32,
-    stream: u16,
-    bytes: u64,
-}
-
-/// Returns the page for a trace that was read from `file`.
-pub fn page(file: &str, trace: &Trace, placement: &Placement) -> String {
-    let mut blocks = blocks(trace);
+/// Replays a trace that was read from `file` on the simulated device, and returns its page.
+pub fn page(
+    file: &str,
+    trace: &Trace,
+    budget_bytes: Option<u64>,
+    progress: &Progress,
+) -> Result<String, Failure> {
+    let settings = Settings::with_budget(budget_bytes);
+    let builder = settings.builder(&simulated(trace, settings), trace);
+    let moments = Moments::of(trace);
+    progress.stage("replaying");
+    let placement = Placement::of(trace, builder, &moments.stops(), progress)?;
+    let (mut blocks, curves) = (Blocks::of(trace, &placement), Curves::of(trace));
+    let (peak, refusals) = moments.describe(&blocks, &placement);
     let mut data = json!({
         "file": file,
-        "events": trace.events.len(),
+        "hasHistory": trace.has_history,
+        "events": trace.rows,
+        "firstSlot": u8::from(trace.prelude == 0),
+        "slots": slots(trace),
         "inherited": trace.inherited,
         "failures": trace.failures,
-        "allocations": blocks.len(),
-        "peakEvent": trace.peak_event,
+        "budget": budget_bytes,
         "streams": trace.streams.iter().map(|handle| format!("{handle:#x}")).collect::<Vec<_>>(),
-        "stepEvents": trace.events.len().div_ceil(MAX_STEPS),
-        "live": curve(live_bytes(trace), trace),
-        "reserved": curve(placement.reserved.iter().copied(), trace),
-        "recordedReserved": curve(trace.recorded_reserved.iter().copied(), trace),
-        "holders": holders(trace, &blocks),
+        "curves": curves.describe(&placement),
+        "peak": peak,
+        "refusals": refusals,
+        "allBlocks": blocks.len(),
     });
     let mut limit = MAX_BLOCKS;
     loop {
-        keep_largest(&mut blocks, limit);
-        data["blocks"] = columns(trace, placement, &blocks);
+        blocks.keep_largest(limit);
+        data["blocks"] = blocks.columns();
         // With no `<` in it, nothing in the data can end its element.
         let text = data.to_string().replace('<', "\\u003c");
-        if text.len() <= MAX_DATA_BYTES || blocks.is_empty() {
-            return include_str!("page.html")
-                .replacen("/* style */", include_str!("page.css"), 1)
-                .replacen("/* script */", include_str!("page.js"), 1)
-                .replacen("/* data */", &text, 1);
+        if text.len() <= MAX_DATA_BYTES || blocks.len() == 0 {
+            return Ok(include_str!("page/index.html")
+                .replacen("/* style */", include_str!("page/style.css"), 1)
+                .replacen("/* script */", SCRIPT, 1)
+                .replacen("/* data */", &text, 1));
         }
         limit = (blocks.len() as f64 * 0.97 * MAX_DATA_BYTES as f64 / text.len() as f64) as usize;
     }
 }
 
-fn blocks(trace: &Trace) -> Vec<Block> {
-    let mut blocks: Vec<Block> = Vec::with_capacity(trace.origins.len());
-    let mut serials = vec![0; trace.max_live_blocks];
-    let end = trace.events.len() as u32;
-    for (index, event) in (0..).zip(&trace.events) {
-        if event.action == Action::Allocate {
-            let (serial, stream, bytes) = (blocks.len() as u32, event.stream, event.bytes);
-            serials[event.block as usize] = serial;
-            blocks.push(Block { serial, start: index, end, stream, bytes });
-        } else {
-            blocks[serials[event.block as usize] as usize].end = index;
-        }
-    }
-    blocks.retain(|block| block.bytes > 0);
-    blocks
+/// The first slot that shows what happened at, or just before, the event with this number.
+fn slot(number: Option<usize>) -> usize {
+    number.map_or(0, |number| number + 1)
 }
 
-/// Keeps the blocks that cover most of the map, in order.
-fn keep_largest(blocks: &mut Vec<Block>, limit: usize) {
-    if blocks.len() > limit {
-        let area = |block: &Block| u128::from(block.bytes) * u128::from(block.end - block.start);
-        blocks.select_nth_unstable_by_key(limit, |block| Reverse(area(block)));
-        blocks.truncate(limit);
-        blocks.sort_unstable_by_key(|block| block.serial);
-    }
+fn slots(trace: &Trace) -> usize {
+    1 + trace.events[trace.prelude..].iter().filter(|event| event.is_buffer()).count()
 }
 
-fn live_bytes(trace: &Trace) -> impl Iterator<Item = (usize, u64)> {
-    let live = trace.events.iter().scan(0, |live, event| {
-        match event.action {
-            Action::Allocate => *live += event.bytes,
-            Action::Free => *live -= event.bytes,
-        }
-        Some(*live)
-    });
-    live.enumerate()
-}
-
-/// Thins a value's changes to `[event, bytes]` steps, keeping every peak.
-fn curve(changes: impl Iterator<Item = (usize, u64)>, trace: &Trace) -> Vec<(usize, u64)> {
-    let width = trace.events.len().div_ceil(MAX_STEPS);
-    let mut steps: Vec<(usize, u64)> = Vec::new();
-    let mut latest = 0;
-    for (event, bytes) in changes {
-        let start = event.min(trace.events.len() - 1) / width * width;
-        match steps.last_mut() {
-            Some(step) if step.0 == start => step.1 = step.1.max(bytes),
-            Some(&mut (last, _)) if last + width < start => {
-                steps.extend([(last + width, latest), (start, bytes)]);
-            }
-            _ => steps.push((start, bytes)),
-        }
-        latest = bytes;
-    }
-    steps.extend(steps.last().map(|&(last, _)| (last + width, latest)));
-    steps.dedup_by_key(|step| step.1);
-    steps
-}
-
-/// What is live at the peak, by label, or by size and stream where there is no label.
-fn holders(trace: &Trace, blocks: &[Block]) -> Vec<Value> {
-    let mut groups = BTreeMap::<_, (u64, u64)>::new();
-    let peak = trace.peak_event as u32;
-    for block in blocks.iter().filter(|block| (block.start..block.end).contains(&peak)) {
-        let label = trace.origins[block.serial as usize].label;
-        let key = (label, (label == 0).then_some((block.bytes, block.stream)));
-        let (bytes, count) = groups.entry(key).or_default();
-        *bytes += block.bytes;
-        *count += 1;
-    }
-    let mut groups: Vec<_> = groups.into_iter().collect();
-    groups.sort_by_key(|&(_, (bytes, _))| Reverse(bytes));
-    let holder = |((label, unlabelled), (bytes, count)): ((u32, Option<(u64, u16)>), _)| {
-        let (size, stream) = unlabelled.unzip();
-        let label = &trace.labels[label as usize];
-        json!({ "label": label, "size": size, "stream": stream, "bytes": bytes, "count": count })
-    };
-    groups.into_iter().take(MAX_HOLDERS).map(holder).collect()
-}
-
-/// The blocks, one array for each field.
-fn columns(trace: &Trace, placement: &Placement, blocks: &[Block]) -> Value {
-    let origin = |block: &Block| trace.origins[block.serial as usize];
-    let gaps = blocks.iter().scan(0, |last, b| Some(b.start - std::mem::replace(last, b.start)));
-    json!({
-        "startGap": gaps.collect::<Vec<_>>(),
-        "life": blocks.iter().map(|block| block.end - block.start).collect::<Vec<_>>(),
-        "bytes": coded(blocks.iter().map(|block| block.bytes), Value::from),
-        "stream": coded(blocks.iter().map(|block| block.stream.into()), Value::from),
-        "label": coded(blocks.iter().map(|block| origin(block).label.into()), |label| {
-            trace.labels[label as usize].as_str().into()
-        }),
-        "recorded": addresses(blocks.iter().map(|block| origin(block).address)),
-        "placed": addresses(blocks.iter().map(|block| placement.addresses[block.serial as usize])),
+/// The sum of the sizes of the blocks that `counts`, after each event, with the event's slot.
+fn sums(trace: &Trace, counts: fn(&Event) -> bool) -> impl Iterator<Item = (usize, u64)> {
+    trace.numbered().filter(move |(_, event)| counts(event)).scan(0, |sum, (number, event)| {
+        *sum = event.applied_to(*sum);
+        Some((slot(number), *sum))
     })
-}
-
-/// A column as its distinct values, and an index for each block. An index counts back from the
-/// newest value, and 0 is the next new one, so a column with no repeats costs little.
-fn coded(column: impl Iterator<Item = u64>, show: impl Fn(u64) -> Value) -> Value {
-    let (mut places, mut values) = (HashMap::new(), Vec::new());
-    let mut back = |value| {
-        let known = values.len();
-        let place = *places.entry(value).or_insert_with(|| {
-            values.push(show(value));
-            known
-        });
-        known - place
-    };
-    let back: Vec<_> = column.map(&mut back).collect();
-    json!({ "values": values, "back": back })
-}
-
-/// A column of addresses, as multiples of `unit` above `base`.
-fn addresses(column: impl Iterator<Item = u64> + Clone) -> Value {
-    let base = column.clone().min().unwrap_or(0);
-    let shift = column.clone().fold(1 << 20, |bits, at| bits | (at - base)).trailing_zeros();
-    let mut coded = coded(column, |address| ((address - base) >> shift).into());
-    coded["base"] = format!("{base:#x}").into();
-    coded["unit"] = (1 << shift).into();
-    coded
 }

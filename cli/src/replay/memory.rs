@@ -64,7 +64,7 @@ pub(crate) const MAX_SIMULATED_BYTES: u64 = 4 * MAX_LIVE_BYTES;
 
 /// A simulated device with room for the budget, and ample room for each thread's copy of a trace.
 pub fn simulated(trace: &Trace, settings: Settings) -> Sim {
-    let ample_bytes = trace.peak_live_bytes.saturating_mul(4 * settings.threads as u64);
+    let ample_bytes = trace.peak_needed_bytes.saturating_mul(4 * settings.threads as u64);
     let bytes = ample_bytes.max(settings.budget_bytes.unwrap_or(0));
     Sim::new(bytes.clamp(80 * GIB, MAX_SIMULATED_BYTES).next_multiple_of(GIB))
 }

@@ -7,7 +7,8 @@ mod player;
 mod verify;
 
 use std::fmt;
-use std::sync::Barrier;
+use std::sync::RwLock;
+use std::thread;
 use std::time::Duration;
 
 use cupool::{Builder, DriverError, Error, Pool, Stats};
@@ -15,7 +16,7 @@ use cupool::{Builder, DriverError, Error, Pool, Stats};
 use self::latency::Slowest;
 pub(crate) use self::memory::MAX_SIMULATED_BYTES;
 pub use self::memory::{Memory, simulated};
-pub use self::placement::Placement;
+pub use self::placement::{Placement, Stop};
 pub use self::player::{Held, Observer, Player};
 pub use self::verify::{Patterns, verify};
 use crate::progress::Progress;
@@ -28,19 +29,16 @@ pub enum Failure {
     Pool {
         /// Its reason.
         error: Box<Error>,
-        /// The index of the event, if one was being played.
-        event: Option<usize>,
+        /// The event and the pass, if one was being played.
+        place: Option<String>,
     },
+    /// The system would not start a thread, for this reason.
+    Thread(String),
     /// Verification found that two blocks share memory.
     Corrupt(String),
 }
 
 impl Failure {
-    #[cold]
-    fn at(event: usize, error: Error) -> Self {
-        Self::Pool { error: error.into(), event: Some(event) }
-    }
-
     /// Whether the pool ran out of memory or of a capacity, or had too little to be built.
     pub fn ran_out(&self) -> bool {
         let Self::Pool { error, .. } = self else { return false };
@@ -58,15 +56,16 @@ impl Failure {
 
 impl From<Error> for Failure {
     fn from(error: Error) -> Self {
-        Self::Pool { error: error.into(), event: None }
+        Self::Pool { error: error.into(), place: None }
     }
 }
 
 impl fmt::Display for Failure {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::Pool { error, event: Some(event) } => write!(f, "at event {event}: {error}"),
-            Self::Pool { error, event: None } => error.fmt(f),
+            Self::Pool { error, place: Some(place) } => write!(f, "at {place}: {error}"),
+            Self::Pool { error, place: None } => error.fmt(f),
+            Self::Thread(cause) => write!(f, "the host has no room for another thread: {cause}"),
             Self::Corrupt(finding) => write!(f, "verification failed: {finding}"),
         }
     }
@@ -81,12 +80,14 @@ pub struct Settings {
     pub budget_bytes: Option<u64>,
     /// How many copies of the trace are played at once.
     pub threads: usize,
+    /// How many passes in a row the pool must serve, at least one.
+    pub passes: u32,
 }
 
 impl Settings {
-    /// One thread.
+    /// One pass on one thread.
     pub fn with_budget(budget_bytes: Option<u64>) -> Self {
-        Self { budget_bytes, threads: 1 }
+        Self { budget_bytes, threads: 1, passes: 1 }
     }
 
     /// A pool with these settings, and with any capacity raised that the trace could exhaust.
@@ -125,9 +126,11 @@ pub(crate) fn block_slots(trace: &Trace) -> usize {
 /// What a replay measured.
 #[derive(Clone, Copy, Debug)]
 pub struct Report {
-    /// The pool's figures after the first pass, which began with an empty pool.
+    /// The pool's figures after the passes that were asked for, which began with an empty pool.
     pub stats: Stats,
-    /// The mean time of an operation on one thread, in that pass.
+    /// Its figures before the last of those.
+    pub before_last: Stats,
+    /// The mean time of an operation on one thread, in the first.
     pub cold_ns_per_op: f64,
     /// Whether the figures below are from later passes on the same pool. If one of those ran out,
     /// they are from first passes.
@@ -138,14 +141,14 @@ pub struct Report {
     pub p999: Duration,
 }
 
-/// Plays the trace three times on one pool: for its footprint, its speed and its latency.
+/// Plays the passes on one pool for its footprint, and then one each for its speed and its latency.
 pub fn measure<D: Memory>(
     memory: &D,
     trace: &Trace,
     settings: Settings,
     progress: &Progress,
 ) -> Result<Report, Failure> {
-    let operations = trace.events.len() * settings.threads;
+    let operations = trace.events.iter().filter(|it| it.is_played()).count() * settings.threads;
     let mean = |players: &mut [Player<'_, D>]| {
         let times = each_thread(memory, players, |_, player| player.pass(&mut (), progress))?;
         Ok::<_, Failure>(times.iter().sum::<Duration>().as_nanos() as f64 / operations as f64)
@@ -160,7 +163,12 @@ pub fn measure<D: Memory>(
     };
     let (pool, mut players) = settings.start(memory, trace)?;
     progress.stage("replaying from an empty pool");
-    let cold_ns_per_op = mean(&mut players)?;
+    let (mut before_last, cold_ns_per_op) = (pool.stats(), mean(&mut players)?);
+    for pass in 2..=settings.passes {
+        progress.stage(format!("replaying pass {pass} of {}", settings.passes));
+        before_last = pool.stats();
+        mean(&mut players)?;
+    }
     let stats = pool.stats();
     progress.stage("replaying for speed");
     let later = mean(&mut players).and_then(|ns_per_op| Ok((ns_per_op, tail(&mut players)?)));
@@ -172,28 +180,35 @@ pub fn measure<D: Memory>(
         }
         later => (true, later?),
     };
-    Ok(Report { stats, cold_ns_per_op, warm, ns_per_op, p999 })
+    Ok(Report { stats, before_last, cold_ns_per_op, warm, ns_per_op, p999 })
 }
 
-/// Gives each player a thread, and starts them together. A finding of corruption outranks other
-/// failures.
+/// Gives each player a thread, the first this one, and starts them together. A finding of corruption
+/// outranks other failures.
 fn each_thread<'t, D: Memory, R: Send>(
     memory: &D,
     players: &mut [Player<'t, D>],
     work: impl Fn(usize, &mut Player<'t, D>) -> Result<R, Failure> + Sync,
 ) -> Result<Vec<R>, Failure> {
-    let barrier = Barrier::new(players.len());
-    let run = &|thread, player: &mut Player<'t, D>| {
-        let bound = memory.bind_thread();
-        barrier.wait();
-        bound?;
-        work(thread, player)
+    let gate = RwLock::new(());
+    let run = &|number, player: &mut Player<'t, D>| {
+        memory.bind_thread()?;
+        drop(gate.read());
+        work(number, player)
     };
-    let mut outcomes: Vec<_> = std::thread::scope(|scope| {
-        let spawn = |(thread, player)| scope.spawn(move || run(thread, player));
-        let threads: Vec<_> = players.iter_mut().enumerate().map(spawn).collect();
-        let joined = threads.into_iter().map(|thread| thread.join());
-        joined.map(|ended| ended.unwrap_or_else(|panic| std::panic::resume_unwind(panic))).collect()
+    let (first, others) = players.split_first_mut().expect("a replay has a thread");
+    let mut outcomes: Vec<_> = thread::scope(|scope| {
+        let closed = gate.write();
+        let spawn = |(number, player)| {
+            thread::Builder::new().spawn_scoped(scope, move || run(number, player))
+        };
+        let threads: Vec<_> = (1..).zip(others).map(spawn).collect();
+        drop(closed);
+        let joined = threads.into_iter().map(|spawned| {
+            let thread = spawned.map_err(|cause| Failure::Thread(cause.to_string()))?;
+            thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+        });
+        [run(0, first)].into_iter().chain(joined).collect()
     });
     outcomes.sort_by_key(|outcome| !matches!(outcome, Err(Failure::Corrupt(_))));
     outcomes.into_iter().collect()

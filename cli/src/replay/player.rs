@@ -1,5 +1,6 @@
 //! Plays a trace's events on one thread, through the safe API.
 
+use std::ops::Range;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -54,6 +55,8 @@ pub struct Player<'t, D: Driver> {
     /// The live blocks by id.
     blocks: Vec<Option<Buffer<u8, D>>>,
     lanes: Vec<Lane<D>>,
+    /// How many passes it has completed.
+    passes: u32,
 }
 
 impl<'t, D: Memory> Player<'t, D> {
@@ -64,6 +67,7 @@ impl<'t, D: Memory> Player<'t, D> {
             trace,
             blocks: (0..trace.max_live_blocks).map(|_| None).collect(),
             lanes: lanes.collect::<Result<_, _>>()?,
+            passes: 0,
         })
     }
 
@@ -80,29 +84,33 @@ impl<'t, D: Memory> Player<'t, D> {
         observer: &mut impl Observer<D>,
         progress: &Progress,
     ) -> Result<Duration, Failure> {
-        let started = Instant::now();
-        self.play(observer, progress)?;
+        let (started, end) = (Instant::now(), self.trace.events.len());
+        self.play(0..end, observer, progress)?;
         let elapsed = started.elapsed();
-        let end = self.trace.events.len();
         for block in 0..self.blocks.len() {
             let Some(buffer) = &self.blocks[block] else { continue };
             let is_home = |lane: &Lane<D>| Arc::ptr_eq(lane.stream(), buffer.stream());
             let home = self.lanes.iter().position(is_home).unwrap_or(0);
             self.free(end, block, home as u16, observer)?;
         }
+        self.passes += 1;
         Ok(elapsed)
     }
 
-    fn play(
+    /// Plays the events at these indices, which follow those that it has played.
+    pub(super) fn play(
         &mut self,
+        indices: Range<usize>,
         observer: &mut impl Observer<D>,
         progress: &Progress,
     ) -> Result<(), Failure> {
         let events = &self.trace.events;
-        for (start, chunk) in (0..).step_by(CHUNK_EVENTS).zip(events.chunks(CHUNK_EVENTS)) {
+        for (start, chunk) in
+            indices.clone().step_by(CHUNK_EVENTS).zip(events[indices].chunks(CHUNK_EVENTS))
+        {
             progress.advance(start as u64, events.len() as u64);
             observer.started();
-            for (index, event) in (start..).zip(chunk) {
+            for (index, event) in (start..).zip(chunk).filter(|(_, event)| event.is_played()) {
                 let (block, stream) = (event.block as usize, event.stream);
                 match event.action {
                     Action::Allocate => {
@@ -125,7 +133,7 @@ impl<'t, D: Memory> Player<'t, D> {
         bytes: u64,
         observer: &mut impl Observer<D>,
     ) -> Result<(), Failure> {
-        let at = |error| Failure::at(event, error);
+        let at = |error| failure(self.trace, self.passes, event, error);
         let stream_index = usize::from(stream);
         let lane = &self.lanes[stream_index];
         let buffer = lane.alloc::<u8>(bytes as usize).map_err(at)?;
@@ -148,11 +156,23 @@ impl<'t, D: Memory> Player<'t, D> {
             let stream = &**self.lanes[stream_index].stream();
             if self.lanes.len() > 1 && !std::ptr::eq(stream, &**buffer.stream()) {
                 // A log's free on another stream says that the block is in use there until then.
-                buffer.declare(stream).map_err(|error| Failure::at(event, error))?;
+                buffer
+                    .declare(stream)
+                    .map_err(|error| failure(self.trace, self.passes, event, error))?;
             }
             observer.freeing(Held { event, block, stream_index, stream, buffer })?;
         }
         self.blocks[block] = None;
         Ok(())
     }
+}
+
+/// The pool's error at the event with this index, after so many whole passes.
+#[cold]
+fn failure(trace: &Trace, passes: u32, event: usize, error: Error) -> Failure {
+    let place = match passes {
+        0 => trace.place(event),
+        _ => format!("{} of pass {}", trace.place(event), passes + 1),
+    };
+    Failure::Pool { error: error.into(), place: Some(place) }
 }

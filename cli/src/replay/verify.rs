@@ -38,7 +38,7 @@ type Addresses = Mutex<BTreeMap<u64, Mark>>;
 struct Mark {
     address: u64,
     bytes: u64,
-    /// The event that allocated it.
+    /// The index of the event that allocated it.
     event: usize,
     pattern: u8,
 }
@@ -53,6 +53,7 @@ struct Journal<D: Driver> {
 }
 
 struct Verifier<'a, D: Driver> {
+    trace: &'a Trace,
     live: &'a Addresses,
     patterns: Option<Patterns>,
     /// By block id.
@@ -62,7 +63,7 @@ struct Verifier<'a, D: Driver> {
     last_pattern: u8,
 }
 
-/// Replays the trace on a new pool, and checks every block.
+/// Plays the passes on a new pool, and checks every block.
 pub fn verify<D: Memory>(
     memory: &D,
     trace: &Trace,
@@ -78,8 +79,8 @@ pub fn verify<D: Memory>(
     each_thread(memory, &mut players, |thread, player| {
         let mut verifier = Verifier::new(&live, patterns, trace, player, &journals)?;
         verifier.last_pattern = (thread * 101) as u8;
-        player.pass(&mut verifier, progress)?;
-        verifier.journals.iter_mut().try_for_each(Journal::check)
+        (0..settings.passes).try_for_each(|_| player.pass(&mut verifier, progress).map(drop))?;
+        verifier.check_journals()
     })?;
     drop(players);
     Ok(pool.close()?)
@@ -89,13 +90,14 @@ impl<'a, D: Memory> Verifier<'a, D> {
     fn new(
         live: &'a Addresses,
         patterns: Option<Patterns>,
-        trace: &Trace,
+        trace: &'a Trace,
         player: &Player<'_, D>,
         journals: &Pool<D>,
     ) -> Result<Self, Failure> {
         let lanes = if patterns.is_some() { player.lanes() } else { &[] };
         let journal = |lane: &Lane<D>| Journal::new(journals, lane.stream());
         Ok(Self {
+            trace,
             live,
             patterns,
             marks: vec![Mark::default(); trace.max_live_blocks],
@@ -108,10 +110,15 @@ impl<'a, D: Memory> Verifier<'a, D> {
         self.live.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
+    fn check_journals(&mut self) -> Result<(), Failure> {
+        self.journals.iter_mut().try_for_each(|journal| journal.check(self.trace))
+    }
+
     fn enter(&self, mark: Mark) -> Result<(), Failure> {
         let mut live = self.live();
         let below = live.range(..mark.address + mark.bytes).next_back();
         if let Some((_, other)) = below.filter(|(at, other)| *at + other.bytes > mark.address) {
+            let [mark, other] = [mark, *other].map(|mark| mark.describe(self.trace));
             return Err(Failure::Corrupt(format!("{mark} overlaps {other}")));
         }
         live.insert(mark.address, mark);
@@ -148,7 +155,11 @@ impl<D: Memory> Observer<D> for Verifier<'_, D> {
         }
         let mark = self.marks[held.block];
         for range in self.patterns.into_iter().flat_map(|patterns| mark.samples(patterns)) {
-            self.journals[held.stream_index].add(&held, mark, range)?;
+            let journal = &mut self.journals[held.stream_index];
+            journal.add(&held, mark, range)?;
+            if journal.samples.len() == JOURNAL_SAMPLES {
+                journal.check(self.trace)?;
+            }
         }
         self.live().remove(&mark.address);
         Ok(())
@@ -170,11 +181,14 @@ impl Mark {
         let starts = std::iter::once(0).chain(inner.filter(|&start| start > 0)).chain(tail);
         starts.map(move |start| start..bytes.min(start + SAMPLE_BYTES))
     }
-}
 
-impl std::fmt::Display for Mark {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "the block of event {} ({} bytes at {:#x})", self.event, self.bytes, self.address)
+    fn describe(self, trace: &Trace) -> String {
+        format!(
+            "the block of {} ({} bytes at {:#x})",
+            trace.place(self.event),
+            self.bytes,
+            self.address
+        )
     }
 }
 
@@ -190,17 +204,18 @@ impl<D: Driver> Journal<D> {
         let mut entry = self.buffer.slice_mut(start..start + range.len())?;
         entry.copy_from(held.stream, held.buffer.slice(range.clone())?)?;
         self.samples.push((mark, range));
-        if self.samples.len() == JOURNAL_SAMPLES { self.check() } else { Ok(()) }
+        Ok(())
     }
 
     /// Waits for the stream, compares its samples with their patterns, and forgets them.
-    fn check(&mut self) -> Result<(), Failure> {
+    fn check(&mut self, trace: &Trace) -> Result<(), Failure> {
         let found = self.buffer.to_vec(self.lane.stream())?;
         for ((mark, range), found) in self.samples.drain(..).zip(found.chunks(SAMPLE_BYTES)) {
             if let Some((offset, byte)) = range.zip(found).find(|(_, byte)| **byte != mark.pattern)
             {
                 return Err(Failure::Corrupt(format!(
-                    "{mark} was filled with {:#04x} and holds {byte:#04x} at offset {offset}",
+                    "{} was filled with {:#04x} and holds {byte:#04x} at offset {offset}",
+                    mark.describe(trace),
                     mark.pattern
                 )));
             }
@@ -250,8 +265,7 @@ mod tests {
         let verifier = Verifier::new(&live, patterns, &trace, &player, &pool).unwrap();
         let mut faulty = Faulty { verifier, address, scribble };
         let outcome = player.pass(&mut faulty, &Progress::default());
-        let outcome =
-            outcome.and_then(|_| faulty.verifier.journals.iter_mut().try_for_each(Journal::check));
+        let outcome = outcome.and_then(|_| faulty.verifier.check_journals());
         outcome.err().map(|failure| failure.to_string())
     }
 

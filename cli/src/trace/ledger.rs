@@ -1,8 +1,13 @@
 //! Matches frees to allocations by address, and numbers the blocks and streams.
 
 use std::collections::HashMap;
+use std::ops::Range;
 
-use super::{Action, Event, MAX_LIVE_BYTES, MAX_STREAMS, Origin, Trace};
+use super::graphs::{Graphs, Moment};
+use super::{
+    Action, Event, Kind, MAX_LIVE_BYTES, MAX_REFUSALS, MAX_STREAMS, Origin, Refusal, Stack, Trace,
+    peak_bytes,
+};
 
 /// A row of either format.
 #[derive(Clone, Copy)]
@@ -10,7 +15,13 @@ pub struct Row {
     pub address: u64,
     pub bytes: u64,
     pub stream: u64,
-    pub label: u32,
+    pub stack: u32,
+}
+
+impl Row {
+    pub fn range(self) -> Range<u64> {
+        self.address..self.address.saturating_add(self.bytes)
+    }
 }
 
 /// Marks an address whose last block has been freed.
@@ -28,12 +39,14 @@ pub struct Ledger {
     empty: Vec<u32>,
     /// The allocations that precede the recording.
     inherited: Vec<Event>,
+    graphs: Graphs,
 }
 
 impl Ledger {
     pub fn allocate(&mut self, row: Row) -> Result<(), String> {
         if row.address == 0 && row.bytes > 0 {
-            self.fail();
+            let (bytes, stream) = (Some(row.bytes), Some(row.stream));
+            self.fail(Refusal { bytes, stream, stack: row.stack, ..Refusal::default() });
             return Ok(());
         }
         let event = self.new_block(row)?;
@@ -59,13 +72,48 @@ impl Ledger {
         };
         if let Some(block) = block {
             let stream = self.stream(row.stream)?;
-            self.trace.events.push(Event { bytes: row.bytes, block, stream, action: Action::Free });
+            let (action, kind) = (Action::Free, Kind::Buffer);
+            self.trace.events.push(Event { bytes: row.bytes, block, stream, action, kind });
         }
         Ok(())
     }
 
-    pub fn fail(&mut self) {
+    /// Notes a failed allocation, and gives it its moment.
+    pub fn fail(&mut self, refusal: Refusal) {
         self.trace.failures += 1;
+        if self.trace.refusals.len() == MAX_REFUSALS {
+            self.trace.refusals.remove(MAX_REFUSALS / 2);
+        }
+        self.trace.refusals.push(Refusal { event: self.position(), ..refusal });
+    }
+
+    /// Notes that graphs hold the row's range from `since` on, which may be a live buffer's.
+    pub fn hold(&mut self, since: Moment, row: Row) -> Result<(), String> {
+        if !row.range().is_empty() {
+            let buffer = self.addresses.get(&row.address).copied().filter(|&block| block != FREED);
+            let buffer = buffer.filter(|&block| self.sizes[block as usize] <= row.bytes);
+            let stream = self.stream(row.stream)?;
+            self.graphs.hold(since, row.range(), stream, buffer);
+        }
+        Ok(())
+    }
+
+    /// Notes that graphs hold none of a range any more.
+    pub fn release(&mut self, range: Range<u64>) {
+        self.graphs.release(Some(self.position()), range);
+    }
+
+    /// The handles of the streams so far.
+    pub fn streams(&self) -> &[u64] {
+        &self.trace.streams
+    }
+
+    /// Roughly what it takes of the host's memory.
+    pub fn host_bytes(&self) -> usize {
+        size_of::<Event>() * (self.trace.events.len() + self.inherited.len())
+            + (size_of::<Origin>() + size_of::<u64>()) * self.sizes.len()
+            + size_of::<(u64, u32)>() * self.addresses.capacity()
+            + self.graphs.host_bytes()
     }
 
     /// Notes a block that is live at the end. If no row has shown it, it was live throughout.
@@ -77,21 +125,29 @@ impl Ledger {
         Ok(())
     }
 
-    /// The events so far, without the inherited blocks' allocations.
+    /// The number of the next event.
     pub fn position(&self) -> usize {
         self.trace.events.len()
     }
 
-    pub fn finish(self, labels: Vec<String>) -> Result<Trace, String> {
-        let Self { mut trace, inherited, addresses, sizes, .. } = self;
+    /// A trace with a history and no stacks.
+    pub fn finish(self) -> Result<Trace, String> {
+        let Self { mut trace, inherited, addresses, sizes, graphs, .. } = self;
         drop((addresses, sizes));
-        trace.labels = labels;
-        trace.inherited = inherited.len();
+        (trace.stacks, trace.frames) = (vec![Stack::default()], vec![String::new()]);
+        (trace.inherited, trace.prelude, trace.has_history) =
+            (inherited.len(), inherited.len(), true);
         trace.events.splice(..0, inherited);
+        graphs.weave(&mut trace);
         if trace.events.is_empty() {
             return Err("the recording holds no allocations".into());
         }
-        renumber(&mut trace)?;
+        trace.peak_live_bytes = peak_bytes(trace.events.iter().filter(|event| event.is_buffer()));
+        trace.peak_needed_bytes = peak_bytes(trace.events.iter().filter(|event| event.is_played()));
+        if trace.peak_live_bytes.max(trace.peak_needed_bytes) > MAX_LIVE_BYTES {
+            return Err(format!("more is live than the limit of {} TiB", MAX_LIVE_BYTES >> 40));
+        }
+        renumber(&mut trace);
         Ok(trace)
     }
 
@@ -125,8 +181,9 @@ impl Ledger {
         let block = self.sizes.len() as u32;
         let stream = self.stream(row.stream)?;
         self.sizes.push(row.bytes);
-        self.trace.origins.push(Origin { address: row.address, label: row.label });
-        Ok(Event { bytes: row.bytes, block, stream, action: Action::Allocate })
+        self.trace.origins.push(Origin { address: row.address, stack: row.stack });
+        self.graphs.place(Some(self.position()), row.range(), stream, block);
+        Ok(Event { bytes: row.bytes, block, stream, action: Action::Allocate, kind: Kind::Buffer })
     }
 
     fn stream(&mut self, handle: u64) -> Result<u16, String> {
@@ -142,13 +199,12 @@ impl Ledger {
     }
 }
 
-/// Gives the blocks reusable ids, puts their origins in event order, and finds the peaks.
-fn renumber(trace: &mut Trace) -> Result<(), String> {
+/// Gives the blocks reusable ids, and puts their origins in event order.
+fn renumber(trace: &mut Trace) {
     let mut ids = vec![0; trace.origins.len()];
     let mut origins = Vec::with_capacity(trace.origins.len());
     let mut spare = Vec::new();
-    let mut live_bytes = 0;
-    for (index, event) in trace.events.iter_mut().enumerate() {
+    for event in &mut trace.events {
         let serial = event.block as usize;
         if event.action == Action::Allocate {
             origins.push(trace.origins[serial]);
@@ -156,19 +212,10 @@ fn renumber(trace: &mut Trace) -> Result<(), String> {
                 trace.max_live_blocks += 1;
                 trace.max_live_blocks as u32 - 1
             });
-            live_bytes += event.bytes;
         } else {
             spare.push(ids[serial]);
-            live_bytes -= event.bytes;
         }
         event.block = ids[serial];
-        if live_bytes > MAX_LIVE_BYTES {
-            return Err(format!("more is live than the limit of {} TiB", MAX_LIVE_BYTES >> 40));
-        }
-        if live_bytes > trace.peak_live_bytes {
-            (trace.peak_live_bytes, trace.peak_event) = (live_bytes, index);
-        }
     }
     trace.origins = origins;
-    Ok(())
 }

@@ -10,8 +10,9 @@
 //! }
 //! ```
 
+mod allowance;
+mod graphs;
 mod ledger;
-mod pickle;
 mod rmm;
 mod torch;
 mod vary;
@@ -19,9 +20,12 @@ mod vary;
 use std::fmt;
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, Read};
+use std::ops::Range;
 use std::path::Path;
 
 use flate2::bufread::MultiGzDecoder;
+
+use self::allowance::Allowance;
 
 /// The most rows in a log, or events and blocks in a snapshot.
 pub const MAX_ROWS: u64 = 50_000_000;
@@ -29,6 +33,8 @@ pub const MAX_ROWS: u64 = 50_000_000;
 pub const MAX_STREAMS: usize = 1024;
 /// The most bytes that a trace may hold at once.
 pub const MAX_LIVE_BYTES: u64 = 4 << 40;
+/// The most failed allocations whose details are kept.
+pub const MAX_REFUSALS: usize = 16;
 
 /// What an [`Event`] does.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -37,6 +43,17 @@ pub enum Action {
     Allocate,
     /// Frees a live block.
     Free,
+}
+
+/// What an [`Event`]'s block is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Kind {
+    /// A buffer of the recorded program.
+    Buffer,
+    /// A buffer that lies in graph memory, and so asks nothing more of a pool.
+    InGraph,
+    /// A run of memory that graphs hold, whether or not buffers are live in it.
+    GraphMemory,
 }
 
 /// One allocation or free.
@@ -50,6 +67,28 @@ pub struct Event {
     pub stream: u16,
     /// Whether the block is made or freed.
     pub action: Action,
+    /// What the block is.
+    pub kind: Kind,
+}
+
+impl Event {
+    /// Whether a replay asks it of the pool.
+    pub fn is_played(&self) -> bool {
+        self.kind != Kind::InGraph
+    }
+
+    /// Whether its block counts as live.
+    pub fn is_buffer(&self) -> bool {
+        self.kind != Kind::GraphMemory
+    }
+
+    /// A sum of blocks' sizes, after this event.
+    pub fn applied_to(&self, bytes: u64) -> u64 {
+        match self.action {
+            Action::Allocate => bytes.saturating_add(self.bytes),
+            Action::Free => bytes.saturating_sub(self.bytes),
+        }
+    }
 }
 
 /// Where a block came from in the recorded program.
@@ -57,37 +96,86 @@ pub struct Event {
 pub struct Origin {
     /// The address that the recorded allocator gave it.
     pub address: u64,
-    /// An index into [`Trace::labels`].
-    pub label: u32,
+    /// An index into [`Trace::stacks`].
+    pub stack: u32,
+}
+
+/// A call stack, as indices into [`Trace::frames`].
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Stack {
+    /// The frame that its blocks are put down to: the innermost in the user's own code, if any is.
+    pub holder: u32,
+    /// The innermost comes first.
+    pub frames: Vec<u32>,
+}
+
+/// An allocation that failed in the recorded program.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Refusal {
+    /// The number of the event that it precedes.
+    pub event: usize,
+    /// The size that was asked for.
+    pub bytes: Option<u64>,
+    /// The stream's handle.
+    pub stream: Option<u64>,
+    /// An index into [`Trace::stacks`].
+    pub stack: u32,
+    /// How many of [`Trace::reservations`] precede it.
+    pub reservations: usize,
+    /// What the driver had left.
+    pub device_free_bytes: Option<u64>,
+}
+
+/// A change in what PyTorch had reserved for one stream.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Reservation {
+    /// The number of the event that it precedes, or `None` for what was there before the recording.
+    pub event: Option<usize>,
+    /// The stream's handle.
+    pub stream: u64,
+    /// The bytes gained or lost.
+    pub bytes: i128,
 }
 
 /// A validated recording of one device. Blocks may still be live at its end.
+///
+/// The recorded allocations and frees are *numbered* from 0. Users see no other numbering.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Trace {
-    /// The allocations and frees in order, led by those of the [`inherited`](Self::inherited)
-    /// blocks.
+    /// The allocations and frees in order, with those of graph memory among them.
     pub events: Vec<Event>,
+    /// How many of them make what was there before the recording began.
+    pub prelude: usize,
     /// One entry for each allocation in `events`, in the same order.
     pub origins: Vec<Origin>,
+    /// For each allocation in graph memory, the index in `origins` of the run that it lies in.
+    pub containers: Vec<u32>,
     /// The recorded handle of each stream. Never empty.
     pub streams: Vec<u64>,
-    /// The blocks' labels. The first is the empty one.
-    pub labels: Vec<String>,
+    /// The blocks' call stacks. The first is the empty one.
+    pub stacks: Vec<Stack>,
+    /// Each function with its file and line, or a label from cupool. The first is the empty one.
+    pub frames: Vec<String>,
+    /// False for a snapshot that shows only its last moment.
+    pub has_history: bool,
     /// The allocate and free rows in the file.
     pub rows: u64,
-    /// Blocks that were allocated before the recording began.
+    /// Buffers that were allocated before the recording began.
     pub inherited: usize,
-    /// Allocations that failed in the recorded program. They are not in `events`.
+    /// How many allocations failed in the recorded program. They are not in `events`.
     pub failures: u64,
-    /// The largest sum of the live blocks' requested sizes.
+    /// The first and the last of those, up to [`MAX_REFUSALS`] in all.
+    pub refusals: Vec<Refusal>,
+    /// The largest sum of the live buffers' requested sizes.
     pub peak_live_bytes: u64,
-    /// The index of the first event after which that much is live.
-    pub peak_event: usize,
+    /// The same with graph memory in place of the buffers in it. No pool can do with less.
+    pub peak_needed_bytes: u64,
     /// The most blocks live at once.
     pub max_live_blocks: usize,
-    /// For a snapshot, each change in the bytes that PyTorch had reserved, with the index of the
-    /// event that it precedes. Empty for a log.
-    pub recorded_reserved: Vec<(usize, u64)>,
+    /// In order. Empty for a log.
+    pub reservations: Vec<Reservation>,
+    /// The addresses of a snapshot's segments at its end.
+    pub segments: Vec<Range<u64>>,
 }
 
 /// Why a file is not a trace.
@@ -148,32 +236,79 @@ impl Trace {
     /// `file` names the input in errors. `device` picks one of a snapshot's devices, and is needed
     /// only if several were used.
     pub fn read(input: impl Read, file: &str, device: Option<u32>) -> Result<Self, Error> {
-        unpack(BufReader::new(input), device)
+        let allowance = Allowance::default();
+        unpack(BufReader::new(allowance.counting(input)), device, &allowance)
             .map_err(|error| Error { file: file.to_owned(), ..error })
+    }
+
+    /// Each event with its number, which is `None` in the prelude. One of graph memory has the number
+    /// of the recorded event that it precedes.
+    pub fn numbered(&self) -> impl Iterator<Item = (Option<usize>, &Event)> {
+        let (prelude, recorded) = self.events.split_at(self.prelude);
+        let recorded = recorded.iter().scan(0, |next, event| {
+            Some((Some(std::mem::replace(next, *next + usize::from(event.is_buffer()))), event))
+        });
+        prelude.iter().map(|event| (None, event)).chain(recorded)
+    }
+
+    /// Tells a user where the event at `index` is in the recording. This takes a walk through it.
+    pub fn place(&self, index: usize) -> String {
+        match self.numbered().nth(index) {
+            Some((Some(number), _)) => format!("event {number}"),
+            Some((None, _)) => "the start".into(),
+            None => "the end".into(),
+        }
+    }
+
+    /// What PyTorch had reserved in all, after each of its [`reservations`](Self::reservations).
+    pub fn recorded_reserved(&self) -> impl Iterator<Item = (Option<usize>, u64)> {
+        self.reservations.iter().scan(0, |sum, change| {
+            *sum += change.bytes;
+            Some((change.event, (*sum).clamp(0, u64::MAX.into()) as u64))
+        })
     }
 
     /// The most that PyTorch had reserved, if this is a snapshot.
     pub fn peak_recorded_reserved_bytes(&self) -> Option<u64> {
-        self.recorded_reserved.iter().map(|&(_, bytes)| bytes).max()
+        self.recorded_reserved().map(|(_, bytes)| bytes).max()
     }
 }
 
-fn unpack(mut input: impl BufRead, device: Option<u32>) -> Result<Trace, Error> {
+/// The largest sum of the sizes of these events' blocks.
+fn peak_bytes<'a>(events: impl Iterator<Item = &'a Event>) -> u64 {
+    let step = |(bytes, peak), event: &Event| {
+        let bytes = event.applied_to(bytes);
+        (bytes, bytes.max(peak))
+    };
+    events.fold((0, 0), step).1
+}
+
+fn unpack(
+    mut input: impl BufRead,
+    device: Option<u32>,
+    allowance: &Allowance,
+) -> Result<Trace, Error> {
     if input.fill_buf()?.starts_with(b"\x1f\x8b") {
-        parse(BufReader::new(MultiGzDecoder::new(input)), device)
+        parse(BufReader::new(MultiGzDecoder::new(input)), device, allowance)
     } else {
-        parse(input, device)
+        parse(input, device, allowance)
     }
 }
 
-fn parse(mut input: impl BufRead, device: Option<u32>) -> Result<Trace, Error> {
+fn parse(
+    mut input: impl BufRead,
+    device: Option<u32>,
+    allowance: &Allowance,
+) -> Result<Trace, Error> {
     match input.fill_buf()? {
         [] => Err(Error::new(None, "the file is empty")),
         [b'P', b'K', 3, 4, ..] => Err(Error::new(
             None,
             "this is a zip archive, a workbook or a checkpoint; give a CSV log or a memory snapshot",
         )),
-        [pickle::PROTO, ..] => torch::read(input, device).map_err(|cause| Error::new(None, cause)),
-        _ => rmm::read(input),
+        [torch::PROTO, ..] => {
+            torch::read(input, device, allowance).map_err(|cause| Error::new(None, cause))
+        }
+        _ => rmm::read(input, allowance),
     }
 }

@@ -1,6 +1,6 @@
 //! Making traffic that never repeats out of one recording.
 
-use super::{Action, Event, Origin, Trace};
+use super::{Action, Event, Kind, Origin, Stack, Trace};
 
 impl Trace {
     /// The rounds of [`fresh`](Self::fresh).
@@ -24,40 +24,35 @@ impl Trace {
         let is_kept = |&(position, event): &(usize, &Event)| {
             last_allocations[event.block as usize] == Some(position)
         };
-        let (kept, round): (Vec<_>, Vec<_>) = self.events.iter().enumerate().partition(is_kept);
+        let played = self.events.iter().enumerate().filter(|(_, event)| event.is_played());
+        let (kept, round): (Vec<_>, Vec<_>) = played.partition(is_kept);
         let with_new_id = |(block, (_, event)): (usize, &(usize, &Event))| Event {
             block: block as u32,
+            kind: Kind::Buffer,
             ..**event
         };
         let mut events: Vec<_> = (self.max_live_blocks..).zip(&kept).map(with_new_id).collect();
         for scale in scales {
             let scaled = |event: &Event| Event {
                 bytes: ((event.bytes as f64 * scale) as u64).max(1),
+                kind: Kind::Buffer,
                 ..*event
             };
             events.extend(round.iter().map(|(_, event)| scaled(event)));
         }
-        let (mut live_bytes, mut peak_live_bytes, mut peak_event, mut allocations) = (0, 0, 0, 0);
-        for (position, event) in events.iter().enumerate() {
-            match event.action {
-                Action::Allocate => {
-                    (live_bytes, allocations) = (live_bytes + event.bytes, allocations + 1)
-                }
-                Action::Free => live_bytes -= event.bytes,
-            }
-            if live_bytes > peak_live_bytes {
-                (peak_live_bytes, peak_event) = (live_bytes, position);
-            }
-        }
+        let allocations = events.iter().filter(|event| event.action == Action::Allocate).count();
+        let peak_live_bytes = super::peak_bytes(events.iter());
         Self {
-            origins: vec![Origin { address: 0, label: 0 }; allocations],
+            origins: vec![Origin { address: 0, stack: 0 }; allocations],
             streams: self.streams.clone(),
-            labels: vec![String::new()],
+            stacks: vec![Stack::default()],
+            frames: vec![String::new()],
+            has_history: true,
             rows: events.len() as u64,
             max_live_blocks: self.max_live_blocks + kept.len(),
             events,
             peak_live_bytes,
-            peak_event,
+            peak_needed_bytes: peak_live_bytes,
             ..Self::default()
         }
     }

@@ -1,79 +1,119 @@
 //! PyTorch's memory snapshot: the events in `device_traces`, and the final state in `segments`.
 
-use std::collections::{BTreeSet, HashMap};
+mod pickle;
+mod private;
+mod stacks;
+
+use std::collections::{BTreeMap, BTreeSet};
 use std::io::Read;
+use std::ops::Range;
 
+pub use self::pickle::PROTO;
+use self::pickle::{Pickle, Value};
+use self::private::Private;
+use self::stacks::Stacks;
+use super::allowance::Allowance;
+use super::graphs::Moment;
 use super::ledger::{Ledger, Row};
-use super::pickle::{self, Pickle, Value};
-use super::{MAX_ROWS, Trace};
+use super::{MAX_ROWS, Refusal, Reservation, Trace};
 
-/// How far up a call stack a label is sought.
-const MAX_FRAMES: usize = 256;
-/// How much of a file's or a function's name goes into a label.
-const MAX_NAME_BYTES: usize = 200;
+pub fn read(input: impl Read, device: Option<u32>, allowance: &Allowance) -> Result<Trace, String> {
+    let file = read_whole(input, allowance)?;
+    let (pickle, root) = Pickle::read(&file, allowance)?;
+    let snapshot = Snapshot::new(&pickle, root)?;
+    let device = snapshot.choose(device)?;
+    let history = snapshot.histories.get(device as usize).and_then(|&entries| pickle.list(entries));
+    let history = history.unwrap_or_default();
+    let segments =
+        || snapshot.segments.iter().enumerate().filter(|it| snapshot.device(*it.1) == device);
+    let in_history = |index, cause| format!("device_traces[{device}][{index}]: {cause}");
+    let in_segment = |index, cause| format!("segments[{index}]: {cause}");
 
-pub fn read(input: impl Read, device: Option<u32>) -> Result<Trace, String> {
+    let mut reader = Reader::new(&pickle, allowance);
+    let mut private = Private::default();
+    for (index, &segment) in segments() {
+        reader.note_segment(segment, &mut private).map_err(|cause| in_segment(index, cause))?;
+    }
+    for (index, &entry) in history.iter().enumerate().rev() {
+        reader.undo(index, entry, &mut private).map_err(|cause| in_history(index, cause))?;
+    }
+    for (range, stream) in private.remove(0..u64::MAX) {
+        reader.hold(None, range, stream)?;
+    }
+    for (index, &entry) in history.iter().enumerate() {
+        reader.entry(index, entry).map_err(|cause| in_history(index, cause))?;
+    }
+    for (index, &segment) in segments() {
+        reader.blocks(segment).map_err(|cause| in_segment(index, cause))?;
+    }
+    let trace = reader.finish()?;
+    // Unless it is asked for more, PyTorch's older interface keeps only the latest entry.
+    Ok(Trace { has_history: history.len() > 1 && trace.rows > 0, ..trace })
+}
+
+fn read_whole(mut input: impl Read, allowance: &Allowance) -> Result<Vec<u8>, String> {
+    const STEP_BYTES: u64 = 1 << 20;
     let mut file = Vec::new();
-    input.take(pickle::MAX_BYTES + 1).read_to_end(&mut file).map_err(|error| error.to_string())?;
-    if file.len() as u64 > pickle::MAX_BYTES {
-        return Err("the snapshot is over the limit of 1 GiB: lower max_entries".into());
+    while (&mut input).take(STEP_BYTES).read_to_end(&mut file).map_err(|it| it.to_string())? > 0 {
+        allowance.check(file.len())?;
+        if file.len() as u64 > pickle::MAX_BYTES {
+            return Err("the snapshot is over the limit of 1 GiB: lower max_entries".into());
+        }
     }
-    let (pickle, root) = Pickle::read(&file)?;
-    let list = |key| {
-        let items = pickle.get(root, key).and_then(|value| pickle.list(value));
-        items.ok_or(format!("the pickle is not a PyTorch memory snapshot: it has no list {key:?}"))
-    };
-    let (segments, histories) = (list("segments")?, list("device_traces")?);
-    let mut reader = Reader::new(&pickle);
-    let device = reader.choose(device, segments, histories)?;
-    let history = histories.get(device as usize).and_then(|&events| pickle.list(events));
-    for (index, &event) in history.unwrap_or_default().iter().enumerate() {
-        reader
-            .event(event)
-            .map_err(|cause| format!("device_traces[{device}][{index}]: {cause}"))?;
-    }
-    for (index, &segment) in segments.iter().enumerate() {
-        reader.segment(segment, device).map_err(|cause| format!("segments[{index}]: {cause}"))?;
-    }
-    reader.finish()
+    Ok(file)
 }
 
-struct Reader<'a> {
+/// The two lists of a snapshot, for all devices.
+struct Snapshot<'a> {
     pickle: &'a Pickle<'a>,
-    ledger: Ledger,
-    /// Events and blocks visited. Shared lists can make this far more than the file's length.
-    visited: u64,
-    labels: HashMap<String, u32>,
-    /// The label of each list of frames seen, since events share them.
-    stacks: HashMap<u32, u32>,
-    /// Each change in reserved bytes, after so many events.
-    changes: Vec<(usize, i128)>,
-    final_reserved_bytes: i128,
+    segments: &'a [Value],
+    histories: &'a [Value],
 }
 
-impl<'a> Reader<'a> {
-    fn new(pickle: &'a Pickle<'a>) -> Self {
-        Self {
-            pickle,
-            ledger: Ledger::default(),
-            visited: 0,
-            labels: HashMap::from([(String::new(), 0)]),
-            stacks: HashMap::new(),
-            changes: Vec::new(),
-            final_reserved_bytes: 0,
+impl<'a> Snapshot<'a> {
+    /// `root` is from `_snapshot()`, or is the bare list of segments from `memory_snapshot()`.
+    fn new(pickle: &'a Pickle<'a>, root: Value) -> Result<Self, String> {
+        let is_segment = |&item: &Value| pickle.get(item, "blocks").is_some();
+        let bare = pickle.list(root).filter(|items| items.iter().all(is_segment));
+        let segments = bare
+            .or(pickle.list_of(root, "segments"))
+            .ok_or("the pickle is not a PyTorch memory snapshot: it has no list of segments")?;
+        let histories = pickle.list_of(root, "device_traces").unwrap_or_default();
+        let blocks = segments.iter().filter_map(|&segment| pickle.list_of(segment, "blocks"));
+        let lists = histories.iter().filter_map(|&entries| pickle.list(entries)).chain(blocks);
+        match lists.map(<[Value]>::len).sum::<usize>() {
+            count if count > pickle.values() => Err(
+                "the pickle lists the same blocks or entries many times over, as no snapshot does"
+                    .into(),
+            ),
+            count if count as u64 > MAX_ROWS => {
+                Err(format!("more entries and blocks than the limit of {MAX_ROWS}"))
+            }
+            _ => Ok(Self { pickle, segments, histories }),
         }
     }
 
-    fn choose(
-        &self,
-        wanted: Option<u32>,
-        segments: &[Value],
-        histories: &[Value],
-    ) -> Result<u64, String> {
-        let recorded = |&events: &Value| self.pickle.list(events).is_some_and(|e| !e.is_empty());
+    fn device(&self, segment: Value) -> u64 {
+        self.pickle.integer_of(segment, "device").unwrap_or(0)
+    }
+
+    /// The device to read, among those that have any allocation.
+    fn choose(&self, wanted: Option<u32>) -> Result<u64, String> {
+        let pickle = self.pickle;
+        let is_event = |&entry: &Value| {
+            matches!(pickle.text_of(entry, "action"), Some(b"alloc" | b"free_completed"))
+        };
+        let has_events =
+            |&entries: &Value| pickle.list(entries).is_some_and(|it| it.iter().any(is_event));
+        let has_blocks = |&&segment: &&Value| {
+            let blocks = pickle.list_of(segment, "blocks");
+            // A segment with no such list is kept, so that the error names it.
+            blocks
+                .is_none_or(|blocks| blocks.iter().any(|&it| is_active(pickle, it) != Some(false)))
+        };
         let mut used: BTreeSet<u64> =
-            (0..).zip(histories).filter(|(_, events)| recorded(events)).map(|(n, _)| n).collect();
-        used.extend(segments.iter().map(|&segment| self.device(segment)));
+            (0..).zip(self.histories).filter(|(_, it)| has_events(it)).map(|(n, _)| n).collect();
+        used.extend(self.segments.iter().filter(has_blocks).map(|&segment| self.device(segment)));
         let names: Vec<_> = used.iter().take(64).map(u64::to_string).collect();
         let names = names.join(", ");
         match (wanted.map(u64::from), used.first()) {
@@ -84,58 +124,155 @@ impl<'a> Reader<'a> {
             (None, _) => Err(format!("the snapshot has devices {names}: choose one with --device")),
         }
     }
+}
 
-    fn device(&self, segment: Value) -> u64 {
-        self.integer(segment, "device").unwrap_or(0)
-    }
+fn is_active(pickle: &Pickle, block: Value) -> Option<bool> {
+    pickle.text_of(block, "state").map(|state| state.starts_with(b"active"))
+}
 
-    fn event(&mut self, event: Value) -> Result<(), String> {
-        self.visit()?;
-        match self.text(event, "action").ok_or("no \"action\"")? {
-            b"alloc" => self.row(event).and_then(|row| self.ledger.allocate(row)),
-            // The bytes stay in use from `free_requested` until this.
-            b"free_completed" => self.row(event).and_then(|row| self.ledger.free(row)),
-            b"segment_alloc" | b"segment_map" => self.reserve(event, 1),
-            b"segment_free" | b"segment_unmap" => self.reserve(event, -1),
-            b"oom" => {
-                self.ledger.fail();
-                Ok(())
-            }
-            _ => Ok(()),
+/// Reads one device: its history backwards from the final segments, and then forwards.
+struct Reader<'a> {
+    pickle: &'a Pickle<'a>,
+    allowance: &'a Allowance,
+    ledger: Ledger,
+    stacks: Stacks,
+    /// The ranges that become private, the earliest last, each with its entry's index and its stream.
+    holds: Vec<(usize, Range<u64>, u64)>,
+    /// What each stream has reserved at the end, and once the history is undone, at the start.
+    reserved_bytes: BTreeMap<u64, i128>,
+    reservations: Vec<Reservation>,
+    segments: Vec<Range<u64>>,
+}
+
+impl<'a> Reader<'a> {
+    fn new(pickle: &'a Pickle<'a>, allowance: &'a Allowance) -> Self {
+        let (ledger, holds, reserved_bytes, reservations, segments) = Default::default();
+        Self {
+            pickle,
+            allowance,
+            ledger,
+            stacks: Stacks::new(),
+            holds,
+            reserved_bytes,
+            reservations,
+            segments,
         }
     }
 
-    fn reserve(&mut self, event: Value, sign: i128) -> Result<(), String> {
-        let bytes = i128::from(self.integer(event, "size")?);
-        self.changes.push((self.ledger.position(), sign * bytes));
-        Ok(())
+    fn check_allowance(&self) -> Result<(), String> {
+        let own_bytes = size_of::<Reservation>() * (self.reservations.len() + self.holds.len())
+            + size_of::<Range<u64>>() * self.segments.len();
+        let parts = [self.pickle.host_bytes(), self.ledger.host_bytes(), self.stacks.host_bytes()];
+        self.allowance.check(own_bytes + parts.iter().sum::<usize>())
     }
 
-    fn row(&mut self, event: Value) -> Result<Row, String> {
+    /// Whether the pool id under `key` is that of a private pool.
+    fn is_private(&self, dict: Value, key: &str) -> bool {
+        let id = self.pickle.list_of(dict, key).unwrap_or_default();
+        id.iter().take(2).any(|part| matches!(part, Value::Integer(1..)))
+    }
+
+    /// The range and stream that a dict gives under these two keys and `stream`.
+    fn extent(&self, dict: Value, address: &str, size: &str) -> Result<Row, String> {
+        let integer = |key| self.pickle.integer_of(dict, key);
         Ok(Row {
-            address: self.integer(event, "addr")?,
-            bytes: self.integer(event, "size")?,
-            stream: self.integer(event, "stream")?,
-            label: self.label(event),
+            address: integer(address)?,
+            bytes: integer(size)?,
+            stream: integer("stream")?,
+            stack: 0,
         })
     }
 
-    fn segment(&mut self, segment: Value, device: u64) -> Result<(), String> {
-        if self.device(segment) != device {
-            return Ok(());
+    fn note_segment(&mut self, segment: Value, private: &mut Private) -> Result<(), String> {
+        let row = self.extent(segment, "address", "total_size")?;
+        *self.reserved_bytes.entry(row.stream).or_default() += i128::from(row.bytes);
+        self.segments.push(row.range());
+        if self.is_private(segment, "segment_pool_id") {
+            private.insert(row.range(), row.stream);
         }
-        self.final_reserved_bytes += i128::from(self.integer(segment, "total_size")?);
-        let stream = self.integer(segment, "stream")?;
-        let mut address = self.integer(segment, "address")?;
-        let blocks = self.pickle.get(segment, "blocks").and_then(|list| self.pickle.list(list));
-        for &block in blocks.ok_or("no list \"blocks\"")? {
-            self.visit()?;
-            let size = self.integer(block, "size")?;
-            if self.text(block, "state").ok_or("no \"state\"")?.starts_with(b"active") {
-                let bytes = self.integer(block, "requested_size").unwrap_or(size);
-                let address = self.integer(block, "address").unwrap_or(address);
-                let label = self.label(block);
-                self.ledger.outlives(Row { address, bytes, stream, label })?;
+        self.check_allowance()
+    }
+
+    /// The range of an entry that reserves memory or gives it back, and the change in bytes.
+    fn reservation(&self, entry: Value) -> Result<Option<(Row, i128)>, String> {
+        let sign = match self.pickle.text_of(entry, "action") {
+            Some(b"segment_alloc" | b"segment_map") => 1,
+            Some(b"segment_free" | b"segment_unmap") => -1,
+            _ => return Ok(None),
+        };
+        self.extent(entry, "addr", "size").map(|row| Some((row, sign * i128::from(row.bytes))))
+    }
+
+    fn undo(&mut self, index: usize, entry: Value, private: &mut Private) -> Result<(), String> {
+        let Some((row, change)) = self.reservation(entry)? else { return Ok(()) };
+        *self.reserved_bytes.entry(row.stream).or_default() -= change;
+        if change > 0 {
+            let parts = private.remove(row.range()).into_iter();
+            self.holds.extend(parts.map(|(range, stream)| (index, range, stream)));
+        } else if self.is_private(entry, "pool_id") {
+            private.insert(row.range(), row.stream);
+        }
+        self.check_allowance()
+    }
+
+    fn hold(&mut self, since: Moment, range: Range<u64>, stream: u64) -> Result<(), String> {
+        let row = Row { address: range.start, bytes: range.end - range.start, stream, stack: 0 };
+        self.ledger.hold(since, row)
+    }
+
+    fn entry(&mut self, index: usize, entry: Value) -> Result<(), String> {
+        let now = Some(self.ledger.position());
+        if let Some((row, bytes)) = self.reservation(entry)? {
+            self.reservations.push(Reservation { event: now, stream: row.stream, bytes });
+        }
+        while let Some((_, range, stream)) = self.holds.pop_if(|hold| hold.0 == index) {
+            self.hold(now, range, stream)?;
+        }
+        match self.pickle.text_of(entry, "action").ok_or("no \"action\"")? {
+            b"alloc" => self.row(entry).and_then(|row| self.ledger.allocate(row))?,
+            // The bytes stay in use from `free_requested` until this. Its stack is that of the free.
+            b"free_completed" => self.ledger.free(self.extent(entry, "addr", "size")?)?,
+            b"graph_hold" => self.ledger.hold(now, self.extent(entry, "addr", "size")?)?,
+            b"graph_release" => self.ledger.release(self.extent(entry, "addr", "size")?.range()),
+            b"segment_free" | b"segment_unmap" if self.is_private(entry, "pool_id") => {
+                self.ledger.release(self.extent(entry, "addr", "size")?.range());
+            }
+            b"oom" => {
+                let integer = |key| self.pickle.integer_of(entry, key).ok();
+                self.ledger.fail(Refusal {
+                    bytes: integer("size"),
+                    stream: integer("stream"),
+                    stack: self.stacks.of(self.pickle, entry),
+                    reservations: self.reserved_bytes.len() + self.reservations.len(),
+                    device_free_bytes: integer("device_free"),
+                    ..Refusal::default()
+                });
+            }
+            _ => {}
+        }
+        self.check_allowance()
+    }
+
+    fn row(&mut self, entry: Value) -> Result<Row, String> {
+        Ok(Row { stack: self.stacks.of(self.pickle, entry), ..self.extent(entry, "addr", "size")? })
+    }
+
+    /// Enters the blocks of a final segment that no entry has shown.
+    fn blocks(&mut self, segment: Value) -> Result<(), String> {
+        let pickle = self.pickle;
+        let Row { mut address, stream, .. } = self.extent(segment, "address", "total_size")?;
+        for &block in pickle.list_of(segment, "blocks").ok_or("no list \"blocks\"")? {
+            let size = pickle.integer_of(block, "size")?;
+            if is_active(pickle, block).ok_or("no \"state\"")? {
+                // Up to PyTorch 2.0, a block's stack is in a list of those that had its place.
+                let history = pickle.list_of(block, "history").and_then(|it| it.first());
+                self.ledger.outlives(Row {
+                    address: pickle.integer_of(block, "address").unwrap_or(address),
+                    bytes: pickle.integer_of(block, "requested_size").unwrap_or(size),
+                    stream,
+                    stack: self.stacks.of(pickle, *history.unwrap_or(&block)),
+                })?;
+                self.check_allowance()?;
             }
             address = address.saturating_add(size);
         }
@@ -143,70 +280,14 @@ impl<'a> Reader<'a> {
     }
 
     fn finish(self) -> Result<Trace, String> {
-        let mut labels = vec![String::new(); self.labels.len()];
-        for (label, index) in self.labels {
-            labels[index as usize] = label;
-        }
-        let mut trace = self.ledger.finish(labels)?;
-        let changed: i128 = self.changes.iter().map(|&(_, bytes)| bytes).sum();
-        let mut reserved = self.final_reserved_bytes - changed;
-        let changes = self.changes.iter().map(|&(event, bytes)| (event + trace.inherited, bytes));
-        trace.recorded_reserved = std::iter::once((0, 0))
-            .chain(changes)
-            .map(|(event, bytes)| {
-                reserved += bytes;
-                (event, reserved.clamp(0, u64::MAX.into()) as u64)
-            })
-            .collect();
-        Ok(trace)
-    }
-
-    fn visit(&mut self) -> Result<(), String> {
-        self.visited += 1;
-        if self.visited > MAX_ROWS {
-            return Err(format!("more events and blocks than the limit of {MAX_ROWS}"));
-        }
-        Ok(())
-    }
-
-    fn label(&mut self, entry: Value) -> u32 {
-        let Some(frames @ Value::List(stack)) = self.pickle.get(entry, "frames") else { return 0 };
-        if let Some(&label) = self.stacks.get(&stack) {
-            return label;
-        }
-        let name = self.caller(self.pickle.list(frames).unwrap_or_default()).unwrap_or_default();
-        let next = self.labels.len() as u32;
-        let label = *self.labels.entry(name).or_insert(next);
-        self.stacks.insert(stack, label);
-        label
-    }
-
-    /// Names the innermost Python frame that is not a dispatch hook, or else the innermost frame.
-    fn caller(&self, frames: &[Value]) -> Option<String> {
-        let file = |frame| self.text(frame, "filename").unwrap_or_default();
-        let python = frames.iter().take(MAX_FRAMES).find(|&&frame| {
-            file(frame).ends_with(b".py") && self.text(frame, "name") != Some(b"__torch_function__")
-        });
-        let frame = *python.or(frames.first())?;
-        let name = self.text(frame, "name")?;
-        let name = String::from_utf8_lossy(&name[..name.len().min(MAX_NAME_BYTES)]);
-        let file = file(frame);
-        if file.is_empty() {
-            return Some(name.into_owned());
-        }
-        let file = String::from_utf8_lossy(&file[file.len().saturating_sub(MAX_NAME_BYTES)..]);
-        let file = file.rsplit("-packages/").next()?;
-        Some(format!("{name} ({file}:{})", self.integer(frame, "line").unwrap_or(0)))
-    }
-
-    fn text(&self, dict: Value, key: &str) -> Option<&'a [u8]> {
-        self.pickle.text(self.pickle.get(dict, key)?)
-    }
-
-    fn integer(&self, dict: Value, key: &str) -> Result<u64, String> {
-        match self.pickle.get(dict, key) {
-            Some(Value::Integer(number)) => Ok(number),
-            _ => Err(format!("{key:?} is missing or is not a whole number")),
-        }
+        let mut trace = self.ledger.finish()?;
+        self.stacks.finish(&mut trace);
+        let earlier = self.reserved_bytes.into_iter();
+        let mut earlier: Vec<_> =
+            earlier.map(|(stream, bytes)| Reservation { event: None, stream, bytes }).collect();
+        // No sum on the way may be above the whole, though a stream's share can be below zero.
+        earlier.sort_by_key(|reservation| reservation.bytes);
+        trace.reservations = [earlier, self.reservations].concat();
+        Ok(Trace { segments: self.segments, ..trace })
     }
 }

@@ -4,6 +4,8 @@
 //! heap by sharing. Here containers lie side by side and refer to each other by index: nothing is
 //! copied and nothing recurses.
 
+use crate::trace::allowance::Allowance;
+
 /// The first byte of a pickle of protocol 2 or later.
 pub const PROTO: u8 = 0x80;
 pub const MAX_BYTES: u64 = 1 << 30;
@@ -14,6 +16,8 @@ const MAX_VALUES: usize = 128_000_000;
 const MAX_STACK: usize = 1_000_000;
 /// How many of a dictionary's keys are searched, so that a shared one costs little each time.
 const MAX_KEYS: usize = 64;
+/// A container, and the least that the heap spends on its items.
+const CONTAINER_BYTES: usize = size_of::<Container>() + 64;
 
 #[derive(Clone, Copy)]
 pub enum Value {
@@ -49,16 +53,26 @@ const DAMAGED: &str = "the pickle is damaged";
 
 impl<'a> Pickle<'a> {
     /// Reads a file of at most `MAX_BYTES`, and returns it with its root.
-    pub fn read(file: &'a [u8]) -> Result<(Self, Value), String> {
+    pub fn read(file: &'a [u8], allowance: &Allowance) -> Result<(Self, Value), String> {
         let mut pickle = Self { file, ..Self::default() };
         loop {
             let offset = pickle.offset;
             match pickle.step() {
-                Ok(None) => {}
+                Ok(None) => allowance.check(pickle.host_bytes())?,
                 Ok(Some(root)) => return Ok((pickle, root)),
                 Err(cause) => return Err(format!("byte {offset}: {cause}")),
             }
         }
+    }
+
+    /// How many values it has, if one that is in several places counts for each.
+    pub fn values(&self) -> usize {
+        self.stored
+    }
+
+    /// Roughly what it takes of the host's memory, with its file.
+    pub fn host_bytes(&self) -> usize {
+        self.file.len() + size_of::<Value>() * self.stored + CONTAINER_BYTES * self.containers.len()
     }
 
     pub fn list(&self, value: Value) -> Option<&[Value]> {
@@ -66,7 +80,7 @@ impl<'a> Pickle<'a> {
         Some(&self.containers[index as usize].items)
     }
 
-    pub fn text(&self, value: Value) -> Option<&'a [u8]> {
+    fn text(&self, value: Value) -> Option<&'a [u8]> {
         let Value::Text(start, length) = value else { return None };
         Some(&self.file[start as usize..][..length as usize])
     }
@@ -75,6 +89,21 @@ impl<'a> Pickle<'a> {
         let Value::Dict(index) = dict else { return None };
         let mut pairs = self.containers[index as usize].items.chunks_exact(2).take(MAX_KEYS);
         pairs.find(|pair| self.text(pair[0]) == Some(key.as_bytes())).map(|pair| pair[1])
+    }
+
+    pub fn list_of(&self, dict: Value, key: &str) -> Option<&[Value]> {
+        self.list(self.get(dict, key)?)
+    }
+
+    pub fn text_of(&self, dict: Value, key: &str) -> Option<&'a [u8]> {
+        self.text(self.get(dict, key)?)
+    }
+
+    pub fn integer_of(&self, dict: Value, key: &str) -> Result<u64, String> {
+        match self.get(dict, key) {
+            Some(Value::Integer(number)) => Ok(number),
+            _ => Err(format!("{key:?} is missing or is not a whole number")),
+        }
     }
 
     /// Reads one opcode, as `pickletools` lists them. Returns the root at the last.
