@@ -15,7 +15,7 @@ struct CUstream_st;
 /**
  * This header's version: 10000 * major + 100 * minor + patch.
  */
-#define CUPOOL_VERSION 100
+#define CUPOOL_VERSION 200
 
 /**
  * Device memory, in pages that the pool can move to mend fragmentation.

@@ -5,7 +5,7 @@ use std::ffi::{c_char, c_int};
 use cupool::cudarc::driver::sys::CUstream_st;
 
 /// This header's version: 10000 * major + 100 * minor + patch.
-pub const CUPOOL_VERSION: u32 = 100;
+pub const CUPOOL_VERSION: u32 = 200;
 
 /// Device memory, in pages that the pool can move to mend fragmentation.
 pub const CUPOOL_MEMORY_DEVICE: u32 = 0;
