@@ -12,6 +12,7 @@ pub struct Output {
     /// What the footprints are compared with, and its name.
     peak: (u64, &'static str),
     has_graphs: bool,
+    is_snapshot: bool,
     settings: Settings,
 }
 
@@ -28,9 +29,15 @@ impl Output {
         let has_graphs = peak_needed_bytes > peak_live_bytes;
         let live = if has_history { "peak live" } else { "live" };
         let peak = (peak_needed_bytes, if has_graphs { "peak with graphs" } else { live });
-        let settings = Settings::with_budget(None);
-        let mut output =
-            Self { table: String::new(), object: Map::new(), peak, has_graphs, settings };
+        let (is_snapshot, settings) = (!trace.reservations.is_empty(), Settings::with_budget(None));
+        let mut output = Self {
+            table: String::new(),
+            object: Map::new(),
+            peak,
+            has_graphs,
+            is_snapshot,
+            settings,
+        };
         output.both("trace", "file", file, printable(file));
         let remark = if has_history { "" } else { ", no history" };
         output.both("events", "events", trace.rows, format!("{}{remark}", trace.rows));
@@ -128,6 +135,11 @@ impl Output {
         .join("\n");
         self.table += &format!("\n{builder}\n");
         self.field("builder", builder);
+        if self.is_snapshot {
+            let python = format!("cupool.torch.install(budget_bytes={no_move} << 20)");
+            self.table += &format!("\n{python}  # in PyTorch\n");
+            self.field("python", python);
+        }
     }
 
     /// A growing pool's budget, and the driver's work within it.

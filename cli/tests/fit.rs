@@ -34,6 +34,8 @@ fn check(file: &str) -> Value {
 
     let lines = fit["builder"].as_str().unwrap();
     assert!(lines.contains(&format!(".budget({} * cupool::MIB)", no_move / MIB)), "{lines}");
+    let python = format!("cupool.torch.install(budget_bytes={} << 20)", no_move / MIB);
+    assert_eq!(fit["python"] == python, file.ends_with("pickle"));
     let trace = Trace::open(file).unwrap();
     let [blocks, lanes, pages] = ["blocks", "lanes", "pages"].map(|key| figure(key) as u32);
     let pool = Pool::builder(replay::simulated(&trace, Settings::with_budget(None)));

@@ -100,6 +100,19 @@ fn a_block_is_put_down_to_the_innermost_frame_outside_installed_packages() {
 }
 
 #[test]
+fn a_block_of_the_backward_pass_is_put_down_to_its_node() {
+    let names = [
+        "torch::unwind::unwind()",
+        "at::empty(long)",
+        "(anonymous namespace)::x::MmBackward0::apply(int)",
+    ];
+    let frames = names.map(|name| json!({ "name": name, "filename": "a.cpp", "line": 0 }));
+    let entry = json!({ "action": "alloc", "addr": 1, "size": 1, "stream": 0, "frames": frames });
+    let trace = read(pickle(json!({ "segments": [], "device_traces": [[entry]] }))).unwrap();
+    assert_eq!(holder(&trace, trace.origins[0].stack), "x::MmBackward0::apply");
+}
+
+#[test]
 fn of_many_failures_the_first_and_the_last_are_kept() {
     let failures: Vec<_> = (1..=100).map(|n| format!("allocate failure,(nil),{n},0")).collect();
     let failures = failures.iter().map(String::as_str);

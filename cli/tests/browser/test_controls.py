@@ -137,7 +137,7 @@ def test_a_finger_reads_zooms_and_opens_rows(plot: Plot) -> None:
 )
 def test_nothing_overflows_at_360_pixels(plot: Plot, name: str) -> None:
     page = plot(SAMPLES / name, "--budget", "3GiB", **PHONE)
-    for button in page.locator(".holder button").all():
+    for button in page.locator("td button").all():
         button.tap()
     overflow = """() => [...document.querySelectorAll("section *, header *")].filter((node) => {
         const parent = node.closest("section, header");

@@ -29,10 +29,14 @@ def test_the_users_own_line_heads_the_table_and_opens_into_its_stacks(plot: Plot
     assert closed[0] == ["<module> (train.py:8)", "107", "743.4 MiB", "57.8%"]
     page.click("#at-peak .holder button")
     parts = rows(page, "#at-peak .holders")[1 : 1 - len(closed)]
-    assert parts[0][0].startswith("_init_group (torch/optim/adam.py:178)\nstep (")
-    assert parts[0][0].endswith("<module> (train.py:8)")
+    assert parts[0][:3] == ["_init_group (torch/optim/adam.py:178)", "28", "204.3 MiB"]
     assert parts[-1][0] == "13 more"
     assert sum(int(part[1]) for part in parts) == 107
+    page.click("#at-peak .part button")
+    stack = rows(page, "#at-peak .holders")[2][0].splitlines()
+    assert stack[1::3] == ["step (torch/optim/adam.py:238)", "<module> (train.py:8)"]
+    page.click("#at-peak .holder button")
+    assert rows(page, "#at-peak .holders") == closed
 
 
 def test_a_row_for_the_remainder_makes_the_table_whole(plot: Plot, tmp_path: Path) -> None:
@@ -155,7 +159,7 @@ def test_labels_and_file_names_stay_text(plot: Plot, tmp_path: Path) -> None:
     snapshot.write_bytes(pickle.dumps({"segments": [], "device_traces": [history]}))
     page = plot(snapshot)
     tip(page, 0.3, 0.5)
-    for place in ("#tip div", "#map-legend li", ".holder td", ".part summary", ".stack li"):
+    for place in ("#tip div", "#map-legend li", ".holder td", ".part button", ".stack li"):
         assert page.locator(place).first.text_content() == label
     assert str(page.text_content("#failure-title")).endswith(label)
     assert page.text_content("#file") == snapshot.name
@@ -195,7 +199,7 @@ def test_long_stacks_at_many_failures_still_fit(plot: Plot, tmp_path: Path) -> N
     snapshot.write_bytes(pickle.dumps({"segments": [], "device_traces": [history]}))
     page = plot(snapshot)
     assert page.is_hidden("#omitted")
-    assert page.locator("#at-peak .stack li").nth(99).text_content() == "and 51 more"
+    assert page.locator("#at-peak .stack li").nth(100).text_content() == "and 51 more"
 
 
 def test_a_log_of_empty_blocks_draws_an_empty_page(plot: Plot, tmp_path: Path) -> None:

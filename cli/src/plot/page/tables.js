@@ -40,6 +40,23 @@ function linkToMap(node, moment, holder) {
   }
 }
 
+const allRows = ({ head, inner }) => [head, ...inner.flatMap(allRows)];
+
+/** A row whose button opens it into the `inner` ones. Closing it closes those too. */
+function branch(head, inner) {
+  const button = head.querySelector("button");
+  const setOpen = (isOpen) => {
+    button.setAttribute("aria-expanded", isOpen);
+    for (const it of inner) {
+      it.head.hidden = !isOpen;
+      it.setOpen?.(false);
+    }
+  };
+  setOpen(false);
+  button.onclick = () => setOpen(inner[0].head.hidden);
+  return { head, inner, setOpen };
+}
+
 function holdersTable(moment) {
   const figures = (name, { count: blockCount, bytes }, className) => {
     const share = `${((100 * bytes) / moment.needed).toFixed(1)}%`;
@@ -49,26 +66,19 @@ function holdersTable(moment) {
   };
   const remainder = (rest, className) => (rest.rows ? [figures(`${count(rest.rows)} more`, rest, className)] : []);
   const alike = (group) => `Blocks of ${size(group.size)} on stream ${data.streams[group.stream]}`;
+  const partRows = (group, own) => {
+    if (!group.stack.length) return { head: figures(alike(group), group, "part"), inner: [] };
+    const frames = row([stackList(group.stack, own)], "frames");
+    frames.cells[0].colSpan = 4;
+    return branch(figures(element("button", [group.stack[0]]), group, "part"), [{ head: frames, inner: [] }]);
+  };
   const holderRows = (holder) => {
-    const part = (group) => figures(group.stack.length
-      ? element("details", [element("summary", [group.stack[0]]), stackList(group.stack.slice(1), holder.name)])
-      : alike(group), group, "part");
-    const parts = holder.parts ? [...holder.parts.map(part), ...remainder(holder.rest, "part")] : [];
-    const name = holder.parts ? element("button", [holder.name]) : element("div", [alike(holder)]);
-    const setOpen = (isOpen) => {
-      name.setAttribute("aria-expanded", isOpen);
-      parts.forEach((it) => (it.hidden = !isOpen));
-    };
-    if (holder.parts) {
-      setOpen(false);
-      name.onclick = () => setOpen(parts[0].hidden);
-      parts[0].querySelector("details")?.setAttribute("open", "");
-    } else {
-      name.tabIndex = 0;
-    }
-    const head = figures(name, holder, "holder");
+    const name = element(holder.parts ? "button" : "div", [holder.parts ? holder.name : alike(holder)]);
+    const head = figures(Object.assign(name, { tabIndex: 0 }), holder, "holder");
     linkToMap(head, moment, holder);
-    return [head, ...parts];
+    if (!holder.parts) return [head];
+    const rest = remainder(holder.rest, "part").map((head) => ({ head, inner: [] }));
+    return allRows(branch(head, [...holder.parts.map((group) => partRows(group, holder.name)), ...rest]));
   };
   const idle = moment.needed - moment.live;
   return table(["Holder", "Blocks", "Bytes", "Share"], [

@@ -160,9 +160,17 @@ impl Frame {
     }
 
     fn title(&self) -> String {
-        match self.path.rsplit("-packages/").next() {
-            None | Some("" | "??") => self.name.clone(),
-            Some(file) => format!("{} ({file}:{})", self.name, self.line),
+        let Self { name, path, line } = self;
+        // A label from cupool has no file, and is the user's text.
+        if path.is_empty() {
+            return name.clone();
+        }
+        // The parameters of a function in C++ take several lines, and tell little.
+        let name = name.replace("(anonymous namespace)::", "");
+        let name = name.split_once('(').map_or(&name[..], |(function, _)| function);
+        match path.rsplit_once("-packages/").map_or(&path[..], |(_, file)| file) {
+            file if file == "??" || (*line == 0 && name.contains("::")) => name.into(),
+            file => format!("{name} ({file}:{line})"),
         }
     }
 }
