@@ -12,7 +12,7 @@ pub struct Output {
     /// What the footprints are compared with, and its name.
     peak: (u64, &'static str),
     has_graphs: bool,
-    is_snapshot: bool,
+    is_pytorch: bool,
     settings: Settings,
 }
 
@@ -29,13 +29,13 @@ impl Output {
         let has_graphs = peak_needed_bytes > peak_live_bytes;
         let live = if has_history { "peak live" } else { "live" };
         let peak = (peak_needed_bytes, if has_graphs { "peak with graphs" } else { live });
-        let (is_snapshot, settings) = (!trace.reservations.is_empty(), Settings::with_budget(None));
+        let (is_pytorch, settings) = (trace.allocator == "PyTorch", Settings::with_budget(None));
         let mut output = Self {
             table: String::new(),
             object: Map::new(),
             peak,
             has_graphs,
-            is_snapshot,
+            is_pytorch,
             settings,
         };
         output.both("trace", "file", file, printable(file));
@@ -51,6 +51,11 @@ impl Output {
             "live from the start",
         );
         output.remark("recorded failures", "recorded_failures", trace.failures, "not replayed");
+        if let Some(bytes) = trace.needed_for_refusals_bytes().filter(|&it| it > peak_needed_bytes)
+        {
+            let shown = format!("at least {} in all, which no figure below includes", Bytes(bytes));
+            output.both("  they would need", "needed_for_failures_bytes", bytes, shown);
+        }
         output.both(live, "peak_live_bytes", peak_live_bytes, Bytes(peak_live_bytes));
         output.field("peak_with_graphs_bytes", peak_needed_bytes);
         if has_graphs {
@@ -58,7 +63,8 @@ impl Output {
             output.row("peak with graphs", shown);
         }
         if let Some(bytes) = trace.peak_recorded_reserved_bytes() {
-            output.footprint("PyTorch reserved", "pytorch_reserved_bytes", bytes, "");
+            let title = format!("{} reserved", trace.allocator);
+            output.footprint(&title, "pytorch_reserved_bytes", bytes, "");
         }
         output
     }
@@ -135,7 +141,7 @@ impl Output {
         .join("\n");
         self.table += &format!("\n{builder}\n");
         self.field("builder", builder);
-        if self.is_snapshot {
+        if self.is_pytorch {
             let python = format!("cupool.torch.install(budget_bytes={no_move} << 20)");
             self.table += &format!("\n{python}  # in PyTorch\n");
             self.field("python", python);

@@ -188,6 +188,20 @@ fn pytorchs_graph_needs_its_scratch_beside_what_is_live() {
     }
 }
 
+#[test]
+fn a_graph_that_is_gone_by_the_snapshot_still_counts() {
+    let file = std::fs::read("tests/samples/torch-graph.pickle").unwrap();
+    let mut snapshot: Value = serde_pickle::from_slice(&file, Default::default()).unwrap();
+    let scratch = snapshot["segments"].as_array_mut().unwrap().remove(1);
+    assert_eq!(scratch["segment_pool_id"], json!([1, 0]));
+    let gone = json!({
+        "action": "segment_free", "addr": scratch["address"], "size": GIB, "stream": scratch["stream"],
+    });
+    snapshot["device_traces"][0].as_array_mut().unwrap().push(gone);
+    let file = serde_pickle::to_vec(&snapshot, Default::default()).unwrap();
+    assert_eq!(Trace::read(&file[..], "snapshot", None).unwrap().peak_needed_bytes / GIB, 2);
+}
+
 /// The peak with graphs of a snapshot whose entries are `(action, address, size, pool)`, and which
 /// ends with these free private segments. All figures are in MiB.
 fn needed(entries: &[(&str, u64, u64, Option<u64>)], private: &[(u64, u64)]) -> u64 {
@@ -227,6 +241,12 @@ fn a_private_segment_counts_for_just_as_long_as_it_is_private() {
     // A graph that is destroyed during the recording, whose entries name its pool.
     let brief = |last| [&used(Some(1))[..], &eager(50), &gone(Some(1)), &eager(last)].concat();
     assert_eq!([100, 140].map(|last| needed(&brief(last), &[])), [130, 140]);
+    // A sleep unmaps all pages and a wake maps them again, in the name of no private pool.
+    let sleep = [("segment_unmap", 0, 900, Some(0)), ("segment_map", 0, 900, Some(0))];
+    assert_eq!(
+        needed(&[&used(Some(1))[..], &eager(50), &sleep, &eager(7)].concat(), &[(100, 80)]),
+        130
+    );
     // An expandable segment, with a block across two of its mappings.
     let maps = [("segment_map", 100, 20, None), ("segment_map", 120, 60, None)];
     let across = [("alloc", 110, 70, None), ("free_completed", 110, 70, None)];

@@ -68,6 +68,7 @@ fn a_whole_snapshot_peaks_where_pytorch_said() {
     assert_eq!(trace.recorded_reserved().next(), Some((None, 0)));
     let [refusal] = trace.refusals[..] else { panic!("{:?}", trace.refusals) };
     assert_eq!((refusal.event, refusal.bytes), (1217, Some(1 << 40)));
+    assert_eq!(trace.needed_for_refusals_bytes(), Some(live_at_end(&trace) + (1 << 40)));
     assert_eq!(holder(&trace, refusal.stack), "<module> (train.py:9)");
 }
 
@@ -75,7 +76,7 @@ fn a_whole_snapshot_peaks_where_pytorch_said() {
 fn a_block_is_put_down_to_the_innermost_frame_outside_installed_packages() {
     const TORCH: &str = "/venv/lib/python3.12/site-packages/torch/nn/modules/module.py";
     const PACKAGE: &str = "/usr/lib/python3/dist-packages/vllm/worker.py";
-    let cases: [(&[&str], usize); 10] = [
+    let cases: [(&[&str], usize); 12] = [
         (&["??", "alloc.cpp", TORCH, PACKAGE, "/home/torch/model.py", "/home/main.py"], 4),
         (&["/src/pytorch/torch/optim/adam.py", "/src/pytorch/test/train.py"], 1),
         (&["torch/nn/functional.py", "timm/models/resnet.py", "train.py"], 2),
@@ -83,6 +84,8 @@ fn a_block_is_put_down_to_the_innermost_frame_outside_installed_packages() {
         (&["C:\\Python\\Lib\\copy.py", "C:\\work\\train.py"], 1),
         (&["/tmp/torchinductor_me/ab/cab.py", "<eval_with_key>.3", "/work/serve.py"], 2),
         (&[TORCH, "/usr/lib/python3.12/contextlib.py", "<ipython-input-3-ab>"], 2),
+        (&[TORCH, "/usr/lib64/python3.9/contextlib.py", "/work/bin/train.py"], 2),
+        (&[TORCH, "/usr/include/c++/12/bits/vector.tcc", "/work/train"], 2),
         // With no line of the user's, the nearest thing is the package that called PyTorch.
         (&[TORCH, PACKAGE, "<frozen runpy>", "/venv/bin/vllm"], 1),
         (&["??", TORCH], 1),
@@ -174,7 +177,8 @@ fn a_log_that_was_saved_again_reads_the_same() {
 #[test]
 fn a_log_that_is_cut_inside_its_last_stream_has_no_new_one() {
     let log = rows(&["allocate,0x100,8,0x7f385c000c80", "free,0x100,8,0x7f385c000c80"]);
-    for log in [log.replace("0x7f", "00007F"), log.replace(HEADER, ""), log] {
+    for log in [log.replace("0x7f", "00007F"), log.replace("0x", ""), log.replace(HEADER, ""), log]
+    {
         for end in log.rfind(',').unwrap() + 1..log.len() {
             assert_eq!(read(&log[..end]), read(&log), "{}", &log[..end]);
         }
@@ -216,9 +220,15 @@ fn a_bad_row_is_named_by_line_and_cause() {
 #[test]
 fn a_file_that_is_no_trace_or_is_past_a_limit_is_refused() {
     let streams: Vec<_> = (1..2000).map(|n| format!("allocate,{n:#x},1,{n:#x}")).collect();
-    let cases: [(Vec<u8>, &str); 14] = [
+    let cases: [(Vec<u8>, &str); 15] = [
         (vec![], "empty"),
         (HEADER.into(), "no allocations"),
+        (
+            pickle(
+                json!({ "segments": [], "device_traces": [[], [{ "action": "oom", "size": 2048 }]] }),
+            ),
+            "only one of 2.00 KiB that failed",
+        ),
         ("Action,Pointer,Stream\n".into(), "no Size column"),
         ("hello\n".into(), "neither"),
         (gzip(LOG.as_bytes())[..900].into(), "line"),

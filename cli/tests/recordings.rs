@@ -79,7 +79,7 @@ fn a_snapshot_replays() {
         assert_replays(&path);
         let trace = Trace::open(&path).unwrap();
         assert_eq!(first_holder(&trace), "weights");
-        assert_eq!(trace.recorded_reserved().last().unwrap().1, pool.stats().reserved_bytes);
+        assert_eq!(trace.peak_recorded_reserved_bytes(), None);
     }
 }
 
@@ -90,4 +90,5 @@ fn a_snapshot_with_no_history_holds_what_is_live() {
     let report = json(&["replay", &scratch("snapshot-bare.pickle", file)]);
     assert_eq!(report["inherited_blocks"], 2);
     assert_eq!(report["peak_live_bytes"], WEIGHTS_BYTES + 500);
+    assert_eq!(report["pytorch_reserved_bytes"], pool.stats().reserved_bytes);
 }

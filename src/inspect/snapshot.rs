@@ -13,6 +13,8 @@ use crate::meter::{Action, Record};
 
 #[derive(Serialize)]
 struct Snapshot<'a> {
+    /// Tells a reader that the segments are not PyTorch's, and that their growth is not in the history.
+    allocator: &'static str,
     segments: Vec<Segment<'a>>,
     device_traces: [Vec<Entry<'a>>; 1],
 }
@@ -91,7 +93,7 @@ impl Dump {
         let survivors = survivors(history);
         let segments = segments(&self.blocks, &survivors, history.is_empty());
         let entries = entries(history, &survivors, &segments);
-        let snapshot = Snapshot { segments, device_traces: [entries] };
+        let snapshot = Snapshot { allocator: "cupool", segments, device_traces: [entries] };
         let mut out = io::BufWriter::new(out);
         serde_pickle::to_writer(&mut out, &snapshot, Default::default()).map_err(|error| {
             match error {

@@ -34,13 +34,14 @@ pub fn page(
     budget_bytes: Option<u64>,
     progress: &Progress,
 ) -> Result<String, Failure> {
-    let settings = Settings::with_budget(budget_bytes);
+    // With no history, the page shows nothing of the replay.
+    let settings = Settings::with_budget(budget_bytes.filter(|_| trace.has_history));
     let builder = settings.builder(&simulated(trace, settings), trace);
     let moments = Moments::of(trace);
     progress.stage("replaying");
     let placement = Placement::of(trace, builder, &moments.stops(), progress)?;
     let (mut blocks, curves) = (Blocks::of(trace, &placement), Curves::of(trace));
-    let (peak, refusals) = moments.describe(&blocks, &placement);
+    let (peak, refusals, frames) = moments.describe(&blocks, &placement);
     let mut data = json!({
         "file": file,
         "hasHistory": trace.has_history,
@@ -54,6 +55,8 @@ pub fn page(
         "curves": curves.describe(&placement),
         "peak": peak,
         "refusals": refusals,
+        "frames": frames,
+        "allocator": trace.allocator,
         "allBlocks": blocks.len(),
     });
     let mut limit = MAX_BLOCKS;

@@ -1,7 +1,7 @@
 //! Who held the memory at the peak and at each failed allocation: by line, and by stream.
 
 use std::cmp::Reverse;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 
 use serde_json::{Value, json};
 
@@ -14,8 +14,8 @@ use crate::trace::{Event, Kind, Refusal, Trace};
 const MAX_ROWS: usize = 12;
 const MAX_PARTS: usize = 6;
 const MAX_FRAMES: usize = 100;
-/// The most text in the stacks that are shown. Escaping can make it six times as long.
-const MAX_STACK_BYTES: usize = 500_000;
+/// The most text in the frames that are shown. Escaping can make it six times as long.
+const MAX_FRAME_BYTES: usize = 500_000;
 
 struct Moment {
     slot: usize,
@@ -51,14 +51,46 @@ impl<'a> Moments<'a> {
         self.refusals.iter().chain([&self.peak]).map(|moment| moment.played).collect()
     }
 
-    /// The peak, and the failed allocations.
-    pub fn describe(&self, blocks: &Blocks, placement: &Placement) -> (Value, Vec<Value>) {
-        let mut writer = Writer { trace: self.trace, blocks, placement, stack_bytes: 0 };
+    /// The peak, the failed allocations, and the frames that their stacks refer to.
+    pub fn describe(
+        &self,
+        blocks: &Blocks,
+        placement: &Placement,
+    ) -> (Value, Vec<Value>, Vec<&str>) {
+        let mut frames = Frames::default();
+        // The failed requests have the first call on the room for frames.
+        self.trace.refusals.iter().rev().for_each(|it| _ = frames.stack(self.trace, it.stack));
+        let mut writer = Writer { trace: self.trace, blocks, placement, frames };
         let peak = writer.moment(&self.peak);
-        // The last failure is shown first, so it has the first call on the room for stacks.
-        let refusals = self.refusals.iter().zip(&self.trace.refusals).rev();
-        let refusals: Vec<_> = refusals.map(|(at, refusal)| writer.refusal(at, refusal)).collect();
-        (peak, refusals.into_iter().rev().collect())
+        let refusals = self.refusals.iter().zip(&self.trace.refusals);
+        let refusals = refusals.map(|(at, refusal)| writer.refusal(at, refusal)).collect();
+        let names = writer.frames.shown.iter().map(|&frame| &self.trace.frames[frame as usize][..]);
+        (peak, refusals, names.collect())
+    }
+}
+
+/// The frames that the page has.
+#[derive(Default)]
+struct Frames {
+    shown: Vec<u32>,
+    places: HashMap<u32, usize>,
+    text_bytes: usize,
+}
+
+impl Frames {
+    /// The places of a stack's frames, as far as there is room for them, and how many more it has.
+    fn stack(&mut self, trace: &Trace, stack: u32) -> Value {
+        let frames = &trace.stacks[stack as usize].frames;
+        let place = |&frame: &u32| {
+            if !self.places.contains_key(&frame) && self.text_bytes < MAX_FRAME_BYTES {
+                self.text_bytes += trace.frames[frame as usize].len() + 1;
+                self.places.insert(frame, self.shown.len());
+                self.shown.push(frame);
+            }
+            self.places.get(&frame).copied()
+        };
+        let places: Vec<_> = frames.iter().take(MAX_FRAMES).map_while(place).collect();
+        json!({ "more": frames.len() - places.len(), "frames": places })
     }
 }
 
@@ -120,7 +152,7 @@ struct Writer<'a> {
     trace: &'a Trace,
     blocks: &'a Blocks<'a>,
     placement: &'a Placement,
-    stack_bytes: usize,
+    frames: Frames,
 }
 
 impl Writer<'_> {
@@ -130,7 +162,7 @@ impl Writer<'_> {
             "bytes": refusal.bytes,
             "stream": refusal.stream.map(|handle| format!("{handle:#x}")),
             "name": self.trace.frames[holder as usize],
-            "stack": self.stack(refusal.stack),
+            "stack": self.frames.stack(self.trace, refusal.stack),
             "deviceFree": refusal.device_free_bytes,
         });
         let mut described = self.moment(moment);
@@ -169,7 +201,9 @@ impl Writer<'_> {
         let (mut row, holder) = (self.row(group, false), group.blocks[0].holder);
         row["name"] = holder.name(self.trace).into();
         if holder != Holder::Unknown {
-            let key = |it: &Block| (it.stack, (it.stack == 0).then_some((it.bytes, it.stream)));
+            // Stacks that differ only in frames that are not shown are one.
+            let frames = |it: &Block| &self.trace.stacks[it.stack as usize].frames;
+            let key = |it: &Block| (frames(it), (it.stack == 0).then_some((it.bytes, it.stream)));
             let (parts, rest) = largest(group.blocks.iter().copied(), key, MAX_PARTS);
             row["parts"] = parts.iter().map(|part| self.row(part, true)).collect();
             row["rest"] = rest;
@@ -184,23 +218,8 @@ impl Writer<'_> {
             "count": group.blocks.len(),
             "size": first.bytes,
             "stream": first.stream,
-            "stack": self.stack(if has_stack { first.stack } else { 0 }),
+            "stack": self.frames.stack(self.trace, if has_stack { first.stack } else { 0 }),
         })
-    }
-
-    /// A stack's frames, as far as there is room for them.
-    fn stack(&mut self, stack: u32) -> Vec<String> {
-        let frames = &self.trace.stacks[stack as usize].frames;
-        let names = frames.iter().take(MAX_FRAMES).map(|&frame| &self.trace.frames[frame as usize]);
-        let has_room = |name: &&String| {
-            self.stack_bytes += name.len() + 1;
-            self.stack_bytes <= MAX_STACK_BYTES
-        };
-        let mut names: Vec<_> = names.take_while(has_room).cloned().collect();
-        if names.len() < frames.len() {
-            names.push(format!("and {} more", frames.len() - names.len()));
-        }
-        names
     }
 
     /// The streams that hold most, each with its figures, and then the sum of the others.

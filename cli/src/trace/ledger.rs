@@ -140,7 +140,13 @@ impl Ledger {
         trace.events.splice(..0, inherited);
         graphs.weave(&mut trace);
         if trace.events.is_empty() {
-            return Err("the recording holds no allocations".into());
+            let failed = trace.refusals.last().and_then(|refusal| refusal.bytes);
+            let failed =
+                failed.map(|bytes| format!(", only one of {} that failed", cupool::Bytes(bytes)));
+            return Err(format!(
+                "the recording holds no allocations{}",
+                failed.unwrap_or_default()
+            ));
         }
         trace.peak_live_bytes = peak_bytes(trace.events.iter().filter(|event| event.is_buffer()));
         trace.peak_needed_bytes = peak_bytes(trace.events.iter().filter(|event| event.is_played()));

@@ -126,7 +126,7 @@ pub struct Refusal {
     pub device_free_bytes: Option<u64>,
 }
 
-/// A change in what PyTorch had reserved for one stream.
+/// A change in what the recorded allocator had reserved for one stream.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Reservation {
     /// The number of the event that it precedes, or `None` for what was there before the recording.
@@ -172,7 +172,9 @@ pub struct Trace {
     pub peak_needed_bytes: u64,
     /// The most blocks live at once.
     pub max_live_blocks: usize,
-    /// In order. Empty for a log.
+    /// Whose reservations and segments these are: PyTorch's, or in its own snapshots cupool's.
+    pub allocator: &'static str,
+    /// In order. Empty where they are not known, as in a log.
     pub reservations: Vec<Reservation>,
     /// The addresses of a snapshot's segments at its end.
     pub segments: Vec<Range<u64>>,
@@ -260,7 +262,7 @@ impl Trace {
         }
     }
 
-    /// What PyTorch had reserved in all, after each of its [`reservations`](Self::reservations).
+    /// What the recorded allocator had reserved in all, after each of its [`reservations`](Self::reservations).
     pub fn recorded_reserved(&self) -> impl Iterator<Item = (Option<usize>, u64)> {
         self.reservations.iter().scan(0, |sum, change| {
             *sum += change.bytes;
@@ -268,7 +270,21 @@ impl Trace {
         })
     }
 
-    /// The most that PyTorch had reserved, if this is a snapshot.
+    /// The most that would have been needed at any of the [`refusals`](Self::refusals), had it been served.
+    pub fn needed_for_refusals_bytes(&self) -> Option<u64> {
+        let (mut events, mut needed_bytes) = (self.numbered().peekable(), 0);
+        let needed = self.refusals.iter().filter_map(|refusal| {
+            while let Some((_, event)) = events.next_if(|&(number, _)| number < Some(refusal.event))
+            {
+                needed_bytes =
+                    if event.is_played() { event.applied_to(needed_bytes) } else { needed_bytes };
+            }
+            Some(needed_bytes.saturating_add(refusal.bytes?))
+        });
+        needed.max()
+    }
+
+    /// The most that the recorded allocator had reserved, if that is known.
     pub fn peak_recorded_reserved_bytes(&self) -> Option<u64> {
         self.recorded_reserved().map(|(_, bytes)| bytes).max()
     }

@@ -192,8 +192,10 @@ impl Columns {
         if handle("", &text).is_ok_and(|stream| known.contains(&stream)) {
             return;
         }
-        // These are how `%p` prints on Linux and on Windows.
-        let mut spellings = known.iter().flat_map(|it| [format!("{it:#x}"), format!("{it:016x}")]);
+        // These are how `%p` prints on Linux and on Windows, and how `%x` does.
+        let mut spellings = known
+            .iter()
+            .flat_map(|it| [format!("{it:#x}"), format!("{it:016x}"), format!("{it:x}")]);
         if let Some(whole) = spellings.find(|spelling| spelling.starts_with(&text)) {
             row.truncate(self.stream);
             row.push_field(whole.as_bytes());
@@ -208,8 +210,9 @@ impl Columns {
             Some(Verb::Hold) => ledger.hold(Some(ledger.position()), self.row(record)?),
             Some(Verb::Release) => self.row(record).map(|row| ledger.release(row.range())),
             Some(Verb::Fail) => {
-                // No figure rests on this row, so one that a spreadsheet has rounded is only unknown.
-                let bytes = size(field(self.size), self.delimiter).ok();
+                // No replay rests on this row, so a size that is rounded or cut is only unknown.
+                let bytes =
+                    self.check_width(record).and(size(field(self.size), self.delimiter)).ok();
                 let stream = handle("", field(self.stream)).ok();
                 ledger.fail(Refusal { bytes, stream, ..Refusal::default() });
                 Ok(())

@@ -120,10 +120,10 @@ def test_a_finger_reads_zooms_and_opens_rows(plot: Plot) -> None:
         touches.send("Input.dispatchTouchEvent", {"type": kind, "touchPoints": [{"x": x, "y": y}]})
     touches.send("Input.dispatchTouchEvent", {"type": "touchEnd", "touchPoints": []})
     seen = {whole, picture(page)}
-    for button in ("#later", "#zoom-in"):
+    for button in ("#later", "#zoom-in", "#higher"):
         page.tap(button)
         seen.add(picture(page))
-    assert len(seen) == 4
+    assert len(seen) == 5
     page.tap("#reset")
     assert picture(page) == whole
 

@@ -5,6 +5,7 @@ import pickle
 import random
 from pathlib import Path
 
+import pytest
 from charts import HEADER, MIB, ROOT, SAMPLES, WHOLE, Plot, rows, tip, two_blocks
 
 
@@ -74,6 +75,23 @@ def test_a_menu_chooses_among_failures(plot: Plot, tmp_path: Path) -> None:
     page.select_option("#refusal", label="1 of 40")
     assert "1 GiB failed at the start" in page.inner_text("#failure-title")
     assert rows(page, "#at-failure .holders") == []
+
+
+@pytest.mark.parametrize(
+    ("asked", "device_free", "cause"), [(90, 10, "in pieces"), (90, 900, "a limit"), (500, 10, "")]
+)
+def test_a_failure_has_its_likely_cause(
+    plot: Plot, tmp_path: Path, asked: int, device_free: int, cause: str
+) -> None:
+    history = [
+        {"action": "alloc", "addr": 1 << 32, "size": MIB, "stream": 0},
+        {"action": "oom", "size": asked * MIB, "stream": 0, "device_free": device_free * MIB},
+    ]
+    segment = {"address": 1 << 32, "total_size": 100 * MIB, "stream": 0, "blocks": []}
+    snapshot = tmp_path / "oom.pickle"
+    snapshot.write_bytes(pickle.dumps({"segments": [segment], "device_traces": [history]}))
+    verdict = plot(snapshot).inner_text("#failure-facts").partition(" So ")[2]
+    assert cause in verdict and bool(verdict) == bool(cause)
 
 
 def test_each_stream_has_its_live_and_its_free_bytes(plot: Plot, tmp_path: Path) -> None:

@@ -83,7 +83,12 @@ class History {
       stack = known.freed ? known.freed : known.allocated;
       if (event.action == Action::Complete) stacks_.erase(event.address);
     }
-    add(entry(kActions[int(event.action)], device, event, stack));
+    TraceEntry made = entry(kActions[int(event.action)], device, event, stack);
+    // PyTorch 2.11 leaves an entry's pool out of its snapshots, and `cupool fit` needs it.
+    if (event.action == Action::Map || event.action == Action::Unmap) {
+      made.user_metadata_ = event.pool.high || event.pool.low ? "cupool: private pool" : "cupool";
+    }
+    add(std::move(made));
   }
 
   // Adds an entry for which no pool has an event.

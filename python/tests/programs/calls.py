@@ -197,6 +197,12 @@ def history() -> None:
     assert undo_as_the_viewer_does(snapshot) == cuda.max_memory_reserved()
     for show in (_memory_viz.segsum, _memory_viz.trace, _memory_viz.trace_plot):
         assert show(snapshot)
+    if cuda.get_allocator_backend() == "cupool":
+        trace = snapshot["device_traces"][0]
+        marked = [it for it in trace if it["user_metadata"] == "cupool: private pool"]
+        assert [(it["action"], it["addr"], it["size"]) for it in marked] == [
+            ("segment_map", it["address"], it["total_size"]) for it in pool.snapshot()
+        ]
 
     def place(entry: dict) -> list[object]:
         return [[frame["name"], frame["line"]] for frame in entry["frames"][:2]]

@@ -17,12 +17,17 @@ function describeMark({ moment, name }) {
   return [title, ...curves.map(({ key, name }) => `${size(moment[key])} ${name}`)];
 }
 
-/** The nearest mark within `reach` pixels, or else the highest values under the pixel. */
-function describeMoment(across, reach) {
-  const { width } = plotArea($("curves"));
-  const distance = ({ at }) => Math.abs(acrossOf(at) - across) * width;
+/** The peak and the nearest failure, if their lines are within `reach` pixels. */
+function describeMarks(across, reach) {
+  const distance = ({ at }) => Math.abs(acrossOf(at) - across) * plotArea($("map")).width;
   const near = marks.filter((mark) => distance(mark) <= reach).sort((a, b) => distance(a) - distance(b));
-  if (near.length) return near.filter((mark, rank) => !rank || mark.name === "peak").flatMap(describeMark);
+  return ["peak", "failure"].flatMap((name) => near.find((mark) => mark.name === name) ?? []).flatMap(describeMark);
+}
+
+/** The marks within reach, or else the highest values under the pixel. */
+function describeMoment(across, reach) {
+  const [{ width }, marked] = [plotArea($("curves")), describeMarks(across, reach)];
+  if (marked.length) return marked;
   const { stepSlots } = data.curves;
   const [left, right] = slotsUnder(Math.floor(across * width), width);
   const first = Math.max(whole.from, left - (left % stepSlots));
@@ -52,9 +57,8 @@ function describeBlock(block) {
 function describeSpot(reach) {
   const { canvas, across, down } = spot;
   if (canvas === $("curves")) return describeMoment(across, reach);
-  const mark = marks.findLast(({ at }) => Math.abs(acrossOf(at) - across) * plotArea(canvas).width <= 1.5);
   const block = blockAt(across, down);
-  return [...(mark ? describeMark(mark) : []), ...(block < 0 ? [] : describeBlock(block))];
+  return [...describeMarks(across, 1.5), ...(block < 0 ? [] : describeBlock(block))];
 }
 
 function hideTip() {
@@ -89,7 +93,7 @@ function show(view) {
   state.view = { from, to, low, high };
   // A disabled button would lose the keyboard's focus.
   const isWhole = Object.keys(whole).every((edge) => state.view[edge] === whole[edge]);
-  for (const id of ["zoom-out", "earlier", "later", "reset"]) $(id).setAttribute("aria-disabled", isWhole);
+  for (const id of ["zoom-out", "earlier", "later", "higher", "lower", "reset"]) $(id).setAttribute("aria-disabled", isWhole);
   hideTip();
   draw();
 }

@@ -52,7 +52,7 @@ const curves = Object.entries({
   live: "live",
   needed: "live or held for graphs",
   reserved: "reserved by cupool",
-  recorded: "reserved by PyTorch",
+  recorded: `reserved by ${data.allocator}`,
 }).map(([key, name]) => ({ key, name, colour: `--${key}`, steps: data.curves[key] }))
   .filter(({ steps }) => steps.length);
 const hasCurve = (key) => curves.some((curve) => curve.key === key);

@@ -51,17 +51,17 @@ function chooseColouring() {
 
 /** Why a placement's blocks can lie above a reserved figure. A log has only cupool's figure. */
 function explainHeight(isPlaced) {
-  const isPyTorch = !isPlaced && hasCurve("recorded");
-  const [top, reserved] = [state.layout.height, highest(data.curves[isPyTorch ? "recorded" : "reserved"])];
+  const isRecorded = !isPlaced && hasCurve("recorded");
+  const [top, reserved] = [state.layout.height, highest(data.curves[isRecorded ? "recorded" : "reserved"])];
   if (top <= reserved) return "";
-  const start = `The blocks reach ${size(top)}, above the ${size(reserved)} that ${isPyTorch ? "PyTorch" : "cupool"} reserved.`;
+  const start = `The blocks reach ${size(top)}, above the ${size(reserved)} that ${isRecorded ? data.allocator : "cupool"} reserved.`;
   if (isPlaced) {
     return `${start} The map shows addresses, not memory: a block that fits no hole gets a view, in which pages ` +
       "that are free lower down are mapped a second time.";
   }
-  return isPyTorch
+  return isRecorded
     ? `${start} The map shows addresses, not memory: what went back to the driver came again at other addresses.`
-    : `${start} These are the addresses that the recorded allocator used. A log does not say how much it reserved.`;
+    : `${start} These are the addresses that the recorded allocator used. The recording does not say how much it reserved.`;
 }
 
 function chooseLayout() {
@@ -93,6 +93,8 @@ $("zoom-in").onclick = () => zoomBy(0.5);
 $("zoom-out").onclick = () => zoomBy(2);
 $("earlier").onclick = () => pan(-1, 0);
 $("later").onclick = () => pan(1, 0);
+$("higher").onclick = () => pan(0, -1);
+$("lower").onclick = () => pan(0, 1);
 $("reset").onclick = () => show(whole);
 window.onresize = () => show(state.view);
 matchMedia("(prefers-color-scheme: dark)").onchange = draw;

@@ -4,6 +4,8 @@ const row = (cells, className, tag = "td") => element("tr", cells.map((cell) => 
 const table = (titles, rows, className) =>
   element("table", [element("thead", [row(titles, "", "th")]), element("tbody", rows)], className);
 
+const frameNames = ({ frames, more }) => [...frames.map((it) => data.frames[it]), ...(more ? [`and ${count(more)} more`] : [])];
+
 function stackList(frames, own) {
   return element("ol", frames.map((frame) => element("li", [frame], frame === own ? "own" : "")), "stack");
 }
@@ -13,16 +15,21 @@ function failureTitle({ request, slot }) {
   return `${amount} failed${data.hasHistory ? ` ${slot ? "after" : "at"} ${when(slot)}` : ""}`;
 }
 
+function failureCause({ bytes, deviceFree }, free) {
+  // PyTorch asks the driver for up to 20 MiB more than a request.
+  if (bytes + 20 * MIB <= deviceFree) return "So a limit probably refused it: a memory fraction, or a budget.";
+  return free > 0 && bytes <= free && "So the bytes were there, but in pieces or on other streams.";
+}
+
 /** What there was when an allocation failed, as sentences. */
 function failureFacts({ request, live, needed, recorded }) {
   const free = Math.max(0, recorded - needed);
   return [
     request.stream !== null && `It was on stream ${request.stream}.`,
     `${size(live)} was live${needed > live ? `, and ${size(needed - live)} more was held for graphs` : ""}.`,
-    recorded !== null && `PyTorch had reserved ${size(recorded)}, with ${size(free)} of it free.`,
+    recorded !== null && `${data.allocator} had reserved ${size(recorded)}, with ${size(free)} of it free.`,
     request.deviceFree > 0 && `The device had ${size(request.deviceFree)} free.`,
-    recorded !== null && request.bytes !== null && request.bytes <= free &&
-      "So the bytes were there, but in pieces or on other streams.",
+    request.bytes !== null && failureCause(request, recorded === null ? 0 : free),
   ].filter(Boolean).join(" ");
 }
 
@@ -67,10 +74,11 @@ function holdersTable(moment) {
   const remainder = (rest, className) => (rest.rows ? [figures(`${count(rest.rows)} more`, rest, className)] : []);
   const alike = (group) => `Blocks of ${size(group.size)} on stream ${data.streams[group.stream]}`;
   const partRows = (group, own) => {
-    if (!group.stack.length) return { head: figures(alike(group), group, "part"), inner: [] };
-    const frames = row([stackList(group.stack, own)], "frames");
+    const stack = frameNames(group.stack);
+    if (!stack.length) return { head: figures(alike(group), group, "part"), inner: [] };
+    const frames = row([stackList(stack, own)], "frames");
     frames.cells[0].colSpan = 4;
-    return branch(figures(element("button", [group.stack[0]]), group, "part"), [{ head: frames, inner: [] }]);
+    return branch(figures(element("button", [stack[0]]), group, "part"), [{ head: frames, inner: [] }]);
   };
   const holderRows = (holder) => {
     const name = element(holder.parts ? "button" : "div", [holder.parts ? holder.name : alike(holder)]);
@@ -92,7 +100,7 @@ function streamsTable(moment) {
   const columns = [
     ["live", "Live", true],
     ["graphs", "Held for graphs", moment.needed > moment.live],
-    ["recorded", "Free in PyTorch", hasCurve("recorded")],
+    ["recorded", `Free in ${data.allocator}`, hasCurve("recorded")],
     ["reserved", "Free in cupool", hasCurve("reserved")],
   ].filter(([, , isShown]) => isShown);
   const unowned = hasCurve("reserved") && moment.unowned ? [{ name: "Any stream", reserved: moment.unowned }] : [];
@@ -108,7 +116,7 @@ function writeMoment(section, title, moment) {
 }
 
 function writeFailure(moment) {
-  const { name, stack } = moment.request;
+  const [name, stack] = [moment.request.name, frameNames(moment.request.stack)];
   $("failure").hidden = false;
   $("failure-title").textContent = `${failureTitle(moment)}${name ? `, in ${name}` : ""}`;
   $("failure-facts").textContent = failureFacts(moment);

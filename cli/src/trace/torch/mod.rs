@@ -10,7 +10,7 @@ use std::ops::Range;
 
 pub use self::pickle::PROTO;
 use self::pickle::{Pickle, Value};
-use self::private::Private;
+use self::private::{Private, first_captures, is_private_id, names_private_pool};
 use self::stacks::Stacks;
 use super::allowance::Allowance;
 use super::graphs::Moment;
@@ -31,11 +31,16 @@ pub fn read(input: impl Read, device: Option<u32>, allowance: &Allowance) -> Res
 
     let mut reader = Reader::new(&pickle, allowance);
     let mut private = Private::default();
+    let captures = first_captures(&pickle, history);
     for (index, &segment) in segments() {
         reader.note_segment(segment, &mut private).map_err(|cause| in_segment(index, cause))?;
     }
     for (index, &entry) in history.iter().enumerate().rev() {
-        reader.undo(index, entry, &mut private).map_err(|cause| in_history(index, cause))?;
+        let stream = pickle.integer_of(entry, "stream").unwrap_or(0);
+        let has_captured = captures.get(&stream).is_some_and(|&first| first < index);
+        reader
+            .undo(index, entry, has_captured, &mut private)
+            .map_err(|cause| in_history(index, cause))?;
     }
     for (range, stream) in private.remove(0..u64::MAX) {
         reader.hold(None, range, stream)?;
@@ -46,9 +51,17 @@ pub fn read(input: impl Read, device: Option<u32>, allowance: &Allowance) -> Res
     for (index, &segment) in segments() {
         reader.blocks(segment).map_err(|cause| in_segment(index, cause))?;
     }
-    let trace = reader.finish()?;
+    let mut trace = reader.finish()?;
     // Unless it is asked for more, PyTorch's older interface keeps only the latest entry.
-    Ok(Trace { has_history: history.len() > 1 && trace.rows > 0, ..trace })
+    trace.has_history = history.len() > 1 && trace.rows > 0;
+    let is_own = pickle.text_of(root, "allocator") == Some(b"cupool");
+    trace.allocator = if is_own { "cupool" } else { "PyTorch" };
+    // A dump from cupool has only its final segments.
+    if is_own && trace.has_history {
+        trace.reservations.clear();
+        trace.refusals.iter_mut().for_each(|refusal| refusal.reservations = 0);
+    }
+    Ok(trace)
 }
 
 fn read_whole(mut input: impl Read, allowance: &Allowance) -> Result<Vec<u8>, String> {
@@ -97,6 +110,13 @@ impl<'a> Snapshot<'a> {
         self.pickle.integer_of(segment, "device").unwrap_or(0)
     }
 
+    fn device_that_failed(&self) -> Option<u64> {
+        let is_failure = |&entry: &Value| self.pickle.text_of(entry, "action") == Some(b"oom");
+        let mut histories =
+            self.histories.iter().map(|&it| self.pickle.list(it).unwrap_or_default());
+        histories.position(|entries| entries.iter().any(is_failure)).map(|device| device as u64)
+    }
+
     /// The device to read, among those that have any allocation.
     fn choose(&self, wanted: Option<u32>) -> Result<u64, String> {
         let pickle = self.pickle;
@@ -117,7 +137,8 @@ impl<'a> Snapshot<'a> {
         let names: Vec<_> = used.iter().take(64).map(u64::to_string).collect();
         let names = names.join(", ");
         match (wanted.map(u64::from), used.first()) {
-            (_, None) => Err("the recording holds no allocations".into()),
+            // Reading it says so, and tells of any allocation that failed.
+            (device, None) => Ok(device.or(self.device_that_failed()).unwrap_or(0)),
             (Some(device), _) if used.contains(&device) => Ok(device),
             (Some(device), _) => Err(format!("nothing on device {device}; it has: {names}")),
             (None, Some(&only)) if used.len() == 1 => Ok(only),
@@ -166,19 +187,14 @@ impl<'a> Reader<'a> {
         self.allowance.check(own_bytes + parts.iter().sum::<usize>())
     }
 
-    /// Whether the pool id under `key` is that of a private pool.
-    fn is_private(&self, dict: Value, key: &str) -> bool {
-        let id = self.pickle.list_of(dict, key).unwrap_or_default();
-        id.iter().take(2).any(|part| matches!(part, Value::Integer(1..)))
-    }
-
     /// The range and stream that a dict gives under these two keys and `stream`.
     fn extent(&self, dict: Value, address: &str, size: &str) -> Result<Row, String> {
         let integer = |key| self.pickle.integer_of(dict, key);
         Ok(Row {
             address: integer(address)?,
             bytes: integer(size)?,
-            stream: integer("stream")?,
+            // The oldest snapshots give a segment no stream.
+            stream: self.pickle.get(dict, "stream").map_or(Ok(0), |_| integer("stream"))?,
             stack: 0,
         })
     }
@@ -187,7 +203,7 @@ impl<'a> Reader<'a> {
         let row = self.extent(segment, "address", "total_size")?;
         *self.reserved_bytes.entry(row.stream).or_default() += i128::from(row.bytes);
         self.segments.push(row.range());
-        if self.is_private(segment, "segment_pool_id") {
+        if is_private_id(self.pickle, segment, "segment_pool_id") == Some(true) {
             private.insert(row.range(), row.stream);
         }
         self.check_allowance()
@@ -203,13 +219,21 @@ impl<'a> Reader<'a> {
         self.extent(entry, "addr", "size").map(|row| Some((row, sign * i128::from(row.bytes))))
     }
 
-    fn undo(&mut self, index: usize, entry: Value, private: &mut Private) -> Result<(), String> {
+    /// `has_captured` says whether a capture had begun on the entry's stream by then.
+    fn undo(
+        &mut self,
+        index: usize,
+        entry: Value,
+        has_captured: bool,
+        private: &mut Private,
+    ) -> Result<(), String> {
         let Some((row, change)) = self.reservation(entry)? else { return Ok(()) };
         *self.reserved_bytes.entry(row.stream).or_default() -= change;
-        if change > 0 {
+        let is_private = names_private_pool(self.pickle, entry);
+        if change > 0 && is_private != Some(false) {
             let parts = private.remove(row.range()).into_iter();
             self.holds.extend(parts.map(|(range, stream)| (index, range, stream)));
-        } else if self.is_private(entry, "pool_id") {
+        } else if change < 0 && is_private.unwrap_or(has_captured) {
             private.insert(row.range(), row.stream);
         }
         self.check_allowance()
@@ -234,7 +258,10 @@ impl<'a> Reader<'a> {
             b"free_completed" => self.ledger.free(self.extent(entry, "addr", "size")?)?,
             b"graph_hold" => self.ledger.hold(now, self.extent(entry, "addr", "size")?)?,
             b"graph_release" => self.ledger.release(self.extent(entry, "addr", "size")?.range()),
-            b"segment_free" | b"segment_unmap" if self.is_private(entry, "pool_id") => {
+            // When cupool sleeps it unmaps all its pages, which graphs go on needing.
+            b"segment_free" | b"segment_unmap"
+                if names_private_pool(self.pickle, entry) != Some(false) =>
+            {
                 self.ledger.release(self.extent(entry, "addr", "size")?.range());
             }
             b"oom" => {

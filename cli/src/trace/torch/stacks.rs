@@ -12,8 +12,16 @@ const MAX_PATH_BYTES: usize = 300;
 const IN_TORCH: [&str; 5] =
     ["torch/_", "torch/nn/", "torch/autograd/", "torch/cuda/", "torch/optim/"];
 /// Parts of the paths of installed packages, of Python's own library, and of compilers' caches.
-const INSTALLED: [&str; 5] =
-    ["-packages/", "/lib/python3", "/Lib/", "/torchinductor_", "/torch_compile_cache/"];
+const INSTALLED: [&str; 6] = [
+    "-packages/",
+    "/lib/python3",
+    "/lib64/python3",
+    "/Lib/",
+    "/torchinductor_",
+    "/torch_compile_cache/",
+];
+/// How the files of frames in C and C++ end.
+const NATIVE: [&str; 9] = ["??", ".c", ".cc", ".cpp", ".cu", ".cuh", ".h", ".tcc", ".S"];
 /// What Python calls the code that was typed at a prompt or in a notebook.
 const TYPED: [&str; 3] = ["<stdin>", "<ipython-input-", "<python-input-"];
 
@@ -113,6 +121,9 @@ impl Stacks {
             // Beside Python's frames, the dozens in C++ would only hide them.
             if code(&holder) < Code::Gradient {
                 frames.retain(|frame| code(frame) < Code::Gradient);
+            } else {
+                // The innermost are those of the allocator, and of the code that gathers stacks.
+                frames.drain(..frames.iter().position(|it| code(it) < Code::Native).unwrap_or(0));
             }
             Stack { holder, frames }
         };
@@ -137,12 +148,15 @@ impl Frame {
     /// `packages` is the folder that holds PyTorch. It is empty where the paths were shortened
     /// before the snapshot was shared, and then all that is in a folder is taken for a package.
     fn code(&self, packages: Option<&str>) -> Code {
-        let Self { name, path, .. } = self;
+        let Self { name, path, line } = self;
         let inside = packages.and_then(|folder| path.strip_prefix(folder));
         let is_shortened =
             packages == Some("") && !path.starts_with(['/', '.']) && path.contains('/');
         let is_generated = path.starts_with('<') && !TYPED.iter().any(|it| path.starts_with(it));
-        if !path.ends_with(".py") && !path.starts_with('<') {
+        let is_command = path.contains("/bin/") && !path.ends_with(".py");
+        let may_be_script =
+            *line > 0 && !name.contains("::") && !NATIVE.iter().any(|it| path.ends_with(it));
+        if !(path.ends_with(".py") || path.starts_with('<') || may_be_script) {
             match name {
                 _ if name.contains("Backward") => Code::Gradient,
                 _ if name.starts_with("at::") => Code::Operator,
@@ -152,7 +166,11 @@ impl Frame {
             Code::Hook
         } else if inside.is_some_and(|path| path.starts_with("torch/")) {
             Code::Torch
-        } else if is_shortened || is_generated || INSTALLED.iter().any(|it| path.contains(it)) {
+        } else if is_shortened
+            || is_generated
+            || is_command
+            || INSTALLED.iter().any(|it| path.contains(it))
+        {
             Code::Package
         } else {
             Code::Own
