@@ -11,7 +11,8 @@ pub struct Output {
     object: Map<String, Value>,
     /// What the footprints are compared with, and its name.
     peak: (u64, &'static str),
-    has_graphs: bool,
+    /// What the program has that a replay does not reproduce.
+    unlike_replay: Option<&'static str>,
     is_pytorch: bool,
     settings: Settings,
 }
@@ -30,11 +31,13 @@ impl Output {
         let live = if has_history { "peak live" } else { "live" };
         let peak = (peak_needed_bytes, if has_graphs { "peak with graphs" } else { live });
         let (is_pytorch, settings) = (trace.allocator == "PyTorch", Settings::with_budget(None));
+        let busy_streams = (trace.streams.len() > 1).then_some("busy streams");
+        let unlike_replay = has_graphs.then_some("captures").or(busy_streams);
         let mut output = Self {
             table: String::new(),
             object: Map::new(),
             peak,
-            has_graphs,
+            unlike_replay,
             is_pytorch,
             settings,
         };
@@ -121,8 +124,8 @@ impl Output {
         self.growing("smallest budget", "min_budget", fit.smallest);
         self.growing("with no page moves", "no_move_budget", fit.no_moves);
         self.footprint("for a fixed pool", "fixed_budget_bytes", fit.fixed.bytes, "");
-        if self.has_graphs {
-            self.row("margin", "add some, as a capture may lay out its memory in another way");
+        if let Some(cause) = self.unlike_replay {
+            self.row("margin", format!("add 1% or more: {cause} can place blocks in another way"));
         }
         let Capacities { blocks, lanes, pages } = fit.capacities;
         self.field("blocks", blocks);
