@@ -35,11 +35,6 @@ struct Arguments {
 const EXIT_CODES: &str = "Exits 0 on success, 1 if the pool ran out, 2 for bad input, \
                           and 3 if verification, the driver or the host failed.";
 
-const NO_HISTORY: &str = "the snapshot has no history, so the program's peak is not known. To record \
-                          one, call torch.cuda.memory._record_memory_history(max_entries=1_000_000) \
-                          before the model loads, and torch.cuda.memory._dump_snapshot(FILE) after the \
-                          work. `cupool plot` shows what this one holds";
-
 #[derive(Subcommand)]
 enum Command {
     /// Replay a recording through a pool, and print its footprint and speed
@@ -163,7 +158,7 @@ fn run(arguments: Arguments, progress: &Progress, text: &mut String) -> Result<(
             let mut output = Output::new(&file.display().to_string(), &trace);
             let found = match trace.has_history {
                 true => fit::fit(&trace, progress).map_err(Exit::from),
-                false => Err(Exit::file(&file, NO_HISTORY)),
+                false => Err(Exit::file(&file, no_history(&trace))),
             };
             let outcome = found.map(|found| output.fit(&found));
             finish(output, outcome, json, text)
@@ -174,6 +169,20 @@ fn run(arguments: Arguments, progress: &Progress, text: &mut String) -> Result<(
             Ok(())
         }
     }
+}
+
+fn no_history(trace: &Trace) -> String {
+    let remedy = match trace.allocator {
+        "cupool" => "give the pool a `Recorder`, and pass its records to `write_snapshot`",
+        _ => {
+            "call torch.cuda.memory._record_memory_history(max_entries=1_000_000) before the model \
+             loads, and torch.cuda.memory._dump_snapshot(FILE) after the work"
+        }
+    };
+    format!(
+        "the snapshot has no history, so the program's peak is not known. To record one, {remedy}. \
+         `cupool plot` shows what this one holds"
+    )
 }
 
 /// Prints the figures that are known, whatever the outcome.

@@ -146,7 +146,9 @@ fn random_program(pool: &Pool<Sim>, seed: u64) -> Result<u64, Error> {
     }
     drop((buffers, graphs));
     pool.driver().synchronize();
-    pool.reclaim().map(|_| most_bytes)
+    pool.reclaim()?;
+    // A snapshot gives each block whose pages are gone a segment of its own, which ends no hold.
+    pool.trim_to(0).map(|_| most_bytes)
 }
 
 /// A capture in a full pool lays out its scratch differently from the recorded one. With

@@ -4,7 +4,7 @@ mod common;
 
 use std::sync::Arc;
 
-use common::{json, scratch};
+use common::{cupool, json, scratch};
 use cupool::sim::Sim;
 use cupool::{Checking, GIB, MIB, Pool, Record, Recorder};
 use cupool_cli::trace::Trace;
@@ -87,7 +87,9 @@ fn a_snapshot_replays() {
 fn a_snapshot_with_no_history_holds_what_is_live() {
     let ((pool, _, _live), mut file) = (record(Checking::Off), Vec::new());
     pool.dump().unwrap().write_snapshot(&[], &mut file).unwrap();
-    let report = json(&["replay", &scratch("snapshot-bare.pickle", file)]);
+    let path = scratch("snapshot-bare.pickle", file);
+    assert!(cupool(&["fit", &path]).stderr.contains("give the pool a `Recorder`"));
+    let report = json(&["replay", &path]);
     assert_eq!(report["inherited_blocks"], 2);
     assert_eq!(report["peak_live_bytes"], WEIGHTS_BYTES + 500);
     assert_eq!(report["pytorch_reserved_bytes"], pool.stats().reserved_bytes);

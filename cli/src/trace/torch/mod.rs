@@ -159,6 +159,8 @@ struct Reader<'a> {
     stacks: Stacks,
     /// The ranges that become private, the earliest last, each with its entry's index and its stream.
     holds: Vec<(usize, Range<u64>, u64)>,
+    /// Likewise those that cease to be.
+    releases: Vec<(usize, Range<u64>)>,
     /// What each stream has reserved at the end, and once the history is undone, at the start.
     reserved_bytes: BTreeMap<u64, i128>,
     reservations: Vec<Reservation>,
@@ -167,21 +169,22 @@ struct Reader<'a> {
 
 impl<'a> Reader<'a> {
     fn new(pickle: &'a Pickle<'a>, allowance: &'a Allowance) -> Self {
-        let (ledger, holds, reserved_bytes, reservations, segments) = Default::default();
         Self {
             pickle,
             allowance,
-            ledger,
+            ledger: Ledger::default(),
             stacks: Stacks::new(),
-            holds,
-            reserved_bytes,
-            reservations,
-            segments,
+            holds: Vec::new(),
+            releases: Vec::new(),
+            reserved_bytes: BTreeMap::new(),
+            reservations: Vec::new(),
+            segments: Vec::new(),
         }
     }
 
     fn check_allowance(&self) -> Result<(), String> {
-        let own_bytes = size_of::<Reservation>() * (self.reservations.len() + self.holds.len())
+        let own_bytes = size_of::<Reservation>()
+            * (self.reservations.len() + self.holds.len() + self.releases.len())
             + size_of::<Range<u64>>() * self.segments.len();
         let parts = [self.pickle.host_bytes(), self.ledger.host_bytes(), self.stacks.host_bytes()];
         self.allowance.check(own_bytes + parts.iter().sum::<usize>())
@@ -229,12 +232,14 @@ impl<'a> Reader<'a> {
     ) -> Result<(), String> {
         let Some((row, change)) = self.reservation(entry)? else { return Ok(()) };
         *self.reserved_bytes.entry(row.stream).or_default() -= change;
+        // A sleep and a wake unmap and map all pages, in the name of no private pool, and change no hold.
         let is_private = names_private_pool(self.pickle, entry);
         if change > 0 && is_private != Some(false) {
             let parts = private.remove(row.range()).into_iter();
             self.holds.extend(parts.map(|(range, stream)| (index, range, stream)));
         } else if change < 0 && is_private.unwrap_or(has_captured) {
             private.insert(row.range(), row.stream);
+            self.releases.push((index, row.range()));
         }
         self.check_allowance()
     }
@@ -252,18 +257,15 @@ impl<'a> Reader<'a> {
         while let Some((_, range, stream)) = self.holds.pop_if(|hold| hold.0 == index) {
             self.hold(now, range, stream)?;
         }
+        if let Some((_, range)) = self.releases.pop_if(|release| release.0 == index) {
+            self.ledger.release(range);
+        }
         match self.pickle.text_of(entry, "action").ok_or("no \"action\"")? {
             b"alloc" => self.row(entry).and_then(|row| self.ledger.allocate(row))?,
             // The bytes stay in use from `free_requested` until this. Its stack is that of the free.
             b"free_completed" => self.ledger.free(self.extent(entry, "addr", "size")?)?,
             b"graph_hold" => self.ledger.hold(now, self.extent(entry, "addr", "size")?)?,
             b"graph_release" => self.ledger.release(self.extent(entry, "addr", "size")?.range()),
-            // When cupool sleeps it unmaps all its pages, which graphs go on needing.
-            b"segment_free" | b"segment_unmap"
-                if names_private_pool(self.pickle, entry) != Some(false) =>
-            {
-                self.ledger.release(self.extent(entry, "addr", "size")?.range());
-            }
             b"oom" => {
                 let integer = |key| self.pickle.integer_of(entry, key).ok();
                 self.ledger.fail(Refusal {
