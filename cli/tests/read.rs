@@ -82,10 +82,10 @@ fn a_block_is_put_down_to_the_innermost_frame_outside_installed_packages() {
         (&["torch/nn/functional.py", "timm/models/resnet.py", "train.py"], 2),
         (&[TORCH, "models/net.py", "train.py"], 1),
         (&["C:\\Python\\Lib\\copy.py", "C:\\work\\train.py"], 1),
-        (&["/tmp/torchinductor_me/ab/cab.py", "<eval_with_key>.3", "/work/serve.py"], 2),
+        (&["/tmp/torchinductor_me/ab/cab.py", "<eval_with_key>.3", "/srv/serve.py"], 2),
         (&[TORCH, "/usr/lib/python3.12/contextlib.py", "<ipython-input-3-ab>"], 2),
-        (&[TORCH, "/usr/lib64/python3.9/contextlib.py", "/work/bin/train.py"], 2),
-        (&[TORCH, "/usr/include/c++/12/bits/vector.tcc", "/work/train"], 2),
+        (&[TORCH, "/usr/lib64/python3.9/contextlib.py", "/srv/bin/train.py"], 2),
+        (&[TORCH, "/usr/include/c++/12/bits/vector.tcc", "/srv/train"], 2),
         // With no line of the user's, the nearest thing is the package that called PyTorch.
         (&[TORCH, PACKAGE, "<frozen runpy>", "/venv/bin/vllm"], 1),
         (&["??", TORCH], 1),
