@@ -27,7 +27,7 @@ impl Output {
     /// Starts with what the recording itself says.
     pub fn new(file: &str, trace: &Trace) -> Self {
         let Trace { peak_live_bytes, peak_needed_bytes, has_history, .. } = *trace;
-        let has_graphs = peak_needed_bytes > peak_live_bytes;
+        let has_graphs = trace.has_graphs();
         let live = if has_history { "peak live" } else { "live" };
         let peak = (peak_needed_bytes, if has_graphs { "peak with graphs" } else { live });
         let (is_pytorch, settings) = (trace.allocator == "PyTorch", Settings::with_budget(None));

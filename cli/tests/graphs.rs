@@ -9,7 +9,7 @@ use cupool::sim::{CaptureMode, Sim};
 use cupool::{Buffer, Builder, Error, GIB, Lane, MIB, Pool, Recorder};
 use cupool_cli::fit::fit;
 use cupool_cli::progress::Progress;
-use cupool_cli::trace::Trace;
+use cupool_cli::trace::{Event, Trace};
 use serde_json::{Value, json};
 
 type Bytes = Buffer<u8, Sim>;
@@ -41,8 +41,7 @@ fn roomy() -> Builder<Sim> {
 }
 
 fn needed_at_end(trace: &Trace) -> u64 {
-    let played = trace.events.iter().filter(|event| event.is_played());
-    played.fold(0, |bytes, event| event.applied_to(bytes))
+    trace.sums(Event::is_played).last().unwrap().1
 }
 
 #[test]

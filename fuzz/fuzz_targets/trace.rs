@@ -20,7 +20,7 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
 
 fn check(trace: &Trace) {
     let mut blocks = vec![None; trace.max_live_blocks];
-    let (mut sums, mut peaks) = ([0; 2], [0; 2]);
+    let (mut sums, mut peaks) = ([0_u64; 2], [0; 2]);
     let (mut allocations, mut containers) = (Vec::new(), trace.containers.iter());
     for event in &trace.events {
         assert!(usize::from(event.stream) < trace.streams.len());
@@ -39,9 +39,13 @@ fn check(trace: &Trace) {
         } else {
             assert_eq!(block.take(), Some(event.bytes), "a free matches no live block");
         }
-        for (index, counts) in [event.is_buffer(), event.is_played()].into_iter().enumerate() {
-            sums[index] = if counts { event.applied_to(sums[index]) } else { sums[index] };
-            peaks[index] = sums[index].max(peaks[index]);
+        let counts = [event.kind != Kind::GraphMemory, event.kind != Kind::InGraph];
+        for index in (0..2).filter(|&index| counts[index]) {
+            match event.action {
+                Action::Allocate => sums[index] += event.bytes,
+                Action::Free => sums[index] -= event.bytes,
+            }
+            peaks[index] = peaks[index].max(sums[index]);
         }
     }
     assert_eq!([trace.peak_live_bytes, trace.peak_needed_bytes], peaks);

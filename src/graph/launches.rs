@@ -27,7 +27,7 @@ enum LastLaunch {
 
 /// The streams that a graph's next launch must come after.
 #[derive(Clone, Default)]
-pub(crate) struct Awaited {
+pub(crate) struct Predecessors {
     /// Those that had work on its blocks when they were captured.
     earlier: StreamSet,
     /// Those that have made a conflicting use since its last launch, whose end is not known.
@@ -41,7 +41,7 @@ pub(crate) struct Awaited {
     has_several_threads: bool,
 }
 
-impl Awaited {
+impl Predecessors {
     fn open_streams(&self) -> StreamSet {
         self.earlier | self.recent | self.replayers
     }
@@ -88,7 +88,7 @@ impl Awaited {
 struct Entry<D: Driver> {
     event: Arc<SharedEvent<D>>,
     last_launch: LastLaunch,
-    awaited: Awaited,
+    awaited: Predecessors,
     /// Whose scratch memory it uses.
     owner: ScratchOwner,
     chain: GraphId,
@@ -185,7 +185,7 @@ impl<D: Driver> Launches<D> {
         let entry = Entry {
             event,
             last_launch: LastLaunch::Finished,
-            awaited: Awaited::default(),
+            awaited: Predecessors::default(),
             owner,
             chain: id,
             blocks: Vec::new(),
@@ -334,7 +334,7 @@ impl<D: Driver> Launches<D> {
         driver: &D,
         waiter: &Waiter<D>,
         id: GraphId,
-    ) -> Result<Awaited, Error> {
+    ) -> Result<Predecessors, Error> {
         let own_access = |block| self.users.get(block)?.accesses.get(&id).copied();
         if self
             .borrows

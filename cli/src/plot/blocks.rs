@@ -36,10 +36,6 @@ impl Holder {
             Self::Segment => "Reserved and free",
         }
     }
-
-    pub fn is_buffer(self) -> bool {
-        !matches!(self, Self::GraphMemory | Self::Segment)
-    }
 }
 
 pub struct Block {

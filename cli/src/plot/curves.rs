@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use super::{slot, slots, sums};
+use super::{slot, slots};
 use crate::replay::Placement;
 use crate::trace::{Event, Trace};
 
@@ -23,25 +23,24 @@ impl<'a> Curves<'a> {
 
     pub fn describe(&self, placement: &Placement) -> Value {
         let trace = self.trace;
-        let has_graphs = trace.peak_needed_bytes > trace.peak_live_bytes;
         let mut numbers = trace.numbered().map(|(number, _)| number).enumerate();
         let reserved = placement.reserved.iter().filter_map(|&(event, bytes)| {
-            numbers.find(|&(index, _)| index == event).map(|(_, number)| (slot(number), bytes))
+            numbers.find(|&(index, _)| index == event).map(|(_, number)| (number, bytes))
         });
         json!({
             "stepSlots": self.step_slots,
-            "live": self.steps(sums(trace, Event::is_buffer)),
-            "needed": self.steps(sums(trace, Event::is_played).take_while(|_| has_graphs)),
+            "live": self.steps(trace.sums(Event::is_buffer)),
+            "needed": self.steps(trace.sums(Event::is_played).take_while(|_| trace.has_graphs())),
             "reserved": self.steps(reserved.take_while(|_| trace.has_history)),
-            "recorded": self.steps(trace.recorded_reserved().map(|(at, bytes)| (slot(at), bytes))),
+            "recorded": self.steps(trace.recorded_reserved()),
         })
     }
 
-    /// Thins a value's changes to `[slot, bytes]` steps.
-    fn steps(&self, changes: impl Iterator<Item = (usize, u64)>) -> Vec<(usize, u64)> {
+    /// Thins a value's changes, each with its event's number, to `[slot, bytes]` steps.
+    fn steps(&self, changes: impl Iterator<Item = (Option<usize>, u64)>) -> Vec<(usize, u64)> {
         let (width, mut steps, mut latest) = (self.step_slots, Vec::<(usize, u64)>::new(), 0);
-        for (slot, bytes) in changes {
-            let slot = slot.min(self.slots - 1);
+        for (number, bytes) in changes {
+            let slot = slot(number).min(self.slots - 1);
             let start = slot / width * width;
             let most = if slot > start { bytes.max(latest) } else { bytes };
             match steps.last_mut() {

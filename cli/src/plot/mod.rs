@@ -14,7 +14,7 @@ use self::curves::Curves;
 use self::moments::Moments;
 use crate::progress::Progress;
 use crate::replay::{Failure, Placement, Settings, simulated};
-use crate::trace::{Event, Trace};
+use crate::trace::Trace;
 
 /// The page's data stays under this, by leaving the smallest blocks off the map.
 const MAX_DATA_BYTES: usize = 4_800_000;
@@ -82,12 +82,4 @@ fn slot(number: Option<usize>) -> usize {
 
 fn slots(trace: &Trace) -> usize {
     1 + trace.events[trace.prelude..].iter().filter(|event| event.is_buffer()).count()
-}
-
-/// The sum of the sizes of the blocks that `counts`, after each event, with the event's slot.
-fn sums(trace: &Trace, counts: fn(&Event) -> bool) -> impl Iterator<Item = (usize, u64)> {
-    trace.numbered().filter(move |(_, event)| counts(event)).scan(0, |sum, (number, event)| {
-        *sum = event.applied_to(*sum);
-        Some((slot(number), *sum))
-    })
 }

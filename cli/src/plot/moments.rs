@@ -6,7 +6,7 @@ use std::collections::{BTreeMap, HashMap};
 use serde_json::{Value, json};
 
 use super::blocks::{Block, Blocks, Holder};
-use super::{slot, slots, sums};
+use super::{slot, slots};
 use crate::replay::{Placement, Stop};
 use crate::trace::{Event, Kind, Refusal, Trace};
 
@@ -38,8 +38,9 @@ impl<'a> Moments<'a> {
         };
         let last = slots(trace) - 1;
         let peak =
-            sums(trace, Event::is_played).find(|&(_, bytes)| bytes == trace.peak_needed_bytes);
-        let peak = peak.filter(|_| trace.has_history).map_or(last, |(slot, _)| slot.min(last));
+            trace.sums(Event::is_played).find(|&(_, bytes)| bytes == trace.peak_needed_bytes);
+        let peak =
+            peak.filter(|_| trace.has_history).map_or(last, |(number, _)| slot(number).min(last));
         let is_before = |event| !trace.has_history || slot(event) <= peak;
         let peak = at(peak, trace.reservations.partition_point(|it| is_before(it.event)));
         let refusals = trace.refusals.iter().map(|it| at(it.event, it.reservations)).collect();
@@ -175,7 +176,7 @@ impl Writer<'_> {
         let stop =
             stops.iter().find(|stop| stop.played == moment.played).expect("the replay stopped");
         let live = || blocks.live_in(moment.slot);
-        let buffers = || live().filter(|block| block.holder.is_buffer());
+        let buffers = || live().filter(|block| block.kind != Kind::GraphMemory);
         // Blocks that nothing else tells apart go by their size and stream.
         let key = |it: &Block| {
             (it.holder, (it.holder == Holder::Unknown).then_some((it.bytes, it.stream)))
@@ -248,7 +249,15 @@ impl Writer<'_> {
                 |column: usize| rest.iter().map(|row| row.1[column]).fold(0, u64::saturating_add);
             rows.push((format!("{} more", rest.len()), std::array::from_fn(sum)));
         }
-        let row = |(name, [live, graphs, recorded, reserved]): (String, [u64; 4])| json!({ "name": name, "live": live, "graphs": graphs, "recorded": recorded, "reserved": reserved });
+        let row = |(name, [live, graphs, recorded, reserved]): (String, [u64; 4])| {
+            json!({
+                "name": name,
+                "live": live,
+                "graphs": graphs,
+                "recorded": recorded,
+                "reserved": reserved,
+            })
+        };
         rows.into_iter().map(row).collect()
     }
 }

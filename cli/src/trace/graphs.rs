@@ -10,7 +10,7 @@ use std::ops::Range;
 use super::{Action, Event, Kind, Origin, Trace};
 
 /// The number of the event that something precedes, or `None` before the recording.
-pub type Moment = Option<usize>;
+pub type When = Option<usize>;
 
 struct Run {
     range: Range<u64>,
@@ -27,12 +27,12 @@ pub struct Graphs {
     /// The run of each buffer that lies in one.
     members: HashMap<u32, usize>,
     /// The start or end of each run, in order.
-    changes: Vec<(Moment, Action, usize)>,
+    changes: Vec<(When, Action, usize)>,
 }
 
 impl Graphs {
     /// Holds a range that is not empty, and with it the live `buffer` there.
-    pub fn hold(&mut self, now: Moment, range: Range<u64>, stream: u16, buffer: Option<u32>) {
+    pub fn hold(&mut self, now: When, range: Range<u64>, stream: u16, buffer: Option<u32>) {
         let parts = self.overlapping(&range);
         let bounds = parts.iter().map(|&part| &self.runs[part].range);
         let range = bounds.fold(range, |a, b| a.start.min(b.start)..a.end.max(b.end));
@@ -52,13 +52,13 @@ impl Graphs {
     }
 
     /// Notes a new buffer, which is in graph memory if any of its range is held.
-    pub fn place(&mut self, now: Moment, range: Range<u64>, stream: u16, buffer: u32) {
+    pub fn place(&mut self, now: When, range: Range<u64>, stream: u16, buffer: u32) {
         if !self.held.is_empty() && !self.overlapping(&range).is_empty() {
             self.hold(now, range, stream, Some(buffer));
         }
     }
 
-    pub fn release(&mut self, now: Moment, range: Range<u64>) {
+    pub fn release(&mut self, now: When, range: Range<u64>) {
         for run in self.overlapping(&range) {
             let Run { range: Range { start, end }, stream, .. } = self.runs[run];
             self.held.remove(&start);
@@ -75,7 +75,7 @@ impl Graphs {
         128 * self.runs.len() + 32 * self.members.len()
     }
 
-    fn start(&mut self, now: Moment, range: Range<u64>, stream: u16) -> usize {
+    fn start(&mut self, now: When, range: Range<u64>, stream: u16) -> usize {
         let run = self.runs.len();
         self.held.insert(range.start, run);
         self.runs.push(Run { range, stream, whole: run });

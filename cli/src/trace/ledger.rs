@@ -3,10 +3,9 @@
 use std::collections::HashMap;
 use std::ops::Range;
 
-use super::graphs::{Graphs, Moment};
+use super::graphs::{Graphs, When};
 use super::{
     Action, Event, Kind, MAX_LIVE_BYTES, MAX_REFUSALS, MAX_STREAMS, Origin, Refusal, Stack, Trace,
-    peak_bytes,
 };
 
 /// A row of either format.
@@ -88,7 +87,7 @@ impl Ledger {
     }
 
     /// Notes that graphs hold the row's range from `since` on, which may be a live buffer's.
-    pub fn hold(&mut self, since: Moment, row: Row) -> Result<(), String> {
+    pub fn hold(&mut self, since: When, row: Row) -> Result<(), String> {
         if !row.range().is_empty() {
             let buffer = self.addresses.get(&row.address).copied().filter(|&block| block != FREED);
             let buffer = buffer.filter(|&block| self.sizes[block as usize] <= row.bytes);
@@ -148,8 +147,7 @@ impl Ledger {
                 failed.unwrap_or_default()
             ));
         }
-        trace.peak_live_bytes = peak_bytes(trace.events.iter().filter(|event| event.is_buffer()));
-        trace.peak_needed_bytes = peak_bytes(trace.events.iter().filter(|event| event.is_played()));
+        trace.find_peaks();
         if trace.peak_live_bytes.max(trace.peak_needed_bytes) > MAX_LIVE_BYTES {
             return Err(format!("more is live than the limit of {} TiB", MAX_LIVE_BYTES >> 40));
         }

@@ -81,14 +81,6 @@ impl Event {
     pub fn is_buffer(&self) -> bool {
         self.kind != Kind::GraphMemory
     }
-
-    /// A sum of blocks' sizes, after this event.
-    pub fn applied_to(&self, bytes: u64) -> u64 {
-        match self.action {
-            Action::Allocate => bytes.saturating_add(self.bytes),
-            Action::Free => bytes.saturating_sub(self.bytes),
-        }
-    }
 }
 
 /// Where a block came from in the recorded program.
@@ -253,6 +245,31 @@ impl Trace {
         prelude.iter().map(|event| (None, event)).chain(recorded)
     }
 
+    /// The sum of the sizes of the blocks that `counts`, after each of their events, with its number.
+    pub fn sums(&self, counts: fn(&Event) -> bool) -> impl Iterator<Item = (Option<usize>, u64)> {
+        self.numbered().filter(move |(_, event)| counts(event)).scan(
+            0_u64,
+            |sum, (number, event)| {
+                *sum = match event.action {
+                    Action::Allocate => sum.saturating_add(event.bytes),
+                    Action::Free => sum.saturating_sub(event.bytes),
+                };
+                Some((number, *sum))
+            },
+        )
+    }
+
+    fn find_peaks(&mut self) {
+        let peak = |counts| self.sums(counts).map(|(_, bytes)| bytes).max().unwrap_or(0);
+        (self.peak_live_bytes, self.peak_needed_bytes) =
+            (peak(Event::is_buffer), peak(Event::is_played));
+    }
+
+    /// Whether the memory that graphs hold raises the peak.
+    pub fn has_graphs(&self) -> bool {
+        self.peak_needed_bytes > self.peak_live_bytes
+    }
+
     /// Tells a user where the event at `index` is in the recording. This takes a walk through it.
     pub fn place(&self, index: usize) -> String {
         match self.numbered().nth(index) {
@@ -272,12 +289,10 @@ impl Trace {
 
     /// The most that would have been needed at any of the [`refusals`](Self::refusals), had it been served.
     pub fn needed_for_refusals_bytes(&self) -> Option<u64> {
-        let (mut events, mut needed_bytes) = (self.numbered().peekable(), 0);
+        let (mut sums, mut needed_bytes) = (self.sums(Event::is_played).peekable(), 0);
         let needed = self.refusals.iter().filter_map(|refusal| {
-            while let Some((_, event)) = events.next_if(|&(number, _)| number < Some(refusal.event))
-            {
-                needed_bytes =
-                    if event.is_played() { event.applied_to(needed_bytes) } else { needed_bytes };
+            while let Some((_, bytes)) = sums.next_if(|&(number, _)| number < Some(refusal.event)) {
+                needed_bytes = bytes;
             }
             Some(needed_bytes.saturating_add(refusal.bytes?))
         });
@@ -288,15 +303,6 @@ impl Trace {
     pub fn peak_recorded_reserved_bytes(&self) -> Option<u64> {
         self.recorded_reserved().map(|(_, bytes)| bytes).max()
     }
-}
-
-/// The largest sum of the sizes of these events' blocks.
-fn peak_bytes<'a>(events: impl Iterator<Item = &'a Event>) -> u64 {
-    let step = |(bytes, peak), event: &Event| {
-        let bytes = event.applied_to(bytes);
-        (bytes, bytes.max(peak))
-    };
-    events.fold((0, 0), step).1
 }
 
 fn unpack(

@@ -41,8 +41,7 @@ impl Trace {
             events.extend(round.iter().map(|(_, event)| scaled(event)));
         }
         let allocations = events.iter().filter(|event| event.action == Action::Allocate).count();
-        let peak_live_bytes = super::peak_bytes(events.iter());
-        Self {
+        let mut varied = Self {
             origins: vec![Origin { address: 0, stack: 0 }; allocations],
             streams: self.streams.clone(),
             stacks: vec![Stack::default()],
@@ -51,9 +50,9 @@ impl Trace {
             rows: events.len() as u64,
             max_live_blocks: self.max_live_blocks + kept.len(),
             events,
-            peak_live_bytes,
-            peak_needed_bytes: peak_live_bytes,
             ..Self::default()
-        }
+        };
+        varied.find_peaks();
+        varied
     }
 }

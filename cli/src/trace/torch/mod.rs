@@ -13,7 +13,7 @@ use self::pickle::{Pickle, Value};
 use self::private::{Private, first_captures, is_private_id, names_private_pool};
 use self::stacks::Stacks;
 use super::allowance::Allowance;
-use super::graphs::Moment;
+use super::graphs::When;
 use super::ledger::{Ledger, Row};
 use super::{MAX_ROWS, Refusal, Reservation, Trace};
 
@@ -244,7 +244,7 @@ impl<'a> Reader<'a> {
         self.check_allowance()
     }
 
-    fn hold(&mut self, since: Moment, range: Range<u64>, stream: u64) -> Result<(), String> {
+    fn hold(&mut self, since: When, range: Range<u64>, stream: u64) -> Result<(), String> {
         let row = Row { address: range.start, bytes: range.end - range.start, stream, stack: 0 };
         self.ledger.hold(since, row)
     }
