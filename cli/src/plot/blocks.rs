@@ -49,6 +49,9 @@ pub struct Block {
     pub bytes: u64,
     recorded_address: u64,
     placed_address: u64,
+    /// The first slot in which it is no longer there. For a buffer that outlives its run of graph
+    /// memory this is before `end`, since the replay places what is left of the run anew.
+    placed_end: u32,
 }
 
 /// In the order of their starts.
@@ -62,18 +65,21 @@ impl<'a> Blocks<'a> {
         let (mut blocks, end) = (Vec::<Block>::new(), slots(trace) as u32);
         let mut indices = vec![0; trace.max_live_blocks];
         let (mut placed, mut containers) = (placement.addresses.iter(), trace.containers.iter());
+        let mut inside = Vec::new();
         for (number, event) in trace.numbered() {
             let start = slot(number) as u32;
             if event.action == Action::Free {
-                blocks[indices[event.block as usize]].end = start;
+                let block = &mut blocks[indices[event.block as usize]];
+                (block.end, block.placed_end) = (start, start);
                 continue;
             }
             let origin = trace.origins[blocks.len()];
             let placed_address = if event.is_played() {
                 *placed.next().expect("it has been played")
             } else {
-                let run = &blocks[*containers.next().expect("it lies in a run") as usize];
-                run.placed_address + (origin.address - run.recorded_address)
+                let run = *containers.next().expect("it lies in a run") as usize;
+                inside.push((blocks.len(), run));
+                blocks[run].placed_address + (origin.address - blocks[run].recorded_address)
             };
             let holder = match trace.stacks[origin.stack as usize].holder {
                 _ if !event.is_buffer() => Holder::GraphMemory,
@@ -93,7 +99,11 @@ impl<'a> Blocks<'a> {
                 bytes: event.bytes,
                 recorded_address: origin.address,
                 placed_address,
+                placed_end: end,
             });
+        }
+        for (buffer, run) in inside {
+            blocks[buffer].placed_end = blocks[buffer].end.min(blocks[run].end);
         }
         // With no history, the holes in the segments are much of what there is to see.
         let segments = trace.segments.iter().filter(|_| !trace.has_history).map(|range| Block {
@@ -106,6 +116,7 @@ impl<'a> Blocks<'a> {
             bytes: range.end - range.start,
             recorded_address: range.start,
             placed_address: 0,
+            placed_end: end,
         });
         blocks.splice(..0, segments);
         blocks.retain(|block| block.bytes > 0 && block.start < block.end);
@@ -145,6 +156,10 @@ impl<'a> Blocks<'a> {
             };
             json!({ "name": holder.name(self.trace), "backdrop": backdrop })
         };
+        let early = blocks().enumerate().filter(|(_, block)| block.placed_end < block.end);
+        let mut placed = addresses(blocks().map(|block| block.placed_address));
+        placed["earlyEnds"] =
+            early.map(|(index, block)| json!([index, block.placed_end])).collect();
         json!({
             "startGap": gaps.collect::<Vec<_>>(),
             "life": blocks().map(|block| block.end - block.start).collect::<Vec<_>>(),
@@ -152,7 +167,7 @@ impl<'a> Blocks<'a> {
             "stream": coded(blocks().map(|block| block.stream), Value::from),
             "holder": coded(blocks().map(|block| block.holder), holder),
             "recorded": addresses(blocks().map(|block| block.recorded_address)),
-            "placed": addresses(blocks().map(|block| block.placed_address)),
+            "placed": placed,
         })
     }
 }

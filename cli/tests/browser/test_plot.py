@@ -156,6 +156,27 @@ def test_graph_memory_has_a_row_and_a_place_on_the_map(plot: Plot) -> None:
     assert tip(page, 0.6, 0.75).startswith("workload (serve.py:10)\n1 GiB")
 
 
+def test_a_buffer_that_outlives_its_run_hides_no_other_block(plot: Plot, tmp_path: Path) -> None:
+    steps = [
+        ("allocate", 1000, 300),
+        ("graph hold", 1000, 300),
+        ("free", 1000, 300),
+        ("allocate", 1200, 100),
+        ("graph release", 1000, 200),
+        ("allocate", 5000, 2),
+        ("free", 5000, 2),
+    ]
+    log = tmp_path / "outlives.csv"
+    log.write_text("".join(f"{verb},{at * MIB:#x},{mib * MIB},0\n" for verb, at, mib in steps))
+    page = plot(log)
+    # The replay places what is left of the run anew, at the bottom.
+    assert "allocated at event 2, live at the end" in tip(page, 0.55, 0.15)
+    assert tip(page, 0.9, 0.15) == ""
+    assert tip(page, 0.9, 0.85).startswith("Held for graphs\n100 MiB")
+    page.select_option("#layout", "recorded")
+    assert "allocated at event 2, live at the end" in tip(page, 0.9, 0.15)
+
+
 def test_a_bare_list_of_segments_is_drawn_as_it_is(plot: Plot) -> None:
     page = plot(SAMPLES / "torch-bare-segments.pickle")
     assert "_record_memory_history" in page.inner_text("#no-history")

@@ -126,7 +126,7 @@ function paintBlocks(image) {
   const [perSlot, perByte] = [width / (view.to - view.from), height / (view.high - view.low)];
   for (const block of paintOrder) {
     const left = Math.floor((blocks.start[block] - view.from) * perSlot);
-    const right = Math.max(left + 1, Math.floor((blocks.end[block] - view.from) * perSlot));
+    const right = Math.max(left + 1, Math.floor((layout.end[block] - view.from) * perSlot));
     const bottom = height - Math.floor((layout.bottom[block] - view.low) * perByte);
     const top = Math.min(bottom - 1, height - Math.floor((layout.bottom[block] + blocks.bytes[block] - view.low) * perByte));
     if (right <= 0 || left >= width) continue;

@@ -74,7 +74,9 @@ function makeLayout(column) {
     reach = Math.max(reach, offset[block] + blocks.bytes[block]);
   }
   const address = (block) => `0x${(BigInt(column.base) + BigInt(offset[block])).toString(16)}`;
-  return { bottom, address, height: Math.max(1, reach - skipped) };
+  const end = [...blocks.end];
+  for (const [block, slot] of column.earlyEnds ?? []) end[block] = slot;
+  return { bottom, end, address, height: Math.max(1, reach - skipped) };
 }
 
 const layouts = {
