@@ -18,7 +18,6 @@ from pathlib import Path
 from .._errors import Error
 
 HERE = Path(__file__).resolve().parent
-SOURCES = ("allocator.cpp", "history.h", "hooks.h")
 OLDEST_RELEASE = (2, 11)
 BUILD_COMMAND = "python -m cupool.torch --build"
 
@@ -36,7 +35,9 @@ class Target:
     def file_name(self) -> str:
         """Differs whenever the compiled code could. version.py names the commit, and CUDA."""
         digest = hashlib.sha256(platform.machine().encode())
-        for path in (self.folder / "version.py", *(HERE / name for name in SOURCES)):
+        # Only allocator.cpp is compiled. It includes the other sources.
+        sources = sorted([*HERE.glob("*.h"), *HERE.glob("*.cpp")])
+        for path in (self.folder / "version.py", *sources):
             digest.update(path.read_bytes())
         return f"allocator-{self.release}-{digest.hexdigest()[:16]}.so"
 
