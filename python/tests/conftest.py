@@ -30,6 +30,12 @@ def pytest_runtest_setup(item: pytest.Item) -> None:
         pytest.skip("needs a machine with no GPU")
 
 
+@pytest.fixture(autouse=True)
+def _no_inherited_install(monkeypatch: pytest.MonkeyPatch) -> None:
+    """The shell, or an install in this process, would otherwise turn cupool on in the controls."""
+    monkeypatch.delenv("CUPOOL_TORCH", raising=False)
+
+
 @pytest.fixture
 def run_script(device: dict[str, str]) -> Callable[[str], str]:
     """Runs code in a new interpreter, which must exit cleanly, and returns what it printed."""

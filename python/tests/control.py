@@ -37,6 +37,7 @@ def launch(
 ) -> subprocess.Popen[bytes]:
     folder.mkdir()
     environment = {name: value for name, value in os.environ.items() if "ALLOC_CONF" not in name}
+    environment.pop("CUPOOL_TORCH", None)
     environment |= variables | {
         "CUBLAS_WORKSPACE_CONFIG": ":4096:8",
         "CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0],
