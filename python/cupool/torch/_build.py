@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import fcntl
 import hashlib
@@ -16,6 +17,7 @@ import tempfile
 from pathlib import Path
 
 from .._errors import Error
+from . import _cache
 
 HERE = Path(__file__).resolve().parent
 OLDEST_RELEASE = (2, 11)
@@ -76,37 +78,63 @@ class Target:
                 )
         return found
 
+    def compile(self, work: Path) -> Path:
+        """Compiles in the empty folder `work`, and returns the library."""
+        output = work / self.file_name()
+        # The compiler's intermediate files must be as safe from other users as its output.
+        environment = os.environ | {"TMPDIR": str(work)}
+        done = subprocess.run(
+            self.command(output), env=environment, capture_output=True, text=True, errors="replace"
+        )
+        if done.returncode:
+            raise Error(
+                f"cupool's allocator does not compile for PyTorch {self.version}:\n"
+                + done.stderr[:4000]
+            )
+        _cache.seal(output)
+        return output
+
     def build(self, folder: Path) -> Path:
-        """Compiles into `folder`, unless another process does so first."""
-        folder.mkdir(parents=True, exist_ok=True)
-        library = folder / self.file_name()
-        with tempfile.TemporaryDirectory(dir=folder) as work, open(folder / ".lock", "a") as lock:
-            # The lock only spares work. The rename keeps a half-written file from being seen.
-            fcntl.flock(lock, fcntl.LOCK_EX)
-            if not library.exists():
-                output = Path(work, library.name)
-                done = subprocess.run(
-                    self.command(output), capture_output=True, text=True, errors="replace"
-                )
-                if done.returncode:
-                    raise Error(
-                        f"cupool's allocator does not compile for PyTorch {self.version}:\n"
-                        + done.stderr[:4000]
-                    )
-                output.replace(library)
-        return library
+        """Compiles into `folder`. The rename keeps a half-written file from being seen."""
+        with tempfile.TemporaryDirectory(dir=folder) as work:
+            return self.compile(Path(work)).replace(folder / self.file_name())
 
     def load(self) -> ctypes.CDLL:
         """Loads the build that is in the package or the user's cache, which is made if need be."""
-        home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-        cache = Path(home, "cupool").absolute()
-        for library in (HERE / self.file_name(), cache / self.file_name()):
-            if os.path.exists(library):
-                return ctypes.CDLL(str(library))
+        # Whoever can write in the package can change its Python code too, so this needs no check.
+        with contextlib.suppress(OSError):
+            return ctypes.CDLL(str(HERE / self.file_name()))
+        refusals = []
+        for folder in _cache.folders():
+            try:
+                return self._load_or_build(_cache.claim(folder))
+            except OSError as error:
+                refusals.append(str(error))
         try:
-            library = self.build(cache)
-        except OSError:
-            # A container's user often has no home to write in.
-            with tempfile.TemporaryDirectory() as folder:
-                return ctypes.CDLL(str(self.build(Path(folder))))
-        return ctypes.CDLL(str(library))
+            with tempfile.TemporaryDirectory() as temporary:
+                return self._load_or_build(_cache.claim(Path(temporary)))
+        except OSError as error:
+            raise Error(
+                "cupool has no folder in which to compile its allocator for PyTorch. Set"
+                f" XDG_CACHE_HOME to a folder of your own, or run `{BUILD_COMMAND}` beforehand.\n"
+                + "\n".join([*refusals, str(error)])
+            ) from None
+
+    def _load_or_build(self, folder: Path) -> ctypes.CDLL:
+        """Raises `OSError` if the folder is of no use, and `Error` if no other would do better."""
+        library = folder / self.file_name()
+        if loaded := _cache.load(library):
+            return loaded
+        with open(folder / ".lock", "a") as lock:
+            # The lock only spares work: the processes that wait for it find the library built.
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            if loaded := _cache.load(library):
+                return loaded
+            self.build(folder)
+        try:
+            return ctypes.CDLL(str(library))
+        except OSError as error:
+            raise Error(
+                f"cupool compiled its allocator for PyTorch {self.version}, and cannot load it:"
+                f" {error}"
+            ) from None
