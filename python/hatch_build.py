@@ -1,4 +1,4 @@
-"""Builds the native library with cargo and puts it in the wheel."""
+"""Builds the native library with cargo and puts it and cupool.pth in the wheel."""
 
 import json
 import shutil
@@ -29,6 +29,9 @@ class CargoHook(BuildHookInterface):
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
         platform = sysconfig.get_platform().replace("-", "_")
         build_data.update(pure_python=False, tag=f"py3-none-{platform}")
+        # Python reads .pth files in the order of their names. An editable install puts the package
+        # on the path with one whose name starts with "_", which comes before this one.
+        build_data["force_include"][str(CRATE / "cupool.pth")] = "cupool.pth"
         if version == "editable":
             shutil.copy(build_library(), CRATE / "cupool")
         else:

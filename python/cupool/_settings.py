@@ -52,6 +52,9 @@ def to_config(settings: Settings) -> Config:
     if memory not in _MEMORY:
         raise ValueError(f"memory must be one of {', '.join(_MEMORY)}, not {memory!r}")
     config = Config(memory=_MEMORY[memory], max_allocations=_MOST_ALLOCATIONS)
+    for flag in _FLAGS:
+        if settings.get(flag, True) not in (True, False):
+            raise TypeError(f"{flag} must be True or False, not {settings.get(flag)!r}")
     config.flags = sum(bit for flag, bit in _FLAGS.items() if not settings.get(flag, True))
     for key, value in settings.items():
         if key in _COUNTS:
@@ -61,7 +64,11 @@ def to_config(settings: Settings) -> Config:
             raise ValueError("name must be a string with no NUL character")
         config.name = settings["name"].encode()
     if "budget_fraction" in settings:
-        config.budget_fraction = fraction = settings["budget_fraction"]
+        fraction = settings["budget_fraction"]
+        try:
+            config.budget_fraction = fraction
+        except TypeError:
+            raise TypeError(f"budget_fraction must be a number, not {fraction!r}") from None
         if not 0 < fraction <= 1:
             raise ValueError(f"budget_fraction must be above 0 and at most 1, not {fraction}")
         if config.budget_bytes:

@@ -1,6 +1,7 @@
 """Compiling the allocator, installing it, and `python -m cupool.torch`."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -12,6 +13,7 @@ import cupool
 import pytest
 from control import needs, on_any_device
 from cupool.torch._build import Target
+from cupool.torch._text import from_variable, to_variable
 
 with_torch = needs("torch")
 Run = Callable[[str], str]
@@ -37,7 +39,8 @@ def unbuilt(tmp_path: Path) -> dict[str, Path]:
     unwanted = shutil.ignore_patterns("allocator-*.so")
     shutil.copytree(Path(cupool.__file__).parent, tmp_path / "site/cupool", ignore=unwanted)
     path = os.pathsep.join([str(tmp_path / "site"), *filter(None, sys.path)])
-    return {"PYTHONPATH": path, "XDG_CACHE_HOME": tmp_path / "cache", "CUDA_HOME": tmp_path}
+    folders = {"XDG_CACHE_HOME": tmp_path / "cache", "TMPDIR": tmp_path, "CUDA_HOME": tmp_path}
+    return {"PYTHONPATH": path, **folders}
 
 
 @with_torch
@@ -104,7 +107,7 @@ def test_spawned_processes_have_it_and_may_choose_settings(
             if settings:
                 cupool.torch.install(**settings)
             budget = cupool.torch.pool().stats().budget_bytes
-            print(torch.cuda.get_allocator_backend(), min(budget >> 20, 999), flush=True)
+            print(torch.cuda.get_allocator_backend(), budget >> 20, flush=True)
             if tensor is not None:
                 print(tensor.cpu().tolist(), flush=True)
 
@@ -123,7 +126,7 @@ def test_spawned_processes_have_it_and_may_choose_settings(
     """
     (tmp_path / "spawning.py").write_text(textwrap.dedent(code))
     lines = output(python(tmp_path / "spawning.py", **device)).splitlines()
-    assert lines[:3] == ["cupool 32", "cupool 999", "[2]"]
+    assert lines[:3] == ["cupool 32", "cupool 64", "[2]"]
 
 
 @with_torch
@@ -146,7 +149,7 @@ def test_a_program_runs_as_python_would_run_it(tmp_path: Path, as_module: bool) 
     program = ["-m", "program"] if as_module else [tmp_path / "program.py"]
     path = os.pathsep.join([*[str(tmp_path)] * as_module, *filter(None, sys.path)])
     processes = [
-        python(*launcher, *program, "--build", "-m", "a b", PYTHONPATH=path)
+        python(*launcher, *program, "--build", "-m", "a b", "--max", "--name=x", PYTHONPATH=path)
         for launcher in ([], ["-m", "cupool.torch"])
     ]
     control, pooled = map(output, processes)
@@ -155,8 +158,67 @@ def test_a_program_runs_as_python_would_run_it(tmp_path: Path, as_module: bool) 
     assert pooled == control.replace("\nnative\n", "\ncupool\n")
 
 
-@pytest.mark.parametrize(("arguments", "cause"), [([], "either a program"), (["no.py"], "no file")])
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ([], "either a program"),
+        (["no.py"], "no file"),
+        (["--steal=false", "--build"], "--build takes no settings"),
+        (["--budget=1", __file__], "unrecognized arguments: --budget=1"),
+        (["--budget-bytes", "8 gigs", __file__], "budget_bytes must be bytes, or a size"),
+        (["--memory", "pinned", __file__], "memory, not 'pinned'"),
+    ],
+)
 def test_the_launcher_names_a_mistake(arguments: list[str], cause: str) -> None:
     process = python("-m", "cupool.torch", *arguments)
     assert cause in output(process)
     assert process.returncode == 2
+
+
+@pytest.mark.parametrize(
+    ("value", "settings"),
+    [
+        ("1", {}),
+        ("budget_bytes=8GiB, steal = False", {"budget_bytes": 8 << 30, "steal": False}),
+        ("budget_bytes=1.5GB,initial_bytes=0", {"budget_bytes": 1_500_000_000, "initial_bytes": 0}),
+        ("budget_bytes=18446744073709551615,grow=1", {"budget_bytes": 2**64 - 1, "grow": True}),
+        ("budget_fraction=1e-05,max_streams=4", {"budget_fraction": 0.00001, "max_streams": 4}),
+        ("name=%20é%2Ca=%252C,memory=managed", {"name": " é,a=%2C", "memory": "managed"}),
+    ],
+)
+def test_settings_are_read_from_the_variable_and_written_to_it(
+    value: str, settings: cupool.Settings
+) -> None:
+    assert from_variable(value) == settings
+    assert from_variable(to_variable(settings)) == settings
+
+
+@pytest.mark.parametrize(
+    ("value", "cause"),
+    [
+        ("yes", "'yes' is not setting=value"),
+        ("steal=false,", "'' is not setting=value"),
+        ("budget=8GiB", "unknown setting 'budget'"),
+        (
+            "budget_bytes=-1",
+            "budget_bytes must be bytes, or a size such as 8GiB or 1.5GB, not '-1'",
+        ),
+        ("budget_bytes=0", "budget_bytes must be from 1"),
+        ("budget_fraction=nan", "budget_fraction must be above 0"),
+        ("budget_fraction=half", "budget_fraction must be a number, not 'half'"),
+        ("budget_fraction=0.5,budget_bytes=1GiB", "set budget_bytes or budget_fraction"),
+        ("max_streams=1KiB", "max_streams must be an integer"),
+        ("steal=never", "steal must be true or false, not 'never'"),
+        ("steal=0,steal=1", "steal is given twice"),
+        ("memory=host", "CUDA tensors need"),
+    ],
+)
+def test_a_mistake_in_the_variable_is_named(value: str, cause: str) -> None:
+    with pytest.raises(ValueError, match=re.escape(f"CUPOOL_TORCH={value}: {cause}")):
+        from_variable(value)
+
+
+@pytest.mark.parametrize("key", ["steal", "budget_fraction"])
+def test_text_is_no_value_for_a_keyword(key: str) -> None:
+    with pytest.raises(TypeError, match=f"{key} must be .*, not '0'"):
+        cupool.Pool(memory="host", **{key: "0"})

@@ -3,20 +3,20 @@
 from __future__ import annotations
 
 import ctypes
-import functools
-import multiprocessing.spawn
-import site
+import os
 import threading
-from collections.abc import Callable
+import warnings
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from .._children import pass_on
 from .._errors import Error
 from .._native import library, unsigned
 from .._pool import Pool
 from .._settings import Settings, to_config
+from .._startup import VARIABLE
+from . import _text
 from ._build import Target
-from ._import_hook import after_import
 
 if TYPE_CHECKING:
     import torch
@@ -28,8 +28,8 @@ _TOO_LATE = "PyTorch has already used CUDA: call cupool.torch.install() before t
 
 _lock = threading.Lock()
 _settings: Settings | None = None
-# Whether the program has not called `install` itself, and so still may.
-_is_default = True
+# Whether this process has called `install`. Until then, the call may replace inherited settings.
+_has_chosen = False
 _pools: dict[int, Pool] = {}
 
 
@@ -38,38 +38,13 @@ class _TorchPool(Pool):
         return pool(device)
 
 
-class _Call:
-    """Makes a call in the process that unpickles it."""
-
-    def __init__(self, function: Callable[..., object], *arguments: object) -> None:
-        self._call = function, arguments
-
-    def __reduce__(self) -> tuple[Callable[..., object], tuple[object, ...]]:
-        return self._call
+def _let_forked_child_choose() -> None:
+    global _has_chosen, _lock
+    # The thread that held the lock, if any, does not exist in the child.
+    _has_chosen, _lock = False, threading.Lock()
 
 
-def _install_by_default() -> None:
-    """Installs with default settings once PyTorch is imported, unless it is too late."""
-
-    def install_if_unused() -> None:
-        import torch
-
-        if _settings is None and not torch.cuda.is_initialized():
-            _install({}, is_default=True)
-
-    _pass_to_children()
-    after_import(install_if_unused)
-
-
-@functools.cache
-def _pass_to_children() -> None:
-    """A spawned process needs cupool to receive a tensor, and before its main module uses CUDA.
-
-    The first thing that it unpickles is this data, and it does not have its parent's path yet.
-    """
-    prepare = multiprocessing.spawn.get_preparation_data
-    calls = _Call(site.addsitedir, str(Path(__file__).parents[2])), _Call(_install_by_default)
-    multiprocessing.spawn.get_preparation_data = lambda name: prepare(name) | {"cupool": calls}
+os.register_at_fork(after_in_child=_let_forked_child_choose)
 
 
 def _target() -> Target:
@@ -80,40 +55,64 @@ def _target() -> Target:
     return Target(Path(torch.__file__).parent, torch.__version__)
 
 
-def _install(settings: Settings, is_default: bool) -> None:
+def _apply(settings: Settings) -> None:
+    """Installs the allocator, or changes its settings. The caller holds the lock."""
     import torch
 
-    global _settings, _is_default
-    config = to_config(settings)
-    if settings.get("memory") in ("host", "pinned"):
-        raise ValueError('CUDA tensors need "device", "device_plain" or "managed" memory')
+    global _settings
+    if settings != _settings:
+        if torch.cuda.is_initialized():
+            raise Error(_TOO_LATE)
+        library.cupool_torch_configure(to_config(settings))
+    if _settings is None:
+        hook = _target().load().cupool_install
+        hook.restype = ctypes.c_bool
+        if not hook():
+            raise Error(_TOO_LATE)
+    _settings = settings
+
+
+def _install_from_variable(value: str, is_required: bool) -> None:
+    """Installs with the settings of the variable or the launcher, just after `import torch`."""
+    import torch
+
+    settings = _text.from_variable(value)
+    # The variable also reaches a job's helpers, which may have another build of PyTorch.
+    if not is_required:
+        if torch.version.cuda is None:
+            return
+        try:
+            _target()
+        except Error as error:
+            warnings.warn(f"{VARIABLE} is ignored: {error}", RuntimeWarning, stacklevel=1)
+            return
     with _lock:
-        if not _is_default:
-            raise Error("cupool is already installed in PyTorch")
-        if settings != _settings:
-            if torch.cuda.is_initialized():
-                raise Error(_TOO_LATE)
-            library.cupool_torch_configure(config)
-        if _settings is None:
-            hook = _target().load().cupool_install
-            hook.restype = ctypes.c_bool
-            if not hook():
-                raise Error(_TOO_LATE)
-            _pass_to_children()
-        _settings, _is_default = settings, is_default
+        if not _has_chosen:
+            _apply(settings)
 
 
 def install(**settings: Unpack[Settings]) -> None:
-    """Makes cupool PyTorch's CUDA allocator for the rest of the process.
+    """Makes cupool PyTorch's CUDA allocator for the rest of the process, and in its children.
 
-    Each device gets a pool with these settings when it is first used. This call does not touch
-    the GPU, so the process may still fork or choose its device. The first for each version of
-    PyTorch compiles a small library, unless `python -m cupool.torch --build` has done so.
+    Each device gets a pool with these settings when it is first used. They replace all those of
+    the launcher, the parent process or the variable CUPOOL_TORCH. A call with none keeps those.
 
-    A process that `multiprocessing` spawns has cupool too, with default settings until it makes
-    this call itself.
+    This call does not touch the GPU, so the process may still fork or choose its device. The first
+    for each version of PyTorch compiles a small library, unless `python -m cupool.torch --build`
+    has done so.
     """
-    _install(settings, is_default=False)
+    global _has_chosen
+    settings = settings or _text.from_variable(os.environ.get(VARIABLE, ""))
+    _text.check(settings)
+    # This import may end in `_install_from_variable`, which takes the lock.
+    import torch  # noqa: F401
+
+    with _lock:
+        if _has_chosen:
+            raise Error("cupool is already installed in PyTorch")
+        _apply(settings)
+        _has_chosen = True
+        pass_on(_text.to_variable(settings))
 
 
 def pool(device: torch.device | str | int | None = None) -> Pool:

@@ -7,16 +7,21 @@ import sys
 from pathlib import Path
 from types import ModuleType
 
+from .._children import pass_on
 from .._errors import Error
-from . import _install_by_default, _target
+from .._settings import Settings
+from .._startup import VARIABLE, request
+from . import _target, _text
 from ._build import HERE
 
 
-def main() -> None:
+def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="python -m cupool.torch",
-        usage="%(prog)s (script | -m module) [argument ...]\n       %(prog)s --build",
+        usage="%(prog)s [setting ...] (script | -m module) [argument ...]\n       %(prog)s --build",
         description=__doc__,
+        # Otherwise a program's own --max would be refused, as short for several settings.
+        allow_abbrev=False,
     )
     parser.add_argument("-m", dest="is_module", action="store_true", help="run a module")
     parser.add_argument(
@@ -25,20 +30,42 @@ def main() -> None:
         help="compile into the package, so that no user of it needs a compiler",
     )
     parser.add_argument("program", nargs=argparse.REMAINDER, help="the script and its arguments")
+    settings = parser.add_argument_group(
+        "settings", f"Those of cupool.torch.install. If none is given, those in {VARIABLE} apply."
+    )
+    for key in Settings.__annotations__:
+        settings.add_argument("--" + key.replace("_", "-"), metavar="X", help=_text.describe(key))
+    return parser
+
+
+def main() -> None:
+    parser = make_parser()
     arguments = parser.parse_args()
     program: list[str] = arguments.program
+    given = [(key, getattr(arguments, key)) for key in Settings.__annotations__]
+    given = [(key, text) for key, text in given if text is not None]
     if arguments.build == bool(program):
         parser.error("give either a program to run, or --build")
     if arguments.build:
+        if given:
+            parser.error("--build takes no settings: they are chosen when a program runs")
+        # An image that sets the variable would otherwise compile for the cache too.
+        request("0")
         try:
             print(_target().build(HERE))
         except (Error, OSError) as error:
             parser.exit(1, f"{parser.prog}: {error}\n")
-    elif arguments.is_module or os.path.isfile(program[0]):
-        _install_by_default()
-        run(program, arguments.is_module)
-    else:
+        return
+    try:
+        settings = _text.parse(given) or _text.from_variable(os.environ.get(VARIABLE, ""))
+    except ValueError as error:
+        parser.error(str(error))
+    if not arguments.is_module and not os.path.isfile(program[0]):
         parser.error(f"there is no file {program[0]!r}")
+    value = _text.to_variable(settings)
+    pass_on(value)
+    request(value, is_required=True)
+    run(program, arguments.is_module)
 
 
 def run(program: list[str], is_module: bool) -> None:
