@@ -286,18 +286,18 @@ def test_a_package_that_only_the_parent_has_on_its_path(on_path: Python) -> None
 
 @with_torch
 @on_any_device
-def test_torchrun(installed: Python) -> None:
+def test_torchrun(on_path: Python) -> None:
     """The ranks meet through a file, so that nothing listens on the network."""
     torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"]
     torchrun += ["--rdzv-backend=c10d", "--rdzv-conf=store_type=file", "--rdzv-endpoint=store"]
     arguments = [*LAUNCHER_64, *torchrun, "report.py", "rank"]
-    lines = installed.run(*arguments, TORCH_DISABLE_SHARE_RDZV_TCP_STORE="1")
+    lines = on_path.run(*arguments, TORCH_DISABLE_SHARE_RDZV_TCP_STORE="1")
     assert lines == ["rank: cupool 64"] * 2
 
 
 @needs("torch", "lightning")
 @on_any_device
-def test_lightning_relaunches_the_script(installed: Python) -> None:
+def test_lightning_relaunches_the_script(on_path: Python) -> None:
     """This is the part of `Fabric.launch` that starts the other rank. The rest opens a server."""
     code = """
         import lightning, report
@@ -307,6 +307,6 @@ def test_lightning_relaunches_the_script(installed: Python) -> None:
         for rank in strategy.launcher.procs:
             rank.wait()
     """
-    job = installed.write("job.py", code)
-    lines = installed.run(*LAUNCHER_64, job, MASTER_ADDR="127.0.0.1", MASTER_PORT="1")
+    job = on_path.write("job.py", code)
+    lines = on_path.run(*LAUNCHER_64, job, MASTER_ADDR="127.0.0.1", MASTER_PORT="1")
     assert sorted(lines) == ["rank 0: cupool 64", "rank 1: cupool 64"]

@@ -166,6 +166,7 @@ def test_a_program_runs_as_python_would_run_it(tmp_path: Path, as_module: bool) 
         (["--steal=false", "--build"], "--build takes no settings"),
         (["--budget=1", __file__], "unrecognized arguments: --budget=1"),
         (["--budget-bytes", "8 gigs", __file__], "budget_bytes must be bytes, or a size"),
+        (["--steal", "train.py"], "steal must be true or false, not 'train.py'"),
         (["--memory", "pinned", __file__], "memory, not 'pinned'"),
     ],
 )

@@ -42,12 +42,17 @@ def main() -> None:
     parser = make_parser()
     arguments = parser.parse_args()
     program: list[str] = arguments.program
-    given = [(key, getattr(arguments, key)) for key in Settings.__annotations__]
-    given = [(key, text) for key, text in given if text is not None]
+    texts = {key: getattr(arguments, key) for key in Settings.__annotations__}
+    try:
+        settings = _text.parse(pair for pair in texts.items() if pair[1] is not None)
+        if program and not settings:
+            settings = _text.from_variable(os.environ.get(VARIABLE, ""))
+    except ValueError as error:
+        parser.error(str(error))
     if arguments.build == bool(program):
         parser.error("give either a program to run, or --build")
     if arguments.build:
-        if given:
+        if settings:
             parser.error("--build takes no settings: they are chosen when a program runs")
         # An image that sets the variable would otherwise compile for the cache too.
         request("0")
@@ -55,17 +60,13 @@ def main() -> None:
             print(_target().build(HERE))
         except (Error, OSError) as error:
             parser.exit(1, f"{parser.prog}: {error}\n")
-        return
-    try:
-        settings = _text.parse(given) or _text.from_variable(os.environ.get(VARIABLE, ""))
-    except ValueError as error:
-        parser.error(str(error))
-    if not arguments.is_module and not os.path.isfile(program[0]):
+    elif arguments.is_module or os.path.isfile(program[0]):
+        value = _text.to_variable(settings)
+        pass_on(value)
+        request(value, is_required=True)
+        run(program, arguments.is_module)
+    else:
         parser.error(f"there is no file {program[0]!r}")
-    value = _text.to_variable(settings)
-    pass_on(value)
-    request(value, is_required=True)
-    run(program, arguments.is_module)
 
 
 def run(program: list[str], is_module: bool) -> None:
