@@ -208,7 +208,30 @@ functions! {
 unsafe fn symbol<F: Copy>(library: &Library, name: &'static str) -> Result<F, Error> {
     // SAFETY: the caller's promise.
     let found = unsafe { library.get::<F>(name) };
-    found.map(|function| *function).map_err(|_| DriverError { call: name, code: 500 }.into())
+    let function = *found.map_err(|_| DriverError { call: name, code: 500 })?;
+    // SAFETY: the caller's promise.
+    #[cfg(target_os = "linux")]
+    let function = unsafe { past_hooks(name) }.unwrap_or(function);
+    Ok(function)
+}
+
+/// The driver's function as the process's own `dlsym` finds it. A binary may define another `dlsym`,
+/// as cupool-candle does, whose functions lead back to a pool.
+///
+/// # Safety
+/// As for `symbol`.
+#[cfg(target_os = "linux")]
+unsafe fn past_hooks<F: Copy>(name: &str) -> Option<F> {
+    type Dlsym = unsafe extern "C" fn(*mut c_void, *const libc::c_char) -> *mut c_void;
+    let name = std::ffi::CString::new(name).ok()?;
+    // SAFETY: the driver is loaded and stays so, the names are strings, and each type is its function's.
+    unsafe {
+        let driver = libloading::os::unix::Library::new(LIBRARY).ok()?.into_raw();
+        let dlsym = libc::dlsym(libc::RTLD_DEFAULT, c"dlsym".as_ptr());
+        let found =
+            std::mem::transmute::<*mut c_void, Option<Dlsym>>(dlsym)?(driver, name.as_ptr());
+        (!found.is_null()).then(|| std::mem::transmute_copy(&found))
+    }
 }
 
 impl Api {
