@@ -9,14 +9,23 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 //!
-//! candle allocates through cudarc, which links CUDA's driver. This crate defines the driver's
-//! `cuMemAllocAsync` and `cuMemFreeAsync` in your binary, and keeps their contract. Until [`install`]
-//! they pass every call on, and other libraries in the process never see them.
+//! candle allocates through cudarc, which calls CUDA's driver. This crate defines the driver's
+//! `cuMemAllocAsync`, `cuMemFreeAsync` and `cuMemGetInfo`, among others, in your binary, and keeps
+//! their contract. Until [`install`] they pass every call on, and shared libraries never see them.
 //!
 //! docs/candle.md is the guide.
-#![cfg(all(target_os = "linux", any(target_arch = "x86_64", target_arch = "aarch64")))]
+#![cfg(all(
+    target_os = "linux",
+    target_env = "gnu",
+    any(target_arch = "x86_64", target_arch = "aarch64")
+))]
 
+mod available;
+mod capture;
+mod graph_memory;
+mod lookup;
 mod registry;
+mod release;
 mod route;
 mod scope;
 mod symbols;
@@ -52,12 +61,14 @@ pub fn last_error() -> Option<cupool::Error> {
 pub enum Error {
     /// The pool refused.
     Pool(cupool::Error),
-    /// cudarc's allocations on this device do not come through this crate.
+    /// The device has no stream-ordered allocation, which is the kind that this crate serves.
     NotInEffect,
     /// The device has a pool already.
     AlreadyInstalled,
     /// The device has no pool yet.
     NotInstalled,
+    /// cudarc reaches the driver by a way that does not come through this crate.
+    Bypassed,
 }
 
 impl From<cupool::Error> for Error {
@@ -71,7 +82,10 @@ impl fmt::Display for Error {
         f.write_str(match self {
             Self::Pool(error) => return error.fmt(f),
             Self::NotInEffect => {
-                "cudarc's allocations would not reach cupool: either it loads the driver at run time, and needs its `dynamic-linking` feature, which candle's `cuda` feature sets, or the device has no stream-ordered allocation"
+                "cudarc's allocations would not reach cupool: this device has no stream-ordered allocation, so cudarc uses `cuMemAlloc`"
+            }
+            Self::Bypassed => {
+                "cudarc's allocations would not reach cupool: either its `libcuda.so` is another file than `libcuda.so.1`, or it is in another shared object than cupool-candle"
             }
             Self::AlreadyInstalled => {
                 "this device has a cupool pool already: use a `Scope` to send tensors to another"

@@ -12,6 +12,9 @@ use cudarc::driver::{CudaContext, CudaStream};
 use cupool::{Buffer, CaptureGate, Lane, Pool};
 use rustc_hash::{FxBuildHasher, FxHashMap, FxHashSet};
 
+use crate::available::IdlePages;
+use crate::graph_memory::GraphMemory;
+
 /// After this many new streams, all created streams' idle lanes are closed. A pool keeps a stream that
 /// it was given directly for as long as any lane is on it, so ours must not wait for that stream's end.
 const STREAMS_PER_SWEEP: u64 = 64;
@@ -24,6 +27,7 @@ static REGISTRY: Mutex<Registry> = Mutex::new(Registry {
     streams: FxHashMap::with_hasher(FxBuildHasher),
     lanes: FxHashMap::with_hasher(FxBuildHasher),
     blocks: FxHashMap::with_hasher(FxBuildHasher),
+    captures: FxHashMap::with_hasher(FxBuildHasher),
     retired: Vec::new(),
     to_forget: Vec::new(),
     destroyed: Vec::new(),
@@ -34,6 +38,12 @@ static REGISTRY: Mutex<Registry> = Mutex::new(Registry {
 #[inline]
 pub(crate) fn lock() -> MutexGuard<'static, Registry> {
     REGISTRY.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// The device of the calling thread's context, if it has a pool.
+pub(crate) fn current_device() -> Option<Arc<Device>> {
+    let context = Context::current()?;
+    lock().device(context).cloned()
 }
 
 /// Closes the lanes that are of no more use, and has every pool let go of the destroyed streams. Two
@@ -53,7 +63,7 @@ pub(crate) fn close_retired() {
 }
 
 /// A context's handle.
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(crate) struct Context(usize);
 
 impl Context {
@@ -82,6 +92,14 @@ impl Queue {
 pub(crate) struct Source {
     number: u64,
     pub(crate) pool: Pool,
+    pub(crate) idle_pages: IdlePages,
+}
+
+impl Source {
+    /// Whether both send tensors to one pool. Each pool keeps its own copy of its driver.
+    pub(crate) fn has_pool_of(&self, other: &Self) -> bool {
+        std::ptr::eq(self.pool.driver(), other.pool.driver())
+    }
 }
 
 impl Drop for Source {
@@ -99,6 +117,7 @@ pub(crate) struct Device {
     pub(crate) source: Arc<Source>,
     /// A stream of our own, which can be made to follow one that the pool cannot fence.
     pub(crate) relay: usize,
+    pub(crate) graph_memory: GraphMemory,
 }
 
 /// A stream that the binary has created, and whose destruction will therefore be seen.
@@ -117,7 +136,7 @@ pub(crate) struct Block {
 }
 
 pub(crate) struct Registry {
-    devices: Vec<Device>,
+    devices: Vec<Arc<Device>>,
     sources: Vec<(Weak<Source>, Arc<CaptureGate>)>,
     /// By their handles.
     streams: FxHashMap<usize, Created>,
@@ -125,6 +144,9 @@ pub(crate) struct Registry {
     lanes: FxHashMap<(u64, Queue), Vec<Lane>>,
     /// By their addresses.
     pub(crate) blocks: FxHashMap<u64, Block>,
+    /// The captures under way, by the streams that began them. One whose allocations go to the
+    /// driver has its id here. While there are none, an allocation need not ask about its stream.
+    pub(crate) captures: FxHashMap<(Context, Queue), Option<u64>>,
     /// Lanes that are to be closed outside the lock.
     retired: Vec<Lane>,
     /// Streams that their owners have destroyed, and whose pools have yet to hear of it.
@@ -146,9 +168,15 @@ impl Registry {
     }
 
     pub(crate) fn new_source(&mut self, pool: &Pool) -> Arc<Source> {
-        let source = Arc::new(Source { number: self.next_number(), pool: pool.clone() });
+        let (number, idle_pages) = (self.next_number(), IdlePages::default());
+        let source = Arc::new(Source { number, pool: pool.clone(), idle_pages });
         self.sources.push((Arc::downgrade(&source), pool.capture_gate()));
         source
+    }
+
+    /// Every live source. The caller drops them outside the lock.
+    pub(crate) fn sources(&self) -> Vec<Arc<Source>> {
+        self.sources.iter().filter_map(|(source, _)| source.upgrade()).collect()
     }
 
     /// The gate of each family of pools that tensors go to.
@@ -160,14 +188,14 @@ impl Registry {
     }
 
     #[inline]
-    pub(crate) fn device(&self, context: Context) -> Option<&Device> {
+    pub(crate) fn device(&self, context: Context) -> Option<&Arc<Device>> {
         self.devices.iter().find(|device| device.context == context)
     }
 
-    pub(crate) fn add_device(&mut self, pool: &Pool, relay: usize) {
+    pub(crate) fn add_device(&mut self, pool: &Pool, relay: usize, graph_memory: GraphMemory) {
         let (context, source) = (Context::of(pool), self.new_source(pool));
         self.add_stream(relay, context);
-        self.devices.push(Device { context, source, relay });
+        self.devices.push(Arc::new(Device { context, source, relay, graph_memory }));
     }
 
     pub(crate) fn add_stream(&mut self, handle: usize, context: Context) {
@@ -204,13 +232,20 @@ impl Registry {
 
     /// Forgets a stream that its owner is destroying, and says whether a pool may still use it.
     pub(crate) fn remove_stream(&mut self, handle: usize) -> bool {
-        let Some(Created { queue, object: Some(object), .. }) = self.streams.remove(&handle) else {
+        let Some(Created { queue, object, .. }) = self.streams.remove(&handle) else {
             return false;
         };
-        self.retire(|_, other| other == queue);
+        self.end_queue(queue);
+        let Some(object) = object else { return false };
         self.destroyed.push((handle, Arc::downgrade(&object)));
         self.to_forget.push(object);
         true
+    }
+
+    /// Forgets the capture, and retires the lanes, of a stream or thread that is ending.
+    pub(crate) fn end_queue(&mut self, queue: Queue) {
+        self.captures.retain(|&(_, other), _| other != queue);
+        self.retire(|_, other| other == queue);
     }
 
     /// The destroyed streams that the driver may now have.
@@ -230,7 +265,7 @@ impl Registry {
     }
 
     /// Sets lanes aside for [`close_retired`], by their source's number and their queue.
-    pub(crate) fn retire(&mut self, is_chosen: impl Fn(u64, Queue) -> bool) {
+    fn retire(&mut self, is_chosen: impl Fn(u64, Queue) -> bool) {
         let chosen = self.lanes.extract_if(|&(source, queue), _| is_chosen(source, queue));
         self.retired.extend(chosen.flat_map(|(_, lanes)| lanes));
     }

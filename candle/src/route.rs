@@ -2,34 +2,41 @@
 //! leaves the call to the driver.
 
 use std::ptr::null_mut;
-use std::sync::Arc;
 use std::time::Duration;
 
 use cudarc::driver::sys::{self, CUresult, CUstream};
 use cupool::driver::{RawStream, entered};
-use cupool::{CaptureGate, Driver, DriverError, Lane, Pool};
+use cupool::{Backing, Driver, DriverError, Lane, Pool};
 
+use crate::graph_memory::GraphMemory;
 use crate::registry::{self, Block, Context, Queue, Registry, Source};
-use crate::symbols::{Code, SUCCESS, driver};
+use crate::symbols::{Code, OUT_OF_MEMORY, SUCCESS, driver};
 use crate::thread::{self, Thread};
-use crate::{Error, scope};
+use crate::{Error, available, capture, lookup, scope};
 
 /// How long an allocation waits for freed memory that is still in use, where its stream cannot wait.
 const PATIENCE: Duration = Duration::from_secs(10);
 
 pub(crate) fn install(pool: &Pool) -> Result<(), Error> {
     let cuda = pool.driver();
+    let has_pools = sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED;
+    if cuda.context().attribute(has_pools) == Ok(0) {
+        return Err(Error::NotInEffect);
+    }
+    let (_, card_total) =
+        entered(cuda, || cuda.memory(Backing::Plain)).map_err(cupool::Error::from)?;
+    let is_charged = !pool.is_fixed() && available::has_budget(&pool.stats(), card_total);
     let relay = entered(cuda, || {
         thread::with(|thread| thread.has_been_asked.set(false));
         // This goes the way that a tensor does.
         drop(cuda.context().per_thread_stream().null::<u8>());
         let is_in_effect = thread::with(|thread| thread.has_been_asked.get()) == Some(true);
-        is_in_effect.then(|| cuda.create_stream()).transpose()
+        (is_in_effect && lookup::is_in_effect()).then(|| cuda.create_stream()).transpose()
     });
-    let RawStream(relay) = relay.map_err(cupool::Error::from)?.ok_or(Error::NotInEffect)?;
+    let RawStream(relay) = relay.map_err(cupool::Error::from)?.ok_or(Error::Bypassed)?;
     let mut registry = registry::lock();
     if registry.device(Context::of(pool)).is_none() {
-        registry.add_device(pool, relay as usize);
+        registry.add_device(pool, relay as usize, GraphMemory::new(is_charged));
         return Ok(());
     }
     drop(registry);
@@ -44,13 +51,13 @@ fn is_default(handle: usize) -> bool {
 
 /// The context in which the calling thread's default streams lie, if a handle names one of those.
 #[inline]
-fn default_context(handle: usize) -> Option<Context> {
+pub(crate) fn default_context(handle: usize) -> Option<Context> {
     is_default(handle).then(Context::current).flatten()
 }
 
 /// Which stream a handle names, unless it is one whose end would go unseen.
 #[inline]
-fn identify(
+pub(crate) fn identify(
     registry: &mut Registry,
     thread: Option<&Thread>,
     handle: usize,
@@ -61,42 +68,6 @@ fn identify(
         RawStream::PER_THREAD => Some((default_context?, thread?.queue(|| registry.new_queue()))),
         _ => registry.stream(handle),
     }
-}
-
-/// Runs the driver's call that begins a capture, once the stream's earlier work has finished.
-///
-/// The graph's tensors may lie where that work is still busy. A launch on this stream would come
-/// after it, but the driver lets a graph be launched on any.
-///
-/// # Safety
-/// The stream is alive.
-pub(crate) unsafe fn begin_capture(stream: CUstream, begin: impl FnOnce() -> Code) -> Code {
-    let (handle, default_context) = (stream.addr(), default_context(stream.addr()));
-    let source = thread::with(|thread| {
-        let mut registry = registry::lock();
-        let (context, queue) = identify(&mut registry, Some(thread), handle, default_context)?;
-        // The driver refuses to capture the legacy stream.
-        registry.device(context).filter(|_| queue != Queue::LEGACY).map(|it| it.source.clone())
-    });
-    let Some(source) = source.flatten() else { return through_gates(begin) };
-    let (cuda, stream) = (source.pool.driver(), RawStream(handle as u64));
-    // SAFETY: the caller's promise, and `identify` has found it in this context.
-    let finished = entered(cuda, || unsafe {
-        if cuda.is_capturing(stream)? { Ok(()) } else { cuda.synchronize_stream(stream) }
-    });
-    finished.map_or_else(|error| fail(error.into()), |()| through_gates(begin))
-}
-
-/// Runs the driver's call that begins or ends a capture, so that no pool spoils it with an event.
-pub(crate) fn through_gates(call: impl FnOnce() -> Code) -> Code {
-    fn through(gates: &[Arc<CaptureGate>], call: impl FnOnce() -> Code) -> Code {
-        match gates.split_first() {
-            Some((gate, rest)) => gate.around(|| through(rest, call)),
-            None => call(),
-        }
-    }
-    let gates = registry::lock().gates();
-    through(&gates, call)
 }
 
 /// # Safety
@@ -112,17 +83,23 @@ fn code_of(error: cupool::Error) -> Code {
     use cupool::Error::*;
     match error {
         Driver(DriverError { code, .. }) => code,
-        OutOfMemory(_) | TooLarge { .. } | NoAddresses { .. } | Capacity { .. } => {
-            CUresult::CUDA_ERROR_OUT_OF_MEMORY as Code
-        }
+        OutOfMemory(_) | TooLarge { .. } | NoAddresses { .. } | Capacity { .. } => OUT_OF_MEMORY,
         Forked => CUresult::CUDA_ERROR_NOT_INITIALIZED as Code,
         _ => CUresult::CUDA_ERROR_INVALID_VALUE as Code,
     }
 }
 
+/// The result of a call through cudarc's bindings.
+pub(crate) fn check(call: &'static str, code: CUresult) -> Result<(), DriverError> {
+    match code as Code {
+        SUCCESS => Ok(()),
+        code => Err(DriverError { call, code }),
+    }
+}
+
 /// Keeps an error for `last_error`, and gives its code.
 #[cold]
-fn fail(error: cupool::Error) -> Code {
+pub(crate) fn fail(error: cupool::Error) -> Code {
     thread::with(|thread| thread.last_error.set(Some(error)));
     code_of(error)
 }
@@ -144,8 +121,14 @@ pub(crate) fn allocate(bytes: usize, stream: CUstream) -> Option<Result<u64, Cod
             (source.unwrap_or(&registry.device(context)?.source).clone(), label)
         };
         let (mut lane, has_retired) = (registry.take_lane(&source, queue), registry.has_retired());
+        let is_any_capturing = !registry.captures.is_empty();
         drop(registry);
 
+        // SAFETY: it has just been identified.
+        if is_any_capturing && unsafe { capture::is_the_drivers(&source, stream) } {
+            lane.into_iter().for_each(|lane| registry::lock().return_lane(&source, queue, lane));
+            return None;
+        }
         if has_retired {
             registry::close_retired();
         }
@@ -256,10 +239,6 @@ unsafe fn declare_by_relay(block: &Block, stream: CUstream) -> Result<(), cupool
 /// # Safety
 /// Both are alive.
 unsafe fn follow(waiter: CUstream, stream: CUstream) -> Result<(), cupool::Error> {
-    let check = |call, code: CUresult| match code as Code {
-        SUCCESS => Ok(()),
-        code => Err(cupool::Error::Driver(DriverError { call, code })),
-    };
     let (mut context, mut event) = (null_mut(), null_mut());
     let mut status = sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
     // SAFETY: the caller's promise. The pointers are to locals, and the event lives only here.
@@ -281,7 +260,7 @@ unsafe fn follow(waiter: CUstream, stream: CUstream) -> Result<(), cupool::Error
                 waited
             });
         sys::cuCtxPopCurrent_v2(&mut context);
-        followed
+        Ok(followed?)
     }
 }
 

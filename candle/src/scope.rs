@@ -37,6 +37,9 @@ enum Effect {
 impl Scope {
     /// Sends the tensors of a pool's device to that pool, which is usually a child of the installed one.
     ///
+    /// A capture that begins in this scope takes its tensors from pools too, where the driver would
+    /// otherwise give them graph memory. Its graph then shares its temporaries with no other.
+    ///
     /// # Errors
     /// If no pool has been installed for the device.
     pub fn pool(pool: &Pool) -> Result<Self, Error> {

@@ -4,39 +4,48 @@
 //! is not exported and no shared library binds to it. Rust has no attribute for that, and so each
 //! is a jump in assembly, which link-time optimisation also leaves alone.
 
-use std::ffi::c_void;
+use std::ffi::{CStr, c_void};
 use std::sync::OnceLock;
 
-use cudarc::driver::sys::{CUresult, CUstream};
+use cudarc::driver::sys::{CUmemoryPool, CUresult, CUstream};
 
-use crate::route;
+use crate::release::{current_device, with_room};
+use crate::{available, capture, graph_memory, lookup, release, route};
 
 /// A `CUresult`. A newer driver may give one that the enum lacks.
 pub(crate) type Code = u32;
 
 pub(crate) const SUCCESS: Code = CUresult::CUDA_SUCCESS as Code;
+pub(crate) const OUT_OF_MEMORY: Code = CUresult::CUDA_ERROR_OUT_OF_MEMORY as Code;
 const NOT_FOUND: Code = CUresult::CUDA_ERROR_NOT_FOUND as Code;
 
-#[cfg(target_arch = "x86_64")]
-macro_rules! jump {
-    () => {
-        "jmp {}"
+/// Defines the symbol of this name as a jump to the function of this name.
+macro_rules! hidden_symbol {
+    ($name:ident) => {
+        #[cfg(target_arch = "x86_64")]
+        hidden_symbol!($name, "jmp {}");
+        #[cfg(target_arch = "aarch64")]
+        hidden_symbol!($name, "b {}");
+    };
+    ($name:ident, $jump:literal) => {
+        std::arch::global_asm!(
+            ".pushsection .text.cupool_candle, \"ax\", @progbits",
+            ".balign 16",
+            concat!(".globl ", stringify!($name)),
+            concat!(".hidden ", stringify!($name)),
+            concat!(".type ", stringify!($name), ", @function"),
+            concat!(stringify!($name), ":"),
+            $jump,
+            ".popsection",
+            sym $name,
+        );
     };
 }
-#[cfg(target_arch = "aarch64")]
-macro_rules! jump {
-    () => {
-        "b {}"
-    };
-}
+pub(crate) use hidden_symbol;
 
 /// The address of the driver's function with this name, which ends in a NUL, or zero.
 fn find(name: &str) -> usize {
-    // SAFETY: both names are strings. The driver is linked, and so is loaded for good.
-    unsafe {
-        let driver = libc::dlopen(c"libcuda.so.1".as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD);
-        if driver.is_null() { 0 } else { libc::dlsym(driver, name.as_ptr().cast()).addr() }
-    }
+    CStr::from_bytes_with_nul(name.as_bytes()).map_or(0, |name| lookup::drivers_own(name).addr())
 }
 
 /// Defines each symbol as its body, and a function of the same name in `driver` that calls the driver's.
@@ -66,27 +75,44 @@ macro_rules! define {
                 std::panic::catch_unwind(body).unwrap_or(CUresult::CUDA_ERROR_UNKNOWN as Code)
             }
 
-            std::arch::global_asm!(
-                ".pushsection .text.cupool_candle, \"ax\", @progbits",
-                ".balign 16",
-                concat!(".globl ", stringify!($name)),
-                concat!(".hidden ", stringify!($name)),
-                concat!(".type ", stringify!($name), ", @function"),
-                concat!(stringify!($name), ":"),
-                jump!(),
-                ".popsection",
-                sym $name,
-            );
+            hidden_symbol!($name);
         )*
+
+        /// This crate's function with the name of one of the driver's.
+        pub(crate) fn definition(name: &CStr) -> Option<*mut c_void> {
+            match name.to_str().ok()? {
+                $(stringify!($name) => Some($name as *mut c_void),)*
+                _ => None,
+            }
+        }
     };
+}
+
+/// The start of `CUmemAllocationProp`, whose fields cudarc's versions spell differently.
+#[repr(C)]
+pub(crate) struct PageProperties {
+    kind: u32,
+    handle_types: u32,
+    location_kind: u32,
+    location: i32,
+}
+
+impl PageProperties {
+    fn device(&self) -> Option<i32> {
+        const ON_A_DEVICE: u32 = 1;
+        (self.location_kind == ON_A_DEVICE).then_some(self.location)
+    }
 }
 
 define! {
     fn cuMemAllocAsync(address: *mut u64, bytes: usize, stream: CUstream) {
-        let served = if address.is_null() { None } else { route::allocate(bytes, stream) };
+        let mut served = if address.is_null() { None } else { route::allocate(bytes, stream) };
+        if served == Some(Err(OUT_OF_MEMORY)) && graph_memory::release_idle() {
+            served = route::allocate(bytes, stream);
+        }
         match served {
             Some(served) => served.map(|found| *address = found).err().unwrap_or(SUCCESS),
-            None => driver::cuMemAllocAsync(address, bytes, stream),
+            None => with_room(current_device, Some(bytes), || driver::cuMemAllocAsync(address, bytes, stream)),
         }
     }
 
@@ -96,6 +122,42 @@ define! {
 
     fn cuMemFree_v2(address: u64) {
         route::free(address, None).unwrap_or_else(|| driver::cuMemFree_v2(address))
+    }
+
+    fn cuMemGetInfo_v2(free: *mut u64, total: *mut u64) {
+        // The driver lets either pointer be null.
+        let (mut card_free, mut card_total) = (0, 0);
+        let code = driver::cuMemGetInfo_v2(&mut card_free, &mut card_total);
+        if code != SUCCESS {
+            return code;
+        }
+        available::report(card_free, card_total).map_or_else(route::fail, |(free_bytes, total_bytes)| {
+            free.as_mut().into_iter().for_each(|free| *free = free_bytes);
+            total.as_mut().into_iter().for_each(|total| *total = total_bytes);
+            SUCCESS
+        })
+    }
+
+    fn cuMemPoolTrimTo(pool: CUmemoryPool, kept_bytes: u64) {
+        release::trim(pool, kept_bytes).map_or_else(route::fail, |()| driver::cuMemPoolTrimTo(pool, kept_bytes))
+    }
+
+    fn cuMemAlloc_v2(address: *mut u64, bytes: usize) {
+        with_room(current_device, Some(bytes), || driver::cuMemAlloc_v2(address, bytes))
+    }
+
+    fn cuMemAllocPitch_v2(address: *mut u64, pitch: *mut usize, width: usize, height: usize, element_bytes: u32) {
+        // Rows are padded by an amount that only the driver knows.
+        with_room(current_device, None, || driver::cuMemAllocPitch_v2(address, pitch, width, height, element_bytes))
+    }
+
+    fn cuMemAllocFromPoolAsync(address: *mut u64, bytes: usize, pool: CUmemoryPool, stream: CUstream) {
+        with_room(current_device, Some(bytes), || driver::cuMemAllocFromPoolAsync(address, bytes, pool, stream))
+    }
+
+    fn cuMemCreate(page: *mut u64, bytes: usize, properties: *const PageProperties, flags: u64) {
+        let device = || properties.as_ref()?.device();
+        with_room(device, Some(bytes), || driver::cuMemCreate(page, bytes, properties, flags))
     }
 
     fn cuStreamCreate(stream: *mut CUstream, flags: u32) {
@@ -111,10 +173,23 @@ define! {
     }
 
     fn cuStreamBeginCapture_v2(stream: CUstream, mode: u32) {
-        route::begin_capture(stream, || driver::cuStreamBeginCapture_v2(stream, mode))
+        capture::begin(stream, || driver::cuStreamBeginCapture_v2(stream, mode))
     }
 
     fn cuStreamEndCapture(stream: CUstream, graph: *mut *mut c_void) {
-        route::through_gates(|| driver::cuStreamEndCapture(stream, graph))
+        capture::end(stream, || driver::cuStreamEndCapture(stream, graph))
+    }
+
+    fn cuGraphInstantiateWithFlags(executable: *mut *mut c_void, graph: *mut c_void, flags: u64) {
+        let flags = capture::instantiation_flags(flags);
+        with_room(current_device, None, || driver::cuGraphInstantiateWithFlags(executable, graph, flags))
+    }
+
+    fn cuGraphUpload(executable: *mut c_void, stream: CUstream) {
+        graph_memory::map(|| driver::cuGraphUpload(executable, stream))
+    }
+
+    fn cuGraphLaunch(executable: *mut c_void, stream: CUstream) {
+        graph_memory::map(|| driver::cuGraphLaunch(executable, stream))
     }
 }

@@ -39,7 +39,7 @@ impl Thread {
 impl Drop for Thread {
     fn drop(&mut self) {
         if let Some(queue) = self.queue.get() {
-            registry::lock().retire(|_, other| other == queue);
+            registry::lock().end_queue(queue);
             registry::close_retired();
         }
     }

@@ -4,6 +4,7 @@ use std::path::Path;
 use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
+use cupool_candle::Scope;
 use cupool_candle::cupool::cudarc::driver::sys::{CUgraphInstantiate_flags, CUstreamCaptureMode};
 use fastrand::Rng;
 
@@ -24,7 +25,9 @@ pub fn replay(folder: Option<&Path>) -> Result<()> {
     // A replay cannot read the host's slices, so a first pass leaves candle's small uploads on the GPU.
     let uploads = cuda.enable_cuda_graph_htod_cache();
     bert.embed(&input)?;
-    stream.begin_capture(CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL)?;
+    // A lone graph has no other to share its temporaries with, and is smaller in the pool.
+    let mode = CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL;
+    Scope::pool(&pool)?.run(|| stream.begin_capture(mode))?;
     let output = bert.embed(&input);
     let graph = stream.end_capture(CUgraphInstantiate_flags(0));
     let (output, graph) = (output?, graph?.context("nothing was captured")?);

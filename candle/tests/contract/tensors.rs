@@ -1,106 +1,11 @@
-//! The driver's contract, through cudarc's own slices and streams, which are what candle uses.
-//!
-//! These need a driver that is linked: a GPU's, or the stand-in, whose judge fails `synchronize` after
-//! any unordered use. candle/check builds and runs them. Each has a process to itself.
-#![cfg(target_os = "linux")]
+//! Allocating and freeing, on any stream and thread.
 
-use std::process::Command;
-use std::ptr::null_mut;
-use std::sync::{Arc, Barrier, Mutex};
+use std::sync::{Barrier, Mutex};
 
-use cudarc::driver::sys::{self, CUgraphInstantiate_flags, CUresult, CUstreamCaptureMode};
-use cudarc::driver::{CudaContext, CudaGraph, CudaSlice, CudaStream, DevicePtr};
-use cupool::{Builder, Cuda, MIB, Pool, Recorder};
-use cupool_candle::{Error, Scope, install, last_error};
+use cupool::Recorder;
+use cupool_candle::{Error, last_error};
 
-const BUDGET: u64 = 64 * MIB;
-/// More than half of the budget.
-const LARGE: u64 = 40 * MIB;
-const GLOBAL: CUstreamCaptureMode = CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_GLOBAL;
-
-type Stream = Arc<CudaStream>;
-
-/// Defines tests that each run again in a new process, and end with the judge's verdict.
-macro_rules! alone {
-    ($(fn $name:ident($context:ident) $body:block)*) => {$(
-        #[test]
-        #[allow(unreachable_code, reason = "a test may return before the verdict")]
-        #[ignore = "needs a linked driver: run candle/check"]
-        fn $name() {
-            if std::env::var_os("CUPOOL_TEST_ALONE").is_none() {
-                let mut command = Command::new(std::env::current_exe().unwrap());
-                let arguments = ["--exact", stringify!($name), "--ignored", "--nocapture"];
-                let output = command.args(arguments).env("CUPOOL_TEST_ALONE", "").output().unwrap();
-                return assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
-            }
-            let $context = &untracked(0);
-            $body;
-            $context.synchronize().unwrap();
-        }
-    )*};
-}
-
-/// With tracking, cudarc would order the streams itself.
-fn untracked(ordinal: usize) -> Arc<CudaContext> {
-    let context = cupool::context(ordinal).unwrap();
-    // SAFETY: the tests order their streams as the driver asks.
-    unsafe { context.disable_event_tracking() };
-    context
-}
-
-fn tight(context: &Arc<CudaContext>) -> Builder<Cuda> {
-    Pool::device(context).name("tight").budget(BUDGET)
-}
-
-fn address(slice: &CudaSlice<u8>) -> u64 {
-    slice.device_ptr(slice.stream()).0
-}
-
-fn fill(stream: &Stream, address: u64, bytes: u64, value: u8) {
-    // SAFETY: the callers pass a live allocation.
-    unsafe { sys::cuMemsetD8Async(address, value, bytes as _, stream.cu_stream()) }
-        .result()
-        .unwrap();
-}
-
-fn filled(stream: &Stream, bytes: u64, value: u8) -> CudaSlice<u8> {
-    // SAFETY: it is filled next.
-    let slice = unsafe { stream.alloc(bytes as _) }.unwrap();
-    fill(stream, address(&slice), bytes, value);
-    slice
-}
-
-fn last_byte(stream: &Stream, slice: &CudaSlice<u8>) -> u8 {
-    let bytes = stream.clone_dtoh(&slice.slice(slice.len() - 1..)).unwrap();
-    stream.synchronize().map(|()| bytes[0]).unwrap()
-}
-
-/// Keeps a stream writing a block for some milliseconds, and then has it copy the block's last byte.
-fn read_late(stream: &Stream, block: &CudaSlice<u8>, seen: &mut CudaSlice<u8>) {
-    (0..200).for_each(|_| fill(stream, address(block), block.len() as u64 - 256, 0));
-    stream.memcpy_dtod(&block.slice(block.len() - 1..), seen).unwrap();
-}
-
-fn free_on(stream: sys::CUstream, slice: CudaSlice<u8>) -> CUresult {
-    // SAFETY: the address has been given up, and the stream is alive.
-    unsafe { sys::cuMemFreeAsync(slice.leak(), stream) }
-}
-
-fn capture<T>(stream: &Stream, body: impl FnOnce() -> T) -> (CudaGraph, T) {
-    stream.begin_capture(GLOBAL).unwrap();
-    let output = body();
-    (stream.end_capture(CUgraphInstantiate_flags(0)).unwrap().unwrap(), output)
-}
-
-fn is_full(stream: &Stream) -> bool {
-    stream.alloc_zeros::<u8>(LARGE as _).is_err()
-}
-
-/// The driver's own function, as another library would reach it.
-fn from_the_process<F>(name: &std::ffi::CStr) -> F {
-    // SAFETY: the callers give the function's type.
-    unsafe { std::mem::transmute_copy(&libc::dlsym(libc::RTLD_DEFAULT, name.as_ptr())) }
-}
+use crate::*;
 
 alone! {
     fn slices_come_from_the_pool_and_earlier_ones_go_back_to_the_driver(context) {
@@ -274,6 +179,19 @@ alone! {
         }
     }
 
+    fn a_search_for_any_other_symbol_is_left_alone(context) {
+        install(tight(context)).unwrap();
+        // SAFETY: the names are strings, and nothing that is found is called.
+        unsafe {
+            let driver = libc::dlopen(c"libcuda.so.1".as_ptr(), libc::RTLD_LAZY);
+            let is_the_drivers = |name: &std::ffi::CStr| libc::dlsym(driver, name.as_ptr()) == from_the_process(name);
+            assert!(is_the_drivers(c"cuInit") && !is_the_drivers(c"cuMemAllocAsync"));
+            let other = libc::dlopen(c"libc.so.6".as_ptr(), libc::RTLD_LAZY);
+            assert!(libc::dlsym(other, c"cuMemAllocAsync".as_ptr()).is_null() && !libc::dlerror().is_null());
+            assert_eq!(libc::dlsym(libc::RTLD_NEXT, c"getpid".as_ptr()), libc::dlsym(other, c"getpid".as_ptr()));
+        }
+    }
+
     fn each_of_two_devices_has_its_own_pool_or_none(context) {
         let (first, other) = (install(tight(context)).unwrap(), untracked(1));
         let [near, far] = [context, &other].map(|it| it.per_thread_stream());
@@ -338,120 +256,6 @@ alone! {
         context.synchronize().unwrap();
         drop((inside, outside));
         assert!(!is_full(&stream));
-    }
-
-    fn a_graph_holds_its_slices_until_it_is_gone(context) {
-        let pool = install(tight(context)).unwrap();
-        for stream in [context.new_stream().unwrap(), context.per_thread_stream()] {
-            let input = filled(&stream, 1, 0);
-            let (graph, output) = capture(&stream, || {
-                filled(&stream, LARGE, 9);
-                let (mut scratch, mut output) = (filled(&stream, LARGE, 8), filled(&stream, 1, 7));
-                stream.memcpy_dtod(&input, &mut scratch).unwrap();
-                stream.memcpy_dtod(&scratch.slice(..1), &mut output).map(|()| output).unwrap()
-            });
-            let bystander = filled(&stream, 16 * MIB, 5);
-            for value in 1..4 {
-                fill(&stream, address(&input), 1, value);
-                graph.launch().unwrap();
-                assert_eq!((last_byte(&stream, &output), last_byte(&stream, &bystander)), (value, 5));
-            }
-            drop(output);
-            assert!(is_full(&stream));
-            drop(graph);
-            context.synchronize().unwrap();
-            while pool.live_graphs().unwrap() > 0 {
-                std::thread::yield_now();
-            }
-            assert!(!is_full(&stream));
-        }
-    }
-
-    fn a_graph_may_be_launched_on_another_stream(context) {
-        install(tight(context)).unwrap();
-        let side = context.new_stream().unwrap();
-        for main in [context.new_stream().unwrap(), context.per_thread_stream()] {
-            let (block, mut seen) = (filled(&main, 20 * MIB, 1), filled(&main, 1, 0));
-            read_late(&main, &block, &mut seen);
-            drop(block);
-            let (graph, ()) = capture(&main, || drop(filled(&main, 20 * MIB, 9)));
-            // SAFETY: both are alive.
-            unsafe { sys::cuGraphLaunch(graph.cu_graph_exec(), side.cu_stream()) }.result().unwrap();
-            context.synchronize().unwrap();
-            assert_eq!(last_byte(&main, &seen), 1);
-        }
-    }
-
-    fn a_failed_capture_gives_its_slices_back(context) {
-        let (pool, stream) = (install(tight(context)).unwrap(), context.new_stream().unwrap());
-        stream.begin_capture(GLOBAL).unwrap();
-        let slice = filled(&stream, LARGE, 1);
-        stream.synchronize().unwrap_err();
-        drop(slice);
-        stream.end_capture(CUgraphInstantiate_flags(0)).map(drop).unwrap_err();
-        while pool.live_graphs().unwrap() > 0 {
-            std::thread::yield_now();
-        }
-        assert!(pool.stats().live_buffers() == 0 && !is_full(&stream));
-        // The judge's verdict would be against the call that spoiled the capture.
-        return stream.synchronize().unwrap();
-    }
-
-    fn a_handler_may_wait_for_a_thread_that_captures(context) {
-        let turns = Arc::new(Barrier::new(2));
-        let waiting = turns.clone();
-        let handler = move |_: &_| {
-            waiting.wait();
-            waiting.wait();
-            false
-        };
-        install(tight(context).on_out_of_memory(handler)).unwrap();
-        let (main, side) = (context.new_stream().unwrap(), context.new_stream().unwrap());
-        let slice = filled(&main, LARGE, 1);
-        let failing = std::thread::spawn(move || is_full(&side));
-        turns.wait();
-        capture(&main, || fill(&main, address(&slice), 1, 2));
-        turns.wait();
-        assert!(failing.join().unwrap());
-    }
-
-    fn captures_on_default_streams_survive_the_ends_of_other_threads(context) {
-        install(tight(context)).unwrap();
-        let stream = context.per_thread_stream();
-        // SAFETY: the slices are never read.
-        let allocate = || unsafe { stream.alloc::<u8>(100) }.unwrap();
-        std::thread::scope(|scope| {
-            // Each thread's end retires the stream of the one before it, through the legacy stream.
-            let others = scope.spawn(|| {
-                (0..2000).fold(None, |last, _| {
-                    Some(scope.spawn(|| (allocate(), last).0).join().unwrap())
-                })
-            });
-            while !others.is_finished() {
-                capture(&stream, || ());
-            }
-        });
-    }
-
-    fn captures_on_default_streams_survive_another_threads_misses(context) {
-        install(tight(context)).unwrap();
-        let (stream, start) = (context.per_thread_stream(), Barrier::new(2));
-        std::thread::scope(|scope| {
-            let capturer = scope.spawn(|| {
-                let slice = filled(&stream, 4 * MIB, 0);
-                start.wait();
-                for value in 0..200 {
-                    filled(&stream, 20 * MIB, 0);
-                    let (graph, ()) = capture(&stream, || fill(&stream, address(&slice), 4 * MIB, value));
-                    graph.launch().unwrap();
-                    assert_eq!(last_byte(&stream, &slice), value);
-                }
-            });
-            start.wait();
-            while !capturer.is_finished() {
-                filled(&stream, 30 * MIB, 1);
-            }
-        });
     }
 
     fn the_recorder_sees_slices(context) {
