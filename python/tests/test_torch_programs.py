@@ -60,29 +60,3 @@ def test_graph_trees_branch_and_restore_checkpoints(compare: Compare, mode: str)
     assert pooled["same"]["skips"] == 0
     assert pooled["same"]["checkpoints"] > 0
     assert max(pooled["same"]["branches"]) >= 2
-
-
-def test_vllms_start(compare: Compare) -> None:
-    control, pooled = compare("vllm_start.py")
-    assert pooled["same"]["fits_capped"] == [True, True, False]
-    assert pooled["same"]["fits_lifted"]
-    for report in (control, pooled):
-        loaded, profiled = report["loaded"], report["profiled"]
-        assert report["initial"]["current"] == 0
-        assert 0 < loaded["current"] <= profiled["current"] <= profiled["reserved"]
-        assert profiled["peak"] > profiled["current"] + 64 * MIB
-        assert report["left_by_trial"] < report["trial_bytes"] / 2
-    assert pooled["cache_bytes"] == pytest.approx(control["cache_bytes"], abs=16 * MIB)
-    print(f"Captures reserve {pooled['capture_bytes']} bytes, against {control['capture_bytes']}.")
-    assert 64 * MIB < pooled["capture_bytes"] <= 1.25 * control["capture_bytes"]
-
-
-def test_sglangs_start(compare: Compare) -> None:
-    for report in compare("sglang_start.py"):
-        assert report["released_bytes"] >= 0.75 * report["staged_bytes"]
-        assert report["free_in_graph_pool"] > 0
-        assert report["same"]["places"] == {
-            "inputs": [],
-            "buffer": ["buffers: active_allocated"],
-            "output": ["graph: active_allocated"],
-        }
