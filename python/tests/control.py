@@ -6,10 +6,11 @@ Each prints a JSON object last. What it puts under "same" must be equal under bo
 import importlib.util
 import json
 import os
+import signal
 import subprocess
 import sys
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
@@ -54,7 +55,16 @@ def launch(
     }
     with open(folder / "stdout", "wb") as stdout, open(folder / "stderr", "wb") as stderr:
         command = [sys.executable, *arguments]
-        return subprocess.Popen(command, cwd=folder, env=environment, stdout=stdout, stderr=stderr)
+        outputs = {"stdout": stdout, "stderr": stderr}
+        return subprocess.Popen(
+            command, cwd=folder, env=environment, start_new_session=True, **outputs
+        )
+
+
+def kill_with_children(process: subprocess.Popen[bytes]) -> None:
+    """An engine's process outlives a parent that is killed, and keeps its memory on the GPU."""
+    with suppress(ProcessLookupError):
+        os.killpg(process.pid, signal.SIGKILL)
 
 
 def run_both(
@@ -66,7 +76,7 @@ def run_both(
         for backend, launcher in LAUNCHERS.items():
             command = [*launcher, str(PROGRAMS / program), *arguments]
             processes.append(stack.enter_context(launch(command, folder / backend, variables)))
-            stack.callback(processes[-1].kill)
+            stack.callback(kill_with_children, processes[-1])
         try:
             for process in processes:
                 process.wait(timeout=240)
