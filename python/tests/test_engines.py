@@ -22,14 +22,22 @@ def check_engine(report: Report) -> None:
         assert later == tokens
 
 
+def check_release(report: Report) -> None:
+    """The weights are 11% of these bytes. The margin is for other processes on the card."""
+    assert report["freed_bytes"] > 0.95 * report["model_bytes"]
+
+
 @needs("vllm")
 def test_vllm_generates_the_same_tokens_across_its_sleeps(compare: Compare) -> None:
     control, pooled = compare("vllm_engine.py")
     for report in (control, pooled):
         check_engine(report)
-        assert report["freed_bytes"] >= report["model_bytes"]
+        check_release(report)
     for count in ("compiled", "graphs", "replays"):
         assert pooled["engine"][count] == control["engine"][count] > 0
+    # Unless it is given a size, vLLM sizes its cache from these.
+    for figure in ("allocated_bytes", "peak_bytes"):
+        assert pooled["engine"][figure] == pytest.approx(control["engine"][figure], abs=16 << 20)
 
 
 @needs("vllm")
@@ -42,7 +50,7 @@ def test_vllms_all_reduce_reads_the_other_ranks_graph_memory(compare: Compare) -
 def test_sglang_generates_the_same_tokens_across_its_releases(compare: Compare) -> None:
     for report in compare("sglang_engine.py", "release"):
         check_engine(report)
-        assert report["freed_bytes"] >= report["model_bytes"]
+        check_release(report)
 
 
 @needs("sglang")

@@ -99,6 +99,7 @@ class Probe:
             "pid": os.getpid(),
             "backend": torch.cuda.get_allocator_backend(),
             "allocated_bytes": torch.cuda.memory_allocated(),
+            "peak_bytes": torch.cuda.max_memory_allocated(),
             "reserved_bytes": torch.cuda.memory_reserved(),
             "replays": self.replays,
         }
