@@ -59,6 +59,7 @@ pub struct Builder<D: Driver> {
     open_to_peers: bool,
     host_access: bool,
     is_thrifty: bool,
+    has_even_pages: bool,
     checking: Checking,
     recorder: Option<Arc<Recorder>>,
     handlers: Handlers,
@@ -85,6 +86,7 @@ impl<D: Driver> Builder<D> {
             open_to_peers: false,
             host_access: true,
             is_thrifty: true,
+            has_even_pages: false,
             checking: Checking::Off,
             recorder: None,
             handlers: Handlers::default(),
@@ -220,6 +222,13 @@ impl<D: Driver> Builder<D> {
         Self { is_thrifty, ..self }
     }
 
+    /// With `true`, each buffer that is not growable lies on pages of one size. It is for an adapter
+    /// whose host describes a buffer to another process as one page size and a list of pages.
+    #[doc(hidden)]
+    pub fn even_pages(self, has_even_pages: bool) -> Self {
+        Self { has_even_pages, ..self }
+    }
+
     /// Turns on a checking mode.
     pub fn checking(self, checking: Checking) -> Self {
         Self { checking, ..self }
@@ -335,6 +344,7 @@ impl<D: Driver> Builder<D> {
                 release_threshold_bytes: self.release_threshold_bytes.unwrap_or(reserve_bytes),
                 is_checked: self.checking != Checking::Off,
                 page_bytes,
+                has_even_pages: self.has_even_pages,
                 pages,
                 blocks,
                 guests,

@@ -92,12 +92,12 @@ impl Mapper {
     }
 
     /// Makes a run of `bytes` of new pages, once `check_count` has accepted each length. A device
-    /// that has no room for a large page may still have it for a smaller one.
+    /// that has no room for a large page is asked for smaller ones, down to `least_bytes`.
     pub(super) fn create(
         &mut self,
         driver: &impl Driver,
         mut bytes: u64,
-        (mut page_bytes, unit_bytes): (u64, u64),
+        (mut page_bytes, least_bytes): (u64, u64),
         check_count: impl Fn(usize) -> Result<(), Error>,
     ) -> Result<(), Error> {
         self.run.clear();
@@ -107,9 +107,9 @@ impl Mapper {
             check_count(self.run.len() + 1)?;
             match driver.create_page(page_bytes) {
                 Err(DriverError { code: DriverError::OUT_OF_MEMORY, .. })
-                    if page_bytes > unit_bytes =>
+                    if page_bytes > least_bytes =>
                 {
-                    page_bytes = (page_bytes / 2).next_multiple_of(unit_bytes);
+                    page_bytes = (page_bytes / 2).next_multiple_of(least_bytes);
                 }
                 handle => {
                     self.run.push(Page { handle: handle?, ..Page::at(0..page_bytes) });

@@ -59,11 +59,17 @@ pub(crate) struct PageTable {
     addresses: Range<u64>,
     /// New pages go below this. It rises only when they must, so that addresses are reused.
     horizon: u64,
+    is_even: bool,
 }
 
 impl PageTable {
-    pub(crate) fn new(capacity: usize) -> Result<Self, Error> {
-        Ok(Self { pages: reserved_vec(capacity)?, addresses: 0..0, horizon: 0 })
+    pub(crate) fn new(capacity: usize, is_even: bool) -> Result<Self, Error> {
+        Ok(Self { pages: reserved_vec(capacity)?, addresses: 0..0, horizon: 0, is_even })
+    }
+
+    /// Whether each block must lie on pages of one size.
+    pub(crate) fn is_even(&self) -> bool {
+        self.is_even
     }
 
     pub(crate) fn set_addresses(&mut self, addresses: Range<u64>, preferred_bytes: u64) {
@@ -112,16 +118,25 @@ impl PageTable {
         self.pages.get(self.position(start)).copied().filter(|page| page.start == start)
     }
 
+    /// The page that ends at this address.
+    pub(crate) fn ending_at(&self, end: u64) -> Option<Page> {
+        self.pages[..self.position(end)].last().copied().filter(|page| page.range().end == end)
+    }
+
     /// The size of the pages that lie wholly inside `range`, all of which is mapped.
     pub(crate) fn whole_bytes(&self, range: &Range<u64>) -> u64 {
         let extent = Page::extent(self.inside(range));
         extent.end - extent.start
     }
 
-    /// Whether one block may span this address. No block spans two segments.
+    /// Whether one block may span this address. No block spans two segments, nor in an even pool two
+    /// pages of different sizes.
     pub(crate) fn joins(&self, address: u64) -> bool {
-        !self.addresses.is_empty()
-            || self.pages.get(self.position(address)).is_none_or(|page| page.start != address)
+        if self.addresses.is_empty() {
+            return self.at(address).is_none();
+        }
+        let border = || self.ending_at(address).zip(self.at(address));
+        !self.is_even || border().is_none_or(|(below, above)| below.bytes == above.bytes)
     }
 
     /// Whether a block may span either end of `range`.

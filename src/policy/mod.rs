@@ -19,7 +19,7 @@ mod views;
 pub(crate) use self::cause::{Cause, cause};
 pub(crate) use self::history::{Activity, Allowance, Demand, Pace, Weight};
 pub(crate) use self::map::{FreeMap, Piece, Source};
-pub(crate) use self::pages::{Aim, new_page_bytes, page_bytes_for, to_release};
+pub(crate) use self::pages::{Aim, page_bytes_for, to_release};
 pub(crate) use self::plan::{Plan, first_share, plan};
 pub(crate) use self::request::{Goal, Reach, Request, Sizes, Terms};
 pub(crate) use self::views::{Layout, view_to_change};

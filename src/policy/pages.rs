@@ -1,9 +1,12 @@
-//! Which whole free pages to give back, or to replace with smaller ones.
+//! Which size of page to make, and which whole free pages to give back or to replace with smaller ones.
+
+use std::ops::RangeInclusive;
 
 use super::map::Span;
-use super::{FreeMap, Request, Terms};
+use super::{FreeMap, Goal, Request, Terms};
 use crate::MIB;
 use crate::backing::{Page, PageTable};
+use crate::lane::Class;
 
 /// The number of spans from which a map may have been cut short among the large holes.
 const MANY_HOLES: usize = 64;
@@ -25,7 +28,7 @@ pub(crate) fn page_bytes_for(budget_bytes: u64, unit_bytes: u64) -> u64 {
 ///
 /// Large pages map faster, and each hole between live blocks strands about one. So they are as large
 /// as lets the present holes strand only a small part of the budget.
-pub(crate) fn new_page_bytes(map: &FreeMap, terms: &Terms) -> u64 {
+fn new_page_bytes(map: &FreeMap, terms: &Terms) -> u64 {
     let (unit_bytes, holes) = (terms.budget.unit_bytes(), map.spans().len().max(1) as u64);
     let most_bytes = terms.budget.limit_bytes() / 128 / holes / unit_bytes * unit_bytes;
     if terms.sizes.adapts_pages {
@@ -34,6 +37,57 @@ pub(crate) fn new_page_bytes(map: &FreeMap, terms: &Terms) -> u64 {
         terms.new_page_bytes
     }
 }
+
+/// The pages that one block may be built from.
+#[derive(Clone, Debug)]
+pub(super) struct PageChoice {
+    /// The size of the pages that growth makes for the block.
+    pub(super) page_bytes: u64,
+    /// Growth is a multiple of this.
+    pub(super) unit_bytes: u64,
+    /// The sizes of the existing pages that the block may lie on.
+    pub(super) sizes: RangeInclusive<u64>,
+}
+
+impl PageChoice {
+    /// The total size of the map's wholly free pages that the block may lie on.
+    pub(super) fn free_bytes(&self, map: &FreeMap, pages: &PageTable) -> u64 {
+        // The first page speaks for its span: in an even pool, a span ends where the size changes.
+        let runs = map.spans().iter().map(|span| pages.inside(&span.range()));
+        let suits = |run: &&[Page]| run.first().is_some_and(|it| self.sizes.contains(&it.bytes()));
+        runs.filter(suits).map(Page::extent).map(|extent| extent.end - extent.start).sum()
+    }
+
+    /// The budget's room, as far as it can be spent on these pages.
+    pub(super) fn room_bytes(&self, terms: &Terms) -> u64 {
+        terms.budget.room_bytes() / self.unit_bytes * self.unit_bytes
+    }
+}
+
+/// The ways to build a block for a request, the best first.
+///
+/// An ordinary pool has one way, since its blocks may lie on pages of any sizes. An even pool has one
+/// for each size of page, and makes only its largest and its smallest so that free pages fit together.
+/// With 32 MiB pages, for example, a request for 50 MiB gets two new pages. If the budget has only 60 MiB
+/// left, the second choice gives the request 25 pages of 2 MiB.
+pub(super) fn page_choices(
+    request: &Request,
+    map: &FreeMap,
+    terms: &Terms,
+) -> impl Iterator<Item = PageChoice> + use<> {
+    let (unit_bytes, page_bytes) = (terms.budget.unit_bytes(), new_page_bytes(map, terms));
+    let (largest_bytes, is_even) = (terms.new_page_bytes, terms.pages.is_even());
+    let any = PageChoice { page_bytes, unit_bytes, sizes: 0..=u64::MAX };
+    let prefers_large =
+        request.goal != Goal::Hole(Class::Small) && page_bytes > unit_bytes.max(largest_bytes / 4);
+    let best_bytes = if prefers_large { largest_bytes } else { unit_bytes };
+    // A pool that has gone over to smaller pages may still have some of its first size.
+    let sizes = [best_bytes, largest_bytes, unit_bytes, terms.sizes.page_bytes];
+    let distinct = (0..sizes.len()).filter(move |&it| is_even && !sizes[..it].contains(&sizes[it]));
+    let only = |bytes| PageChoice { page_bytes: bytes, unit_bytes: bytes, sizes: bytes..=bytes };
+    distinct.map(move |it| only(sizes[it])).chain((!is_even).then_some(any))
+}
+
 /// The size to which larger free pages should be cut now, if any.
 ///
 /// Each hole between live blocks strands about a page. Once that is over 1.25% of the budget, and

@@ -1,11 +1,11 @@
 //! The order in which a miss tries its sources, cheapest first: unowned memory, other lanes' surplus,
 //! growth, every finished byte, a view of free pages, and busy memory behind a wait on the GPU.
 
-use std::ops::Range;
+use std::ops::{Range, RangeInclusive};
 
 use super::growth::{extension, growth, padded_bytes, segment};
 use super::map::Span;
-use super::pages::{smaller_pages, whole_bytes};
+use super::pages::{PageChoice, page_choices, smaller_pages, whole_bytes};
 use super::views::ready_view;
 use super::{FreeMap, Goal, Reach, Request, Sizes, Terms};
 use crate::backing::Supply;
@@ -26,17 +26,19 @@ pub(crate) enum Plan {
     Extend {
         anchor: Range<u64>,
         bytes: u64,
+        page_bytes: u64,
     },
     /// Map `bytes` of new pages at this address, for a view to use, and look again.
     Grow {
         at: u64,
         bytes: u64,
+        page_bytes: u64,
     },
     /// Use the idle view at this position, as it is.
     Reuse(usize),
-    /// Map free pages of at most `most_bytes` each into a view.
+    /// Map free pages of these sizes into a view.
     Map {
-        most_bytes: u64,
+        sizes: RangeInclusive<u64>,
     },
     /// Allocate a segment of `bytes`, or of `least_bytes` if the driver has no more.
     Segment {
@@ -61,7 +63,7 @@ pub(crate) enum Plan {
 
 pub(crate) fn plan(request: &Request, map: &FreeMap, terms: &Terms) -> Plan {
     let plan = match (request.goal, request.reach) {
-        (Goal::Hole(_), Reach::Idle) => segment_after_release(request, map, terms),
+        (Goal::Hole(_), Reach::Idle) => growth_after_release(request, map, terms),
         (Goal::Hole(_), Reach::Finished | Reach::Busy) => best_fit(request, map, terms)
             .map(|span| take(request, span, terms))
             .or_else(|| under_pressure(request, map, terms)),
@@ -219,17 +221,18 @@ fn instead_of_growth(
     if terms.views.retired_count() > MOST_RETIRED_VIEWS {
         return None;
     }
-    match lacking_bytes(request, whole_bytes(map, terms.pages), terms) {
-        0 => Some(Plan::Map { most_bytes: u64::MAX }),
+    let choice = page_choices(request, map, terms).next()?;
+    match lacking_bytes(request, choice.free_bytes(map, terms.pages), &choice) {
+        0 => Some(Plan::Map { sizes: choice.sizes }),
         bytes if bytes + terms.sizes.step_bytes < growth_bytes => {
-            growth(request, map, terms, bytes)
+            growth(request, map, terms, &choice, bytes)
         }
         _ => None,
     }
 }
 
-fn lacking_bytes(request: &Request, whole_bytes: u64, terms: &Terms) -> u64 {
-    request.bytes.saturating_sub(whole_bytes).next_multiple_of(terms.budget.unit_bytes())
+fn lacking_bytes(request: &Request, free_bytes: u64, choice: &PageChoice) -> u64 {
+    request.bytes.saturating_sub(free_bytes).next_multiple_of(choice.unit_bytes)
 }
 
 /// No memory on the map fits, and there is too little room to grow.
@@ -251,6 +254,7 @@ fn under_pressure(request: &Request, map: &FreeMap, terms: &Terms) -> Option<Pla
                 .or_else(reuse)
                 .or_else(|| view_with_all_room(request, map, terms))
                 .or_else(|| wait(request, map, terms))
+                .or_else(|| exchange_pages(request, map, terms))
         }
         Supply::Segments => (wait(request, map, terms))
             .or_else(|| segment(request, terms))
@@ -264,16 +268,25 @@ fn under_pressure(request: &Request, map: &FreeMap, terms: &Terms) -> Option<Pla
 /// A view, if the free pages and the budget's room suffice. The room is spent first, which makes
 /// the layout final, and the next request more likely to fit.
 fn view_with_all_room(request: &Request, map: &FreeMap, terms: &Terms) -> Option<Plan> {
-    let room_bytes = terms.budget.room_bytes();
-    let lacking_bytes = lacking_bytes(request, whole_bytes(map, terms.pages), terms);
-    let bytes = if let Goal::Hole(_) = request.goal {
-        room_bytes.min(request.bytes.next_multiple_of(terms.budget.unit_bytes()))
-    } else {
-        lacking_bytes
-    };
-    let grown =
-        (bytes > 0 && lacking_bytes <= room_bytes).then(|| growth(request, map, terms, bytes));
-    grown.flatten().or((lacking_bytes == 0).then_some(Plan::Map { most_bytes: u64::MAX }))
+    page_choices(request, map, terms).find_map(|choice| {
+        let room_bytes = choice.room_bytes(terms);
+        let lacking_bytes = lacking_bytes(request, choice.free_bytes(map, terms.pages), &choice);
+        let bytes = if let Goal::Hole(_) = request.goal {
+            room_bytes.min(request.bytes.next_multiple_of(choice.unit_bytes))
+        } else {
+            lacking_bytes
+        };
+        let grown = (bytes > 0 && lacking_bytes <= room_bytes)
+            .then(|| growth(request, map, terms, &choice, bytes));
+        grown.flatten().or((lacking_bytes == 0).then_some(Plan::Map { sizes: choice.sizes }))
+    })
+}
+
+/// An even pool may have enough free pages for a request only if all their sizes are counted. It
+/// then looks for idle pages to give back, and grows again by pages of one size.
+fn exchange_pages(request: &Request, map: &FreeMap, terms: &Terms) -> Option<Plan> {
+    let may_suffice = whole_bytes(map, terms.pages) + terms.budget.room_bytes() >= request.bytes;
+    look(request, Reach::Idle).filter(|_| terms.pages.is_even() && may_suffice)
 }
 
 /// Pages for a growable block. It keeps all of each, so while there is room it gets none that is
@@ -288,11 +301,13 @@ fn pages(request: &Request, map: &FreeMap, terms: &Terms) -> Option<Plan> {
         small_bytes += page.bytes();
         small_bytes >= request.bytes
     });
-    match lacking_bytes(request, small_bytes, terms) {
-        0 => Some(Plan::Map { most_bytes: request.bytes }),
+    let choice = page_choices(request, map, terms).next()?;
+    match lacking_bytes(request, small_bytes, &choice) {
+        0 => Some(Plan::Map { sizes: 0..=request.bytes }),
         bytes => sweep(request, terms)
             .or_else(|| {
-                growth(request, map, terms, bytes).filter(|_| bytes <= terms.budget.room_bytes())
+                growth(request, map, terms, &choice, bytes)
+                    .filter(|_| bytes <= terms.budget.room_bytes())
             })
             .or(look(request, Reach::Finished)),
     }
@@ -303,11 +318,13 @@ pub(crate) fn first_share(request: &Request, range: Range<u64>, sizes: Sizes) ->
     range.start..share_end(request, request.end_from(range.start), sizes).min(range.end)
 }
 
-fn segment_after_release(request: &Request, map: &FreeMap, terms: &Terms) -> Option<Plan> {
+fn growth_after_release(request: &Request, map: &FreeMap, terms: &Terms) -> Option<Plan> {
     let fits = map.spans().iter().any(|span| request.end_from(span.start) <= span.end);
-    (segment(request, terms))
-        .or_else(|| release(map, terms, padded_bytes(request)))
-        .or(fits.then_some(Plan::StartOver))
+    let grown = match terms.supply {
+        Supply::Pages => extension(request, map, terms),
+        _ => segment(request, terms),
+    };
+    grown.or_else(|| release(map, terms, padded_bytes(request))).or(fits.then_some(Plan::StartOver))
 }
 
 /// Makes room for `bytes`, if there is none. After a refusal by the driver, all that is free goes.

@@ -37,7 +37,8 @@ fn hole(pages: u64) -> Request {
 
 impl Scene {
     fn new(picture: &str, room_pages: u64, supply: Supply) -> Self {
-        let (count, mut pages) = (picture.len() as u64, PageTable::new(picture.len()).unwrap());
+        let (count, mut pages) =
+            (picture.len() as u64, PageTable::new(picture.len(), false).unwrap());
         if supply != Supply::Segments {
             pages.set_addresses(at(0)..at(4096), 4096 * PAGE);
         }
@@ -117,10 +118,10 @@ impl Scene {
                 format!("wait for {}", page(range.start))
             }
             Plan::Take(range) => format!("take {}", page(range.start)),
-            Plan::Extend { anchor, bytes } if anchor.is_empty() => {
+            Plan::Extend { anchor, bytes, .. } if anchor.is_empty() => {
                 format!("create {} apart", bytes / PAGE)
             }
-            Plan::Extend { anchor, bytes } => {
+            Plan::Extend { anchor, bytes, .. } => {
                 format!("create {} after {}", bytes / PAGE, page(anchor.start))
             }
             Plan::Grow { bytes, .. } => format!("create {} for a view", bytes / PAGE),
@@ -390,20 +391,20 @@ fn a_request_is_served_exactly_if_the_free_pages_and_the_room_hold_it() {
                 Plan::Take(range) => {
                     assert!(range.end - range.start >= request.bytes && is_free(range))
                 }
-                Plan::Extend { anchor, bytes } => {
+                Plan::Extend { anchor, bytes, .. } => {
                     assert!(
                         anchor.end - anchor.start + bytes == request.bytes
                             && bytes <= room_pages * PAGE
                     )
                 }
                 Plan::Grow { bytes, .. } => assert_eq!(bytes, room_pages * PAGE),
-                Plan::Map { most_bytes } => {
+                Plan::Map { sizes } => {
                     let (mut layout, range) = (Layout::new(8).unwrap(), 0..request.bytes);
                     assert!(layout.make(
                         &range,
                         &mut map,
                         (Some(&scene.views), &scene.pages),
-                        most_bytes
+                        &sizes
                     ));
                     let aliases = layout.aliases();
                     assert_eq!(aliases.len() as u64, wanted_pages);

@@ -1,6 +1,6 @@
 //! Which view a request should get, and which free pages should go into it.
 
-use std::ops::Range;
+use std::ops::{Range, RangeInclusive};
 
 use super::{FreeMap, Request};
 use crate::backing::{Alias, Page, PageTable, Rest, View, Views};
@@ -55,12 +55,12 @@ pub(super) fn ready_view(request: &Request, map: &FreeMap, views: &Views) -> Opt
 }
 
 /// The idle view that lacks the fewest pages, unless a new one is better. `page_bytes` is the size
-/// of the largest page.
+/// of the largest page. A view with pages of other `sizes` is left alone.
 pub(crate) fn view_to_change(
     request: &Request,
     map: &FreeMap,
     views: &Views,
-    page_bytes: u64,
+    (page_bytes, sizes): (u64, &RangeInclusive<u64>),
     has_passed: impl Fn(Fence) -> bool,
 ) -> Option<usize> {
     let is_full = views.is_full();
@@ -68,9 +68,10 @@ pub(crate) fn view_to_change(
         let may_replace = (is_full || view.changes < MOST_CHANGES)
             && matches!(view.rest, Rest::Idle(fence) if has_passed(fence));
         // Pages can be added at the end whatever work is queued, and that harms no other use.
-        let last_end =
-            views.aliases(&(view.start..view.start + view.room_bytes())).last().map(Alias::end);
+        let aliases = views.aliases(&(view.start..view.start + view.room_bytes()));
+        let last_end = aliases.last().map(Alias::end);
         let may_change = view.room_bytes() >= request.bytes + page_bytes
+            && aliases.first().is_none_or(|alias| sizes.contains(&alias.bytes))
             && (may_replace || last_end == Some(free_end(views, &range, map)));
         let kept_bytes =
             || kept(views, &range, map).map(|it| it.end().min(range.end) - it.start).sum::<u64>();
@@ -103,13 +104,13 @@ impl Layout {
 
     /// Covers `range` of a view with free pages, and says whether there were enough. It keeps the
     /// pages that `views` has there, and takes the others from the ends of the largest holes, which leaves the fewest
-    /// pieces. It takes none larger than `most_bytes`.
+    /// pieces. It takes only pages of these `sizes`.
     pub(crate) fn make(
         &mut self,
         range: &Range<u64>,
         map: &mut FreeMap,
         (views, pages): (Option<&Views>, &PageTable),
-        most_bytes: u64,
+        sizes: &RangeInclusive<u64>,
     ) -> bool {
         let Self { aliases, donors } = self;
         aliases.clear();
@@ -127,7 +128,7 @@ impl Layout {
                     .inside(&span.range())
                     .iter()
                     .rev()
-                    .filter(|it| it.bytes() <= most_bytes && !is_kept(it));
+                    .filter(|it| sizes.contains(&it.bytes()) && !is_kept(it));
                 free.into_iter().all(|page| {
                     spares += usize::from(found_bytes >= range.end - range.start);
                     found_bytes += page.bytes();

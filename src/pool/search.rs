@@ -112,16 +112,16 @@ fn step<D: Driver>(
         note_demand(pool, &recipient, request);
     }
     let (map, terms) = (&pool.state.map, terms(pool, &recipient, sweep));
-    let (plan, page_bytes) =
-        (policy::plan(request, map, &terms), policy::new_page_bytes(map, &terms));
+    let plan = policy::plan(request, map, &terms);
     match &plan {
         Plan::Take(range) => pool.state.demand.note_take(pool.state.map.is_foreign(range)),
         Plan::TakeOver => pool.state.demand.note_take(true),
         _ => {}
     }
     let mut transfer = Transfer::new(recipient, request.reach == Reach::Busy);
-    let outcome = carry_out(pool, &mut transfer, request, &plan, page_bytes)?;
-    if let Plan::Extend { anchor: Range { end: at, .. }, bytes } | Plan::Grow { at, bytes } = plan
+    let outcome = carry_out(pool, &mut transfer, request, &plan)?;
+    if let Plan::Extend { anchor: Range { end: at, .. }, bytes, .. } | Plan::Grow { at, bytes, .. } =
+        plan
         && takes_turns(pool, &recipient)
         && request.goal != Goal::Hole(Class::Small)
         && !request.is_contiguous
@@ -141,13 +141,11 @@ fn step<D: Driver>(
     Ok(outcome)
 }
 
-/// New pages are of `page_bytes`.
 fn carry_out<D: Driver>(
     pool: &mut Locked<D>,
     transfer: &mut Transfer,
     request: &Request,
     plan: &Plan,
-    page_bytes: u64,
 ) -> Result<Outcome, Failure> {
     let (context, Recipient { stream, queue, lane, .. }) =
         (pool.fence_context(), transfer.recipient());
@@ -163,7 +161,7 @@ fn carry_out<D: Driver>(
                 None => return Ok(Outcome::GoOn(Request { may_take_over: false, ..*request })),
             }
         }
-        (&Plan::Extend { ref anchor, bytes }, _) => {
+        (&Plan::Extend { ref anchor, bytes, page_bytes }, _) => {
             let range = anchor.start..anchor.end + bytes;
             let share = if request.scratch.is_some() {
                 policy::first_share(request, range, sizes)
@@ -174,21 +172,23 @@ fn carry_out<D: Driver>(
                 && pool.state.memory.add_pages(pool.scope, anchor.end, bytes, page_bytes)?)
             .then_some(Found::Range(share))
         }
-        (&Plan::Grow { at, bytes }, _)
+        (&Plan::Grow { at, bytes, page_bytes }, _)
             if pool.state.memory.add_pages(pool.scope, at, bytes, page_bytes)? =>
         {
             return Ok(Outcome::GoOn(*request));
         }
-        (&Plan::Map { most_bytes }, Goal::Pages { at }) => {
+        (Plan::Map { sizes }, Goal::Pages { at }) => {
             let range = at..at + request.bytes;
-            views::lengthen(pool, transfer, lane(), range.clone(), most_bytes)?
+            views::lengthen(pool, transfer, lane(), range.clone(), sizes)?
                 .then_some(Found::Range(range))
         }
-        (Plan::Map { .. }, _) => {
-            views::allocate(pool, transfer, (lane(), request), None)?.map(Found::Block)
+        (Plan::Map { sizes }, _) => {
+            views::allocate(pool, transfer, (lane(), request), None, sizes)?.map(Found::Block)
         }
         (&Plan::Reuse(position), _) => {
-            views::allocate(pool, transfer, (lane(), request), Some(position))?.map(Found::Block)
+            let any_size = &(0..=u64::MAX);
+            views::allocate(pool, transfer, (lane(), request), Some(position), any_size)?
+                .map(Found::Block)
         }
         (&Plan::Segment { bytes, least_bytes }, _) => {
             let added =

@@ -1,12 +1,12 @@
 //! Serving a request with a view, and lengthening the view of a growable block.
 
-use std::ops::Range;
+use std::ops::{Range, RangeInclusive};
 
 use super::lane_table::LaneTable;
 use super::lanes::edit;
 use super::transfer::{Transfer, overlap};
 use super::{Failure, Locked, Shared, State};
-use crate::arena::{Joins, Shortage};
+use crate::arena::Shortage;
 use crate::backing::{Alias, Memory, Rest};
 use crate::block::{Access, BlockId, Flags, OwnedBlock};
 use crate::driver::Driver;
@@ -94,26 +94,27 @@ pub(super) fn begin_growable<D: Driver>(
     Ok(begin(pool, lane, position, Flags::GROWABLE)?)
 }
 
-/// Serves a request with the idle view at `position`, or else with one that gets free pages mapped
-/// into it. Gives `None` if the map was stale.
+/// Serves a request with the idle view at `position`, or else with one that gets free pages of these
+/// `sizes` mapped into it. Gives `None` if the map was stale.
 pub(super) fn allocate<D: Driver>(
     pool: &mut Locked<D>,
     transfer: &mut Transfer,
     (lane, request): (LaneId, &Request),
     position: Option<usize>,
+    sizes: &RangeInclusive<u64>,
 ) -> Result<Option<OwnedBlock>, Failure> {
     let mut chosen = match position {
-        None => choose(pool, request)?,
+        None => choose(pool, request, sizes)?,
         position => position,
     };
     let position = with_spare_views(pool, request.bytes, |pool| {
-        let position = match chosen.take().filter(|&it| lay_out(pool, it, request.bytes)) {
+        let position = match chosen.take().filter(|&it| lay_out(pool, it, request.bytes, sizes)) {
             Some(position) => position,
             None => {
                 let (memory, setting) = (&mut pool.state.memory, "Builder::budget");
                 let mut add = |bytes| memory.add_view(pool.scope, bytes, request.align, setting);
                 let position = add(ROOM * request.bytes).or_else(|_| add(request.bytes))?;
-                if !lay_out(pool, position, request.bytes) {
+                if !lay_out(pool, position, request.bytes, sizes) {
                     return Ok(None);
                 }
                 position
@@ -149,7 +150,11 @@ pub(super) fn allocate<D: Driver>(
 }
 
 /// The idle view that is best changed for a request, if any is better than a new one.
-fn choose<D: Driver>(pool: &mut Locked<D>, request: &Request) -> Result<Option<usize>, Error> {
+fn choose<D: Driver>(
+    pool: &mut Locked<D>,
+    request: &Request,
+    sizes: &RangeInclusive<u64>,
+) -> Result<Option<usize>, Error> {
     let (streams, State { memory, map, .. }) = (&pool.shared.streams, &*pool.state);
     let has_passed = |fence| streams.has_passed(fence);
     streams.poll(pool.scope, memory.views().awaited(has_passed))?;
@@ -157,29 +162,34 @@ fn choose<D: Driver>(pool: &mut Locked<D>, request: &Request) -> Result<Option<u
         request,
         map,
         memory.views(),
-        pool.shared.config.sizes.page_bytes,
+        (pool.shared.config.sizes.page_bytes, sizes),
         has_passed,
     ))
 }
 
-fn lay_out<D: Driver>(pool: &mut Locked<D>, position: usize, bytes: u64) -> bool {
+fn lay_out<D: Driver>(
+    pool: &mut Locked<D>,
+    position: usize,
+    bytes: u64,
+    sizes: &RangeInclusive<u64>,
+) -> bool {
     let State { memory, map, layout, .. } = &mut *pool.state;
     let start = memory.views().idle()[position].start;
-    layout.make(&(start..start + bytes), map, (Some(memory.views()), memory.pages()), u64::MAX)
+    layout.make(&(start..start + bytes), map, (Some(memory.views()), memory.pages()), sizes)
 }
 
-/// Maps free pages, of at most `most_bytes` each, at the end of a growable block, to cover
+/// Maps free pages of these `sizes` at the end of a growable block, to cover
 /// `range`. Says whether the map was fresh enough for that.
 pub(super) fn lengthen<D: Driver>(
     pool: &mut Locked<D>,
     transfer: &mut Transfer,
     lane: LaneId,
     range: Range<u64>,
-    most_bytes: u64,
+    sizes: &RangeInclusive<u64>,
 ) -> Result<bool, Failure> {
     let (shared, State { memory, map, layout, .. }) = (pool.shared, &mut *pool.state);
     // A page that a failed growth left mapped is not kept, since the block needs all of it.
-    if !layout.make(&range, map, (None, memory.pages()), most_bytes) {
+    if !layout.make(&range, map, (None, memory.pages()), sizes) {
         return Ok(false);
     }
     let (block, end) = (
@@ -300,8 +310,9 @@ fn add_parts<D: Driver>(
         while let Some(unowned) = memory.unowned().within(&run).first() {
             let part = overlap(&run, &(unowned.start..unowned.end));
             memory.check_runs().map_err(|_| Shortage::Nodes)?;
+            let joins = memory.pages().joins_of(&part);
             edit(core, lanes, |heaps| {
-                let hole = heaps.heap_mut(Class::Large).add(part.clone(), Joins::BOTH)?;
+                let hole = heaps.heap_mut(Class::Large).add(part.clone(), joins)?;
                 memory.remove_unowned(&part);
                 heaps.add_part(core.records(), view, hole, &part)
             })?;

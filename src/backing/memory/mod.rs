@@ -30,6 +30,8 @@ pub(crate) struct Setup {
     pub(crate) is_checked: bool,
     /// The largest page that growth makes.
     pub(crate) page_bytes: u64,
+    /// Whether each block must lie on pages of one size.
+    pub(crate) has_even_pages: bool,
     /// The capacities of the settings `pages` and `blocks`.
     pub(crate) pages: u32,
     pub(crate) blocks: u32,
@@ -55,7 +57,7 @@ impl Memory {
         Ok(Self {
             setup,
             budget,
-            pages: PageTable::new(pages)?,
+            pages: PageTable::new(pages, setup.has_even_pages)?,
             unowned: Unowned::new(setup.blocks as usize + pages)?,
             views: Views::new(if setup.traits.supply == Supply::Pages { pages } else { 0 })?,
             resources: reserved_vec(pages)?,
@@ -231,17 +233,21 @@ impl Memory {
         // An earlier attempt at this address may have failed to undo its mappings.
         self.release_resources(scope)?;
         let driver = scope.driver();
-        let created = self.mapper.create(
-            driver,
-            bytes,
-            (page_bytes, self.budget.unit_bytes()),
-            self.entry_check(),
-        );
+        let unit_bytes = self.budget.unit_bytes();
+        let least_bytes = if self.pages.is_even() { page_bytes } else { unit_bytes };
+        let created =
+            self.mapper.create(driver, bytes, (page_bytes, least_bytes), self.entry_check());
         let Err(error) = created.and_then(|()| Ok(self.mapper.map(driver, &self.pages, start)?))
         else {
             self.pages.insert(self.mapper.run());
             self.budget.grow(bytes);
-            self.add_unowned(start..start + bytes, Fence::PASSED, None);
+            // The last page may be a smaller one, which an even pool keeps apart from the rest.
+            let border = start + bytes / page_bytes * page_bytes;
+            for part in
+                [start..border, border..start + bytes].into_iter().filter(|it| !it.is_empty())
+            {
+                self.add_unowned(part, Fence::PASSED, None);
+            }
             return Ok(true);
         };
         let created_bytes = self.mapper.run().iter().map(Page::bytes).sum::<u64>();
@@ -252,7 +258,8 @@ impl Memory {
         if !error.is_driver_out_of_memory() {
             return Err(error);
         }
-        self.budget.set_obtainable(created_bytes.min(bytes - 1));
+        // A driver that has refused a large page may still have almost as much in small ones.
+        self.budget.set_obtainable((created_bytes + least_bytes - unit_bytes).min(bytes - 1));
         Ok(false)
     }
 
