@@ -26,6 +26,13 @@ pub enum Error {
         /// The size of that memory.
         given_bytes: u64,
     },
+    /// A framework's private pool needs a segment, and the budget or the memory fraction forbids it.
+    NoRoomForSegment {
+        /// The segment's size.
+        bytes: u64,
+        /// What the limit still allows.
+        available_bytes: u64,
+    },
     /// The host has no memory for the bookkeeping.
     NoHostMemory,
     /// The caller's file could not be written.
@@ -52,7 +59,7 @@ impl Error {
             Self::Pool(error) => pool_status(error),
             Self::UnknownAddress(_) => Status::CupoolErrorUnknownAddress,
             Self::Invalid(_) | Self::KeepTooSmall { .. } => Status::CupoolErrorInvalidArgument,
-            Self::NoHostMemory => Status::CupoolErrorOutOfMemory,
+            Self::NoHostMemory | Self::NoRoomForSegment { .. } => Status::CupoolErrorOutOfMemory,
             Self::Write => Status::CupoolErrorIo,
             Self::Panicked => Status::CupoolErrorInternal,
         }
@@ -111,6 +118,10 @@ impl fmt::Display for Error {
             Self::KeepTooSmall { needed_bytes, given_bytes } => write!(
                 f,
                 "the pool's contents need {needed_bytes} bytes, and `keep` has {given_bytes}: the pool is still awake"
+            ),
+            Self::NoRoomForSegment { bytes, available_bytes } => write!(
+                f,
+                "a new segment needs {bytes} bytes, and the budget and the memory fraction leave {available_bytes}"
             ),
             Self::NoHostMemory => f.write_str(
                 "the host has no memory for the pool's bookkeeping: lower `max_allocations`",

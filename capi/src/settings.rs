@@ -19,7 +19,8 @@ pub struct Settings {
     pub budget: Budget,
     /// What it takes at creation.
     pub initial_bytes: u64,
-    is_fixed: bool,
+    /// Whether `CUPOOL_CANNOT_GROW` is set.
+    pub is_fixed: bool,
     pub(crate) is_shareable: bool,
     /// Whether `CUPOOL_CANNOT_STEAL` is clear.
     pub may_steal: bool,

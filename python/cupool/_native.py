@@ -1,7 +1,9 @@
 """The native library, as ctypes sees it."""
 
+import contextlib
 import ctypes
 import operator
+import os
 from ctypes import (
     POINTER,
     c_bool,
@@ -89,6 +91,15 @@ def _load() -> ctypes.CDLL:
 
 
 library = _load()
+
+
+def current_device() -> int:
+    """The device of the calling thread's context, or 0 if it has none. This starts nothing."""
+    device = c_int(0)
+    # A process that has not loaded the driver has no context.
+    with contextlib.suppress(OSError):
+        ctypes.CDLL("libcuda.so.1", os.RTLD_NOLOAD).cuCtxGetDevice(ctypes.byref(device))
+    return device.value
 
 
 def unsigned(name: str, value: int, bits: int = 64, least: int = 0) -> int:

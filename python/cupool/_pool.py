@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, NoReturn
 
 from ._errors import Error
 from ._keep import Keep
-from ._native import library, unsigned
+from ._native import current_device, library, unsigned
 from ._settings import Settings, to_config
 
 if TYPE_CHECKING:
@@ -67,11 +67,12 @@ class Pool(_Unique):
 
     Its memory goes back to the driver when the pool and all its allocations are gone. Streams are
     `cudaStream_t` handles as integers, and 0 is the default stream. A stream need only be alive
-    during the call that is given it.
+    during the call that is given it. The default `device` is the calling thread's current one.
     """
 
-    def __init__(self, device: int = 0, **settings: Unpack[Settings]) -> None:
+    def __init__(self, device: int | None = None, **settings: Unpack[Settings]) -> None:
         config = to_config(settings)
+        device = current_device() if device is None else device
         config.device = device = unsigned("device", device, bits=31)
         self._open(library.cupool_python_create, config, device, settings)
 
@@ -110,7 +111,7 @@ class Pool(_Unique):
         library.cupool_python_forget_stream(self._handle, unsigned("stream", stream))
 
     def trim(self, keep_bytes: int = 0) -> None:
-        """Waits for the device, and gives free memory back until the pool holds `keep_bytes`."""
+        """Gives free memory back, after a wait for the device, down to `keep_bytes`."""
         library.cupool_python_trim(self._handle, unsigned("keep_bytes", keep_bytes))
 
     def sleep(self, keep: object) -> int:

@@ -20,8 +20,8 @@ pub(crate) enum Memory<D: Device> {
 pub(crate) struct User {
     /// A stream's id, or `None` for the whole device.
     pub(crate) id: Option<u64>,
-    /// The stream's handle, if it is never destroyed.
-    pub(crate) lasting: Option<RawStream>,
+    /// The stream's handle and its device's ordinal, if the stream is never destroyed.
+    pub(crate) lasting: Option<(RawStream, usize)>,
 }
 
 impl User {
@@ -34,8 +34,6 @@ pub(crate) struct Holds {
     pub(crate) users: Vec<User>,
     /// Whether one of them may be a stream of another device.
     pub(crate) may_have_travelled: bool,
-    /// Whether it has been offered to another process, which may have mapped its pages.
-    pub(crate) is_exported: bool,
     /// Other streams that were recorded while they were capturing, each with whether it lasts. They
     /// are users too, unless the block is freed during a capture.
     pub(crate) captured: Vec<(RawStream, bool)>,
@@ -80,8 +78,18 @@ impl<D: Device> Allocation<D> {
         self.address..self.address + self.size.bytes
     }
 
+    /// Where it lies, if that is in a private pool.
+    pub(crate) fn place(&self) -> Option<Place> {
+        if let Memory::Private(place) = self.memory { Some(place) } else { None }
+    }
+
     pub(crate) fn pool(&self) -> PrivateId {
-        if let Memory::Private(place) = self.memory { place.pool } else { PrivateId::NONE }
+        self.place().map_or(PrivateId::NONE, |place| place.pool)
+    }
+
+    /// Whether a stream of another device may have used it.
+    pub(crate) fn may_have_travelled(&self) -> bool {
+        self.holds.as_ref().is_some_and(|holds| holds.may_have_travelled)
     }
 
     pub(crate) fn hold(&mut self) -> &mut Holds {

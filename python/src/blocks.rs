@@ -1,5 +1,6 @@
 //! A block's life under the frameworks' rules: handed out, used on other streams, freed, and reusable.
 
+use std::collections::hash_map::Entry;
 use std::ops::Range;
 
 use cupool::driver::RawStream;
@@ -7,17 +8,19 @@ use cupool::{Backing, Lane, MIB, Pool};
 use cupool_capi::{Error, Result, Settings};
 use rustc_hash::FxHashMap;
 
-use crate::allocation::{Allocation, Holds, Memory, User};
+use crate::allocation::{Allocation, Memory, User};
 use crate::device::{Activity, Device, activity_of};
-use crate::lanes::{Block, Key, Lanes, Name, take};
+use crate::lanes::{Block, Key, Lanes, Name, rounded, take};
 use crate::ledger::{Action, Event, Ledger};
+use crate::parking::Wait;
 use crate::private::{PrivateId, PrivatePool};
 use crate::proxy::{Capturing, Proxy, ProxyDriver};
 use crate::quarantine::Quarantine;
 use crate::routes::Routes;
 
-/// Some freed memory that a framework's own allocator would reuse needs a wait for the device here.
-/// The pool makes that wait at a miss, if there is more of it than this and than there are live bytes.
+/// Free memory is *stranded* if only a wait for the device can make it reusable, as when its stream has
+/// been destroyed. Outside PyTorch a miss makes that wait, once more than this and more than the live
+/// bytes are stranded.
 const STRANDED_BYTES: u64 = 256 * MIB;
 
 /// A stream, as it was found during the call in progress.
@@ -39,7 +42,11 @@ pub(crate) struct Blocks<D: Device> {
     pub(crate) live: FxHashMap<u64, Allocation<D>>,
     /// Freed blocks that wait for the end of a capture, and then for their other users.
     pub(crate) deferred: Vec<Allocation<D>>,
-    pub(crate) quarantine: Quarantine<Allocation<D>>,
+    pub(crate) quarantine: Quarantine<Allocation<D>, D>,
+    /// The wait for the device that a thread is making, if any.
+    pub(crate) wait: Option<Wait<D>>,
+    /// The drivers of the other devices whose streams have been recorded, by ordinal.
+    visitors: FxHashMap<usize, D>,
     pub(crate) private: FxHashMap<PrivateId, PrivatePool<D>>,
     pub(crate) routes: Routes,
     pub(crate) lanes: Lanes<D>,
@@ -60,6 +67,8 @@ impl<D: Device> Blocks<D> {
             live: FxHashMap::default(),
             deferred: Vec::new(),
             quarantine: Quarantine::new(),
+            wait: None,
+            visitors: FxHashMap::default(),
             private: FxHashMap::default(),
             routes: Routes::default(),
             lanes: Lanes::new(&pool, settings.capacities.streams)?,
@@ -81,7 +90,7 @@ impl<D: Device> Blocks<D> {
         let waits = self.pool.driver().waits();
         if waits != self.waits {
             self.ledger.usage.waits += (waits - std::mem::replace(&mut self.waits, waits)) as i64;
-            self.quarantine.clear().into_iter().for_each(|allocation| self.complete(allocation));
+            self.quarantine.clear().into_iter().for_each(|it| self.leave_quarantine(it));
             (self.scratch_bytes, self.lanes.abandoned_bytes) = (0, 0);
         }
     }
@@ -91,7 +100,7 @@ impl<D: Device> Blocks<D> {
         let changes = self.pool.driver().mappings().take_changes();
         for change in &changes {
             let bytes = change.range.end - change.range.start;
-            self.ledger.count_reserved(bytes, if change.is_gain { 1 } else { -1 });
+            self.ledger.count_reserved(bytes, true, if change.is_gain { 1 } else { -1 });
         }
         if let Some(observer) = self.ledger.watcher() {
             let runs =
@@ -109,7 +118,8 @@ impl<D: Device> Blocks<D> {
 
     /// Every block that is live, or has been freed and cannot be reused yet.
     pub(crate) fn active(&self) -> impl Iterator<Item = &Allocation<D>> {
-        self.live.values().chain(&self.deferred).chain(self.quarantine.blocks())
+        let parked = self.wait.iter().flat_map(Wait::parked);
+        self.live.values().chain(&self.deferred).chain(self.quarantine.blocks()).chain(parked)
     }
 
     /// Makes a call that may reach the driver through the inner pool.
@@ -117,18 +127,6 @@ impl<D: Device> Blocks<D> {
         let output = call(self);
         self.catch_up();
         output
-    }
-
-    /// Waits for the device, after which every freed byte can go anywhere.
-    pub(crate) fn wait(&mut self) -> Result {
-        self.end_deferrals();
-        Ok(self.calling(|it| it.pool.driver().wait()).map_err(cupool::Error::from)?)
-    }
-
-    /// Waits for the device, but leaves each open stream's free memory with it.
-    pub(crate) fn wait_for_closed(&mut self) -> Result {
-        self.end_deferrals();
-        self.calling(|it| it.lanes.wait_for_closed(it.pool.driver()))
     }
 
     /// Finds out what a stream is doing, and takes the chance to fence it.
@@ -141,14 +139,38 @@ impl<D: Device> Blocks<D> {
         // SAFETY: the caller's promise.
         let key = match unsafe { activity_of(device, stream)? } {
             Activity::Eager(id) => {
-                // SAFETY: the caller's promise, and the id is the stream's.
-                unsafe { self.quarantine.fence(device, stream, id) };
+                // During a wait the driver would hold up the event, and the wait makes it needless.
+                if self.wait.is_none() {
+                    // SAFETY: the caller's promise, and the id is the stream's.
+                    unsafe { self.quarantine.fence(device, stream, id) };
+                }
                 Key::Stream(id)
             }
             Activity::Unknown => Key::Unknown,
             Activity::Capturing(id) => Key::Capture(Name::of(stream), id),
         };
         Ok(Met { stream, key })
+    }
+
+    /// As [`meet`](Self::meet), for a stream of the device `ordinal`. It gives the stream's id, unless
+    /// the stream is capturing or cannot be asked.
+    ///
+    /// # Safety
+    /// The stream is alive, and is of that device.
+    unsafe fn meet_on(&mut self, ordinal: usize, stream: RawStream) -> Option<u64> {
+        let own = &self.pool.driver().device;
+        let device = match self.visitors.entry(ordinal) {
+            _ if ordinal == own.number() => own,
+            Entry::Occupied(known) => known.into_mut(),
+            Entry::Vacant(vacancy) => vacancy.insert(own.other(ordinal).ok()?),
+        };
+        // SAFETY: the caller's promise.
+        let Ok(Activity::Eager(id)) = (unsafe { activity_of(device, stream) }) else { return None };
+        if self.wait.is_none() {
+            // SAFETY: the caller's promise, and the id is the stream's.
+            unsafe { self.quarantine.fence(device, stream, id) };
+        }
+        Some(id)
     }
 
     /// Meets a stream that is about to allocate, and takes back the blocks whose users have finished.
@@ -162,11 +184,16 @@ impl<D: Device> Blocks<D> {
         if !self.deferred.is_empty() && !met.key.is_captured() {
             self.end_deferrals();
         }
-        if self.quarantine.has_events() {
-            let finished = self.quarantine.poll(&self.pool.driver().device);
-            finished.into_iter().for_each(|allocation| self.complete(allocation));
-        }
+        self.poll();
         Ok(met)
+    }
+
+    /// Takes back the quarantined blocks whose events have finished, unless a wait is about to.
+    #[inline]
+    pub(crate) fn poll(&mut self) {
+        if self.quarantine.has_events() && self.wait.is_none() {
+            self.quarantine.poll().into_iter().for_each(|it| self.leave_quarantine(it));
+        }
     }
 
     /// Passes on the deferred blocks if every capture has ended. A route can end and begin again in
@@ -194,28 +221,32 @@ impl<D: Device> Blocks<D> {
     /// Allocates from what a stream's lane has at hand, with no wait.
     #[inline]
     pub(crate) fn alloc_warm(&mut self, met: Met, bytes: usize) -> Option<u64> {
-        let taken = self.lanes.take_warm(met.key, bytes)?;
+        let parked = self.wait.is_some().then(|| self.take_parked(met.key, bytes)).flatten();
+        let taken = parked.or_else(|| self.lanes.take_warm(met.key, bytes))?;
         Some(self.hand_out_of_lane(met, taken, bytes))
     }
 
-    /// Waits for the device, before more memory is taken, if too much is stranded.
-    pub(crate) fn take_back_stranded(&mut self) -> Result {
+    #[cold]
+    fn take_parked(&mut self, key: Key, bytes: usize) -> Option<(u64, Block<D>)> {
+        let allocation = self.wait.as_mut()?.unpark(key, rounded(bytes) as u64)?;
+        self.end_activity(&allocation);
+        let Memory::Lane(block, _) = allocation.memory else { unreachable!("it has a lane's key") };
+        Some((allocation.address, block))
+    }
+
+    /// Whether so much memory is stranded that a miss on this stream should wait, and not grow the pool.
+    pub(crate) fn is_overrun(&mut self, met: Met) -> bool {
         let stranded_bytes =
             self.quarantine.unfenced_bytes + self.lanes.abandoned_bytes + self.scratch_bytes;
         let live_bytes = self.ledger.usage.allocated_bytes.all.current as u64;
-        if self.may_wait_early && stranded_bytes > live_bytes.max(STRANDED_BYTES) {
-            self.wait_for_closed()?;
-        }
-        Ok(())
+        // A capture that is under way reuses what it has freed.
+        let is_amid_capture = met.key.is_captured() && self.lanes.get(met.key).is_some();
+        self.may_wait_early && !is_amid_capture && stranded_bytes > live_bytes.max(STRANDED_BYTES)
     }
 
     /// Allocates on a stream's lane, which may have to find the memory.
     #[cold]
     pub(crate) fn alloc_cold(&mut self, met: Met, bytes: usize) -> Result<u64> {
-        // A capture that is under way reuses what it has freed.
-        if !met.key.is_captured() || self.lanes.get(met.key).is_none() {
-            self.take_back_stranded()?;
-        }
         let is_filled_for_replays = met.key.is_captured() && self.hands_out_idle;
         let taken = self.on_lane(met, |lane| take(lane, bytes))?;
         if is_filled_for_replays {
@@ -278,14 +309,21 @@ impl<D: Device> Blocks<D> {
 
     #[inline]
     pub(crate) fn free(&mut self, address: u64) -> Result {
-        let allocation = self.live.remove(&address).ok_or(Error::UnknownAddress(address))?;
-        self.ledger.count_live(allocation.size, -1);
-        self.ledger.watcher().inspect(|it| it.see(&allocation.event(Action::Free)));
+        let allocation = self.end_life(address)?;
         match allocation.holds {
             Some(_) => self.hold_back(allocation),
             None => self.give_back(allocation),
         }
         Ok(())
+    }
+
+    /// Takes a block out of the live ones. It stays active until it is [complete](Self::complete).
+    #[inline]
+    pub(crate) fn end_life(&mut self, address: u64) -> Result<Allocation<D>> {
+        let allocation = self.live.remove(&address).ok_or(Error::UnknownAddress(address))?;
+        self.ledger.count_live(allocation.size, -1);
+        self.ledger.watcher().inspect(|it| it.see(&allocation.event(Action::Free)));
+        Ok(allocation)
     }
 
     /// Takes a freed block that other streams have used. As in PyTorch, any of them may be a branch
@@ -296,21 +334,20 @@ impl<D: Device> Blocks<D> {
             return self.deferred.push(allocation);
         }
         for (stream, is_lasting) in std::mem::take(&mut allocation.hold().captured) {
-            // SAFETY: a lasting stream is never destroyed.
-            let user = match is_lasting.then(|| unsafe { self.meet(stream) }) {
-                Some(Ok(Met { key: Key::Stream(id), .. })) => {
-                    User { id: Some(id), lasting: Some(stream) }
-                }
-                _ => User::DEVICE,
-            };
-            allocation.hold().add_user(user);
+            let ordinal = self.pool.driver().device.number();
+            // SAFETY: a lasting stream is never destroyed, and only this device's are listed here.
+            let id = is_lasting.then(|| unsafe { self.meet_on(ordinal, stream) }).flatten();
+            allocation.hold().add_user(User { id, lasting: id.map(|_| (stream, ordinal)) });
         }
         self.give_back(allocation);
     }
 
     /// Lets a freed block be reused, or puts it where it must wait for its users first.
     #[inline]
-    fn give_back(&mut self, mut allocation: Allocation<D>) {
+    pub(crate) fn give_back(&mut self, mut allocation: Allocation<D>) {
+        if let Some(wait) = &mut self.wait {
+            return wait.park(allocation);
+        }
         let driver = self.pool.driver();
         if let Memory::Lane(block, key) = &allocation.memory {
             let proxy = block.stream().handle;
@@ -328,28 +365,40 @@ impl<D: Device> Blocks<D> {
                 None => allocation.hold().users = vec![User::DEVICE],
             }
         }
-        match allocation.holds.take() {
-            Some(holds) if !holds.users.is_empty() => self.put_in_quarantine(allocation, &holds),
+        match &allocation.holds {
+            Some(holds) if !holds.users.is_empty() => self.put_in_quarantine(allocation),
             _ => self.complete(allocation),
         }
     }
 
     #[cold]
-    fn put_in_quarantine(&mut self, allocation: Allocation<D>, holds: &Holds) {
-        if holds.may_have_travelled {
-            self.pool.driver().involve_other_devices();
-        }
-        let (users, range) = (&holds.users, allocation.range());
+    fn put_in_quarantine(&mut self, mut allocation: Allocation<D>) {
+        self.pool.driver().count_traveller(allocation.may_have_travelled().into());
+        let (users, range) = (std::mem::take(&mut allocation.hold().users), allocation.range());
         self.quarantine.add(allocation, range, users.iter().map(|user| user.id));
-        for stream in users.iter().filter_map(|user| user.lasting) {
+        for (stream, ordinal) in users.iter().filter_map(|user| user.lasting) {
             // SAFETY: the stream is never destroyed. After a failure the block just waits longer.
-            _ = unsafe { self.meet(stream) };
+            unsafe { self.meet_on(ordinal, stream) };
         }
+    }
+
+    fn leave_quarantine(&mut self, allocation: Allocation<D>) {
+        self.pool.driver().count_traveller(-i64::from(allocation.may_have_travelled()));
+        self.complete(allocation);
     }
 
     /// Returns a block to its lane or its private pool.
     #[inline]
-    fn complete(&mut self, allocation: Allocation<D>) {
+    pub(crate) fn complete(&mut self, allocation: Allocation<D>) {
+        self.end_activity(&allocation);
+        if let Memory::Private(place) = allocation.memory {
+            let pool = self.private.get_mut(&place.pool).expect("its segment keeps the pool");
+            pool.give(place, allocation.range());
+        }
+    }
+
+    #[inline]
+    fn end_activity(&mut self, allocation: &Allocation<D>) {
         self.ledger.count_active(allocation.size, -1);
         if let Some(observer) = self.ledger.watcher() {
             observer.see(&allocation.event(Action::Complete));
@@ -357,23 +406,45 @@ impl<D: Device> Blocks<D> {
                 self.report_view(allocation.range(), false);
             }
         }
-        if let Memory::Private(place) = allocation.memory {
-            let pool = self.private.get_mut(&place.pool).expect("its segment keeps the pool");
-            pool.give(place, allocation.range());
-        }
     }
 
     /// See [`FrameworkPool::record_stream`](crate::FrameworkPool::record_stream).
     ///
     /// # Safety
-    /// The stream is alive, and if it `is_lasting` it stays so, and is of the pool's device.
-    pub(crate) unsafe fn record(&mut self, address: u64, handle: u64, is_lasting: bool) -> Result {
+    /// As there.
+    pub(crate) unsafe fn record(&mut self, address: u64, recorded: Recorded) -> Result {
         self.check_awake()?;
-        let (stream, device) = (raw(handle), &self.pool.driver().device);
+        let (stream, device) = (raw(recorded.stream), &self.pool.driver().device);
+        let (own, mut ordinal) = (device.number(), recorded.device);
+        if ordinal.is_none() {
+            let is_alone = device.others_in_use().map_err(cupool::Error::from)?.is_empty();
+            // SAFETY: the caller's promise.
+            ordinal = if is_alone { Some(own) } else { unsafe { device.number_of(stream) } };
+        }
+        let lasting = ordinal.filter(|_| recorded.is_lasting).map(|ordinal| (stream, ordinal));
+        if ordinal == Some(own) {
+            // SAFETY: the caller's promise.
+            return unsafe { self.record_here(address, recorded.stream, lasting) };
+        }
         // SAFETY: the caller's promise.
-        let is_ours = is_lasting
-            || device.others_in_use().map_err(cupool::Error::from)?.is_empty()
-            || unsafe { device.surely_owns(stream) };
+        let id = ordinal.and_then(|ordinal| unsafe { self.meet_on(ordinal, stream) });
+        let holds = self.live.get_mut(&address).ok_or(Error::UnknownAddress(address))?.hold();
+        holds.add_user(User { id, lasting: id.and(lasting) });
+        holds.may_have_travelled = true;
+        Ok(())
+    }
+
+    /// Records a stream of the pool's own device.
+    ///
+    /// # Safety
+    /// The stream is alive, and if it is `lasting` it stays so.
+    unsafe fn record_here(
+        &mut self,
+        address: u64,
+        handle: u64,
+        lasting: Option<(RawStream, usize)>,
+    ) -> Result {
+        let stream = raw(handle);
         // SAFETY: the caller's promise.
         let met = unsafe { self.meet(stream)? };
         // SAFETY: the caller's promise.
@@ -387,27 +458,43 @@ impl<D: Device> Blocks<D> {
                 result = self.on_lane(met, |lane| block.declare(lane.stream()));
             }
             (Key::Capture(..), _) if !is_home => {
-                let captured = &mut allocation.hold().captured;
-                captured.extend(
-                    (!captured.contains(&(stream, is_lasting))).then_some((stream, is_lasting)),
-                );
+                let (captured, use_) =
+                    (&mut allocation.hold().captured, (stream, lasting.is_some()));
+                captured.extend((!captured.contains(&use_)).then_some(use_));
             }
             (Key::Unknown, _) => allocation.hold().add_user(User::DEVICE),
             (key @ Key::Stream(_), Memory::Lane(_, home)) if key == *home => {}
             (Key::Stream(_), Memory::Private(_)) if is_home => {}
-            (Key::Stream(id), _) => {
-                allocation
-                    .hold()
-                    .add_user(User { id: Some(id), lasting: is_lasting.then_some(stream) });
-            }
+            (Key::Stream(id), _) => allocation.hold().add_user(User { id: Some(id), lasting }),
             (Key::Capture(..), _) => {}
-        }
-        if !is_ours {
-            let holds = allocation.hold();
-            (holds.users, holds.may_have_travelled) = (vec![User::DEVICE], true);
         }
         self.live.insert(address, allocation);
         result
+    }
+
+    /// Destroys the quarantine's events, once it is empty.
+    pub(crate) fn destroy_events(&mut self) {
+        for device in self.visitors.values().chain([&self.pool.driver().device]) {
+            _ = self.quarantine.destroy_events(device);
+        }
+    }
+}
+
+/// A stream that uses a block, besides the stream that allocated it.
+#[derive(Clone, Copy, Debug)]
+pub struct Recorded {
+    /// Its handle.
+    pub stream: u64,
+    /// Its device's ordinal, if the caller knows it.
+    pub device: Option<usize>,
+    /// Whether it is never destroyed, so that its event can be recorded at the block's free.
+    pub is_lasting: bool,
+}
+
+impl Recorded {
+    /// A stream of which only the handle is known.
+    pub fn bare(stream: u64) -> Self {
+        Self { stream, device: None, is_lasting: false }
     }
 }
 

@@ -30,6 +30,9 @@ impl Checkpoint {
 }
 
 pub(crate) fn take<D: Device>(blocks: &mut Blocks<D>, pool: PrivateId) -> Result<Checkpoint> {
+    if pool == PrivateId::NONE {
+        return Err(Error::Invalid("only a private pool has checkpoints"));
+    }
     let layout = Arc::downgrade(&find(blocks, pool)?.layout);
     let describe = |allocation: &Allocation<D>| match allocation.memory {
         Memory::Private(place) if place.pool == pool => {
@@ -40,8 +43,20 @@ pub(crate) fn take<D: Device>(blocks: &mut Blocks<D>, pool: PrivateId) -> Result
     Ok(Checkpoint { pool, layout, blocks: blocks.live.values().filter_map(describe).collect() })
 }
 
+/// Whether another stream may still be at work on a block of the checkpoint's pool. A restore reuses
+/// those blocks at once, so it needs a wait for the devices first.
+pub(crate) fn must_wait<D: Device>(blocks: &Blocks<D>, checkpoint: &Checkpoint) -> bool {
+    blocks.active().any(|it| it.pool() == checkpoint.pool && it.holds.is_some())
+}
+
+/// Whether that wait must cover the other devices.
+pub(crate) fn has_travelled<D: Device>(blocks: &Blocks<D>, checkpoint: &Checkpoint) -> bool {
+    blocks.active().any(|it| it.pool() == checkpoint.pool && it.may_have_travelled())
+}
+
 /// Frees every live block of the checkpoint's pool, makes its own blocks live, and returns the
-/// addresses that it freed. After an error no block has changed.
+/// addresses that it freed. The caller has made the wait, if there [must](must_wait) be one. After an
+/// error no block has changed.
 pub(crate) fn restore<D: Device>(
     blocks: &mut Blocks<D>,
     checkpoint: &Checkpoint,
@@ -53,23 +68,18 @@ pub(crate) fn restore<D: Device>(
             "the checkpoint's pool has given back memory since it was taken",
         ));
     }
-    blocks.end_deferrals();
-    if blocks.deferred.iter().any(|it| it.pool() == id) {
-        return Err(Error::Invalid("a checkpoint cannot be restored during a capture in its pool"));
+    let mut freed_earlier = blocks.active().filter(|it| !blocks.live.contains_key(&it.address));
+    if freed_earlier.any(|it| it.pool() == id) {
+        return Err(Error::Invalid(
+            "a checkpoint cannot be restored while a capture or another thread uses its pool",
+        ));
     }
-    let in_pool = || blocks.live.values().filter(|it| it.pool() == id);
-    let holds = || in_pool().filter_map(|it| it.holds.as_ref());
-    if holds().any(|it| it.may_have_travelled) {
-        blocks.pool.driver().involve_other_devices();
-    }
-    let freed: Vec<_> = in_pool().map(|it| it.address).collect();
-    // Its blocks may be reused at once only if no other stream can still be at work on them.
-    if holds().next().is_some() || blocks.quarantine.blocks().any(|it| it.pool() == id) {
-        blocks.wait_for_closed()?;
-    }
+    drop(freed_earlier);
+    let freed: Vec<_> =
+        blocks.live.values().filter(|it| it.pool() == id).map(|it| it.address).collect();
     for address in &freed {
-        blocks.live.get_mut(address).expect("it has just been listed").holds = None;
-        blocks.free(*address)?;
+        let allocation = blocks.end_life(*address)?;
+        blocks.complete(allocation);
     }
     for (shelf, range, requested_bytes) in checkpoint.blocks.iter().cloned() {
         let place = find(blocks, id)?.take_at(shelf, &range).expect("the whole pool is free");

@@ -66,6 +66,10 @@ unsafe extern "C" fn cupool_cupy_alloc(
         let devices = &(*pools).devices;
         let slot =
             devices.get(device as usize).ok_or(Error::Invalid("no device has this index"))?;
+        if slot.get().is_none() {
+            // This may be PyTorch's pool, which is open only to the peers that PyTorch has named.
+            with_pool!(&*pool, |it| it.open_to_all_peers())?;
+        }
         let pool = slot.get_or_init(|| {
             Arc::increment_strong_count(pool);
             Arc::from_raw(pool)

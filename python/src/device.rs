@@ -15,24 +15,31 @@ pub trait Device: Driver {
         entered(self, || calls(self))
     }
 
+    /// The device's ordinal.
+    fn number(&self) -> usize {
+        0
+    }
+
     /// The ordinals of the other devices that the process has used.
     fn others_in_use(&self) -> DriverResult<Vec<usize>> {
         Ok(Vec::new())
     }
 
-    /// Whether a stream is known to be of this device. A default stream's handle does not say.
+    /// The ordinal of a stream's device, if the driver tells it. A default stream's handle does not say.
     ///
     /// # Safety
     /// The stream is alive.
-    unsafe fn surely_owns(&self, _stream: RawStream) -> bool {
-        false
+    unsafe fn number_of(&self, _stream: RawStream) -> Option<usize> {
+        None
     }
 
-    /// Blocks until all work queued on the device `ordinal`, one of those in use, has finished.
-    fn synchronize_other(&self, _ordinal: usize) -> DriverResult {
-        Ok(())
+    /// The driver of another device. Opening it makes a context there, if the process has none.
+    fn other(&self, _ordinal: usize) -> DriverResult<Self> {
+        Err(NO_SUCH_DEVICE)
     }
 }
+
+const NO_SUCH_DEVICE: DriverError = DriverError { call: "opening another device", code: 101 };
 
 impl Device for Host {}
 
@@ -51,6 +58,10 @@ impl Device for Cuda {
         if device == ours.cu_device() { calls(self) } else { entered(self, || calls(self)) }
     }
 
+    fn number(&self) -> usize {
+        self.context().ordinal()
+    }
+
     fn others_in_use(&self) -> DriverResult<Vec<usize>> {
         let (mut count, mut others) = (0, Vec::new());
         // SAFETY: it writes only the local.
@@ -66,20 +77,24 @@ impl Device for Cuda {
         Ok(others)
     }
 
-    unsafe fn surely_owns(&self, stream: RawStream) -> bool {
-        let mut context = std::ptr::null_mut();
-        if stream.0 > RawStream::PER_THREAD.0 {
-            // SAFETY: the stream is alive. The call writes only the local, and nothing if it fails.
-            unsafe { sys::cuStreamGetCtx(stream.0 as _, &mut context) };
+    unsafe fn number_of(&self, stream: RawStream) -> Option<usize> {
+        let (mut context, mut device) = (std::ptr::null_mut(), -1);
+        if stream.0 <= RawStream::PER_THREAD.0 {
+            return None;
         }
-        context == self.context().cu_ctx()
+        // SAFETY: the stream is alive, and so its context is. The calls write only the locals, and the
+        // pop undoes the push.
+        unsafe {
+            sys::cuStreamGetCtx(stream.0 as _, &mut context).result().ok()?;
+            sys::cuCtxPushCurrent_v2(context).result().ok()?;
+            sys::cuCtxGetDevice(&mut device);
+            sys::cuCtxPopCurrent_v2(&mut context);
+        }
+        usize::try_from(device).ok()
     }
 
-    fn synchronize_other(&self, ordinal: usize) -> DriverResult {
-        const INVALID_DEVICE: u32 = 101;
-        let other = open_device(ordinal)
-            .map_err(|_| DriverError { call: "opening another device", code: INVALID_DEVICE })?;
-        entered(&other, || other.synchronize_device())
+    fn other(&self, ordinal: usize) -> DriverResult<Self> {
+        open_device(ordinal).map_err(|_| NO_SUCH_DEVICE)
     }
 }
 
@@ -92,17 +107,20 @@ impl Device for Sim {
         }
     }
 
+    fn number(&self) -> usize {
+        self.ordinal()
+    }
+
     fn others_in_use(&self) -> DriverResult<Vec<usize>> {
         Ok(self.other_devices().iter().map(Self::ordinal).collect())
     }
 
-    unsafe fn surely_owns(&self, stream: RawStream) -> bool {
-        self.device_of(stream) == Some(self.ordinal())
+    unsafe fn number_of(&self, stream: RawStream) -> Option<usize> {
+        self.device_of(stream)
     }
 
-    fn synchronize_other(&self, ordinal: usize) -> DriverResult {
-        let mut others = self.other_devices().into_iter().filter(|it| it.ordinal() == ordinal);
-        others.try_for_each(|other| entered(&other, || other.synchronize_device()))
+    fn other(&self, ordinal: usize) -> DriverResult<Self> {
+        self.other_devices().into_iter().find(|it| it.ordinal() == ordinal).ok_or(NO_SUCH_DEVICE)
     }
 }
 

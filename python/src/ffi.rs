@@ -11,7 +11,7 @@ use cupool::{Cuda, Host};
 use cupool_capi::ffi::{Config, Statistics, Status, contain};
 use cupool_capi::{Error, Result, Settings};
 
-use crate::{FrameworkPool, Observer, Reset};
+use crate::{FrameworkPool, Recorded, Reset};
 
 pub(crate) enum AnyPool {
     Cuda(FrameworkPool<Cuda>),
@@ -30,15 +30,12 @@ macro_rules! with_pool {
 pub(crate) use with_pool;
 
 impl AnyPool {
-    pub(crate) fn open(
-        settings: &Settings,
-        observer: Option<Arc<dyn Observer>>,
-    ) -> Result<Arc<Self>> {
+    fn open(settings: &Settings) -> Result<Arc<Self>> {
         Ok(Arc::new(match settings.open_device()? {
             Some(cuda) => {
-                Self::Cuda(FrameworkPool::new(cuda.with_shareable_pages()?, settings, observer)?)
+                Self::Cuda(FrameworkPool::new(cuda.with_shareable_pages()?, settings, None)?)
             }
-            None => Self::Host(FrameworkPool::new(Host, settings, observer)?),
+            None => Self::Host(FrameworkPool::new(Host, settings, None)?),
         }))
     }
 }
@@ -83,7 +80,7 @@ unsafe extern "C" fn cupool_python_create(
 ) -> Option<Box<Reply>> {
     reply(|| {
         // SAFETY: the name is null or a string.
-        *pool = Arc::into_raw(AnyPool::open(&unsafe { Settings::read(config) }?, None)?);
+        *pool = Arc::into_raw(AnyPool::open(&unsafe { Settings::read(config) }?)?);
         Ok(())
     })
 }
@@ -123,7 +120,7 @@ unsafe extern "C" fn cupool_python_record_stream(
         return None;
     }
     // SAFETY: the stream is alive.
-    reply(|| with_pool!(pool, |it| unsafe { it.record_stream(address, stream, false) }))
+    reply(|| with_pool!(pool, |it| unsafe { it.record_stream(address, Recorded::bare(stream)) }))
 }
 
 #[unsafe(no_mangle)]

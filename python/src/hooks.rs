@@ -12,25 +12,32 @@ use std::sync::Arc;
 
 use cupool::Cuda;
 use cupool_capi::ffi::{Config, contain, write_text};
-use cupool_capi::{Result, Settings};
+use cupool_capi::{Error, Result, Settings};
 
-use crate::adapter::{ADAPTER, See};
+use crate::adapter::{ADAPTER, Runtime, See};
 use crate::ffi::{AnyPool, Reply, reply};
 use crate::pool::is_exhaustion;
-use crate::sharing::{Import, Ticket};
-use crate::{Checkpoint, FrameworkPool, Gauges, Piece, PrivateId, Reset, Source, Usage};
+use crate::proxy::lock;
+use crate::sharing::{self, Import, Ticket};
+use crate::{
+    Checkpoint, FrameworkPool, FromPytorch, Gauges, Piece, PrivateId, Recorded, Reset, Source,
+    Usage,
+};
 
 /// What the allocator throws.
 #[repr(C)]
 struct Failure {
     out_of_memory: MaybeUninit<bool>,
+    /// The driver's error, if that is the cause, or else zero.
+    driver_code: MaybeUninit<u32>,
     message: [MaybeUninit<c_char>; 2048],
 }
 
 impl Failure {
     #[cold]
-    fn set(&mut self, out_of_memory: bool, error: impl Display) -> bool {
+    fn set(&mut self, out_of_memory: bool, driver_code: u32, error: impl Display) -> bool {
         self.out_of_memory.write(out_of_memory);
+        self.driver_code.write(driver_code);
         // SAFETY: the capacity is the buffer's.
         unsafe { write_text(Some(error), self.message.as_mut_ptr().cast(), self.message.len()) };
         false
@@ -39,7 +46,9 @@ impl Failure {
     /// Runs a hook, and says whether it succeeded.
     #[inline]
     fn of(&mut self, body: impl FnOnce() -> Result) -> bool {
-        contain(body).map_or_else(|error| self.set(is_exhaustion(error.status()), error), |()| true)
+        let Err(error) = contain(body) else { return true };
+        let code = if let Error::Pool(cupool::Error::Driver(it)) = error { it.code } else { 0 };
+        self.set(is_exhaustion(error.status()), code, error)
     }
 
     /// The same for a hook on a device's pool.
@@ -64,7 +73,7 @@ impl Failure {
     ) -> bool {
         let result = contain(|| Ok(body())).unwrap_or_else(|error| Err(error.into()));
         result.map_or_else(
-            |error| self.set(false, format!("a tensor cannot be shared: {error}")),
+            |error| self.set(false, 0, format!("a tensor cannot be shared: {error}")),
             |()| true,
         )
     }
@@ -161,6 +170,21 @@ extern "C" fn cupool_torch_pool(pool: &mut *const AnyPool, device: c_int) -> Opt
 }
 
 #[unsafe(no_mangle)]
+extern "C" fn cupool_torch_attach(runtime: Runtime) {
+    ADAPTER.runtime.get_or_init(|| runtime);
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cupool_torch_maps_pages() -> bool {
+    ADAPTER.maps_pages()
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cupool_torch_open_to_peer(device: c_int, peer: c_int, failure: &mut Failure) -> bool {
+    failure.of(|| ADAPTER.open_to_peer(device, peer))
+}
+
+#[unsafe(no_mangle)]
 extern "C" fn cupool_torch_watch(see: See, is_watched: bool) {
     ADAPTER.watch(see, is_watched);
 }
@@ -170,13 +194,15 @@ unsafe extern "C" fn cupool_torch_alloc(
     device: c_int,
     bytes: usize,
     stream: u64,
+    wants_plain: bool,
     relieve: extern "C" fn(),
     address: &mut u64,
     failure: &mut Failure,
 ) -> bool {
     failure.on(device, |pool| {
+        let torch = FromPytorch { wants_plain, relieve: &|| relieve() };
         // SAFETY: the stream is alive, and is of the device.
-        *address = unsafe { pool.alloc_routed(bytes, stream, &|| relieve()) }?;
+        *address = unsafe { pool.alloc_routed(bytes, stream, torch) }?;
         ADAPTER.add(device, *address);
         Ok(())
     })
@@ -213,13 +239,13 @@ extern "C" fn cupool_torch_describe(
 unsafe extern "C" fn cupool_torch_record_stream(
     address: u64,
     stream: u64,
+    device: c_int,
     is_lasting: bool,
     failure: &mut Failure,
 ) -> bool {
+    let stream = Recorded { stream, device: usize::try_from(device).ok(), is_lasting };
     // SAFETY: the stream is alive, and PyTorch never destroys one of its own.
-    failure.of(|| unsafe {
-        ADAPTER.owner(address, false)?.1.record_stream(address, stream, is_lasting)
-    })
+    failure.of(|| unsafe { ADAPTER.owner(address, false)?.1.record_stream(address, stream) })
 }
 
 #[unsafe(no_mangle)]
@@ -234,7 +260,7 @@ extern "C" fn cupool_torch_set_fraction(
     fraction: f64,
     failure: &mut Failure,
 ) -> bool {
-    failure.on(device, |pool| pool.set_fraction(fraction))
+    failure.of(|| ADAPTER.set_fraction(device, fraction))
 }
 
 #[unsafe(no_mangle)]
@@ -243,10 +269,7 @@ extern "C" fn cupool_torch_fraction(
     fraction: &mut f64,
     failure: &mut Failure,
 ) -> bool {
-    failure.on(device, |pool| {
-        *fraction = pool.fraction();
-        Ok(())
-    })
+    failure.of(|| ADAPTER.fraction(device).map(|found| *fraction = found))
 }
 
 #[unsafe(no_mangle)]
@@ -390,26 +413,41 @@ extern "C" fn cupool_torch_restore(
 #[unsafe(no_mangle)]
 extern "C" fn cupool_torch_discard_checkpoint(_checkpoint: Option<Box<Checkpoint>>) {}
 
+/// The sink gets PyTorch's handle, in the format with this `version`, for a block in mapped pages.
 #[unsafe(no_mangle)]
 extern "C" fn cupool_torch_export(
     address: u64,
-    ticket: &mut MaybeUninit<Ticket>,
+    version: u8,
+    offset: &mut u64,
+    sink: Sink<u8>,
     failure: &mut Failure,
 ) -> bool {
-    failure.sharing(|| Ticket::new(address).map(|made| _ = ticket.write(made)))
+    failure.sharing(|| {
+        let (_, pool) = ADAPTER.owner(address, false)?;
+        let handle;
+        (handle, *offset) = sharing::export(pool, address, *ADAPTER.nonce, version)?;
+        sink.give(&handle);
+        Ok(())
+    })
 }
 
+/// Maps the pages of a handle of `bytes` that cupool has written. Any other leaves `import` as it is.
 #[unsafe(no_mangle)]
-extern "C" fn cupool_torch_import(
+unsafe extern "C" fn cupool_torch_import(
     device: c_int,
-    ticket: &Ticket,
+    handle: *const u8,
+    bytes: usize,
     import: &mut Option<Box<Import>>,
     address: &mut u64,
     failure: &mut Failure,
 ) -> bool {
     failure.sharing(|| {
-        let made = Import::new(ADAPTER.pool(device)?.device(), ticket)?;
-        (*import, *address) = (Some(Box::new(made.0)), made.1);
+        // SAFETY: the caller gives a string's bytes.
+        let handle = unsafe { std::slice::from_raw_parts(handle, bytes) };
+        let Some(ticket) = Ticket::from_handle(handle) else { return Ok(()) };
+        let cuda = ADAPTER.driver(device)?;
+        let open = |peers| lock(&ADAPTER.imports).open(cuda, peers, &ticket);
+        *address = import.insert(Box::new(ADAPTER.with_peers(device, open)?)).addresses.start;
         Ok(())
     })
 }

@@ -8,7 +8,7 @@ use cupool_capi::Result;
 use rustc_hash::FxHashMap;
 
 use crate::device::Device;
-use crate::proxy::{Proxy, ProxyDriver};
+use crate::proxy::{MUST_WAIT, Proxy, ProxyDriver};
 
 /// The alignment of every address, as with the frameworks' own allocators. Textures need it.
 pub const ALIGN: u64 = 512;
@@ -68,9 +68,9 @@ pub(crate) struct Entry<D: Device> {
 pub(crate) struct Lanes<D: Device> {
     entries: FxHashMap<Key, Entry<D>>,
     capacity: usize,
-    /// These give private pools their large and their small segments, so that each kind grows in one
-    /// run. A segment comes back only after a wait, so their proxies are never busy.
-    for_segments: [Lane<ProxyDriver<D>>; 2],
+    /// Gives segments to the private pools that have no allocator of their own. A segment comes back
+    /// only after a wait, so this lane's proxy is never busy.
+    pub(crate) for_segments: Lane<ProxyDriver<D>>,
     /// Each proxy that has no stream, with the number of waits before it lost it.
     spare: Vec<(RawStream, Option<u64>)>,
     last_proxy: u64,
@@ -81,11 +81,10 @@ pub(crate) struct Lanes<D: Device> {
 
 impl<D: Device> Lanes<D> {
     pub(crate) fn new(pool: &Pool<ProxyDriver<D>>, capacity: u32) -> Result<Self> {
-        let open = |handle| pool.lane(&Arc::new(Proxy { handle, is_captured: false }));
-        let first = RawStream::PER_THREAD.0 + 1;
-        let proxies = first + 2..first + 2 + u64::from(capacity);
+        let handle = RawStream(RawStream::PER_THREAD.0 + 1);
+        let proxies = handle.0 + 1..handle.0 + 1 + u64::from(capacity);
         Ok(Self {
-            for_segments: [open(RawStream(first))?, open(RawStream(first + 1))?],
+            for_segments: pool.lane(&Arc::new(Proxy { handle, is_captured: false }))?,
             entries: FxHashMap::default(),
             capacity: capacity as usize,
             last_proxy: proxies.end,
@@ -93,10 +92,6 @@ impl<D: Device> Lanes<D> {
             clock: 0,
             abandoned_bytes: 0,
         })
-    }
-
-    pub(crate) fn for_segments(&self, is_small: bool) -> &Lane<ProxyDriver<D>> {
-        &self.for_segments[usize::from(is_small)]
     }
 
     /// Takes a block from the memory that the lane of `key` has at hand, with no driver call. A
@@ -131,14 +126,18 @@ impl<D: Device> Lanes<D> {
         Ok(entry)
     }
 
-    #[cold]
-    fn open(&mut self, pool: &Pool<ProxyDriver<D>>, key: Key, name: Name) -> Result {
-        let (driver, is_captured) = (pool.driver(), key.is_captured());
+    /// Closes the lanes that must go before `key` can have one, and says whether its lane can then be
+    /// opened only after a wait for the device.
+    pub(crate) fn make_room(&mut self, driver: &ProxyDriver<D>, key: Key, name: Name) -> bool {
+        if self.entries.contains_key(&key) {
+            return false;
+        }
         // A new stream under an old name shows that the old one is gone. The legacy stream's handle
         // names one stream in each green context.
         if matches!(key, Key::Stream(_)) && name.0 != RawStream::LEGACY {
             self.forget(driver, name);
         }
+        let is_captured = key.is_captured();
         let alike = self.entries.iter().filter(|(other, _)| other.is_captured() == is_captured);
         let mut last_uses: Vec<_> = alike.map(|(_, entry)| entry.last_use).collect();
         if last_uses.len() >= self.capacity {
@@ -146,11 +145,19 @@ impl<D: Device> Lanes<D> {
             let (_, &mut median, _) = last_uses.select_nth_unstable((self.capacity - 1) / 2);
             self.close(driver, |key, it| key.is_captured() == is_captured && it.last_use <= median);
         }
+        !is_captured && self.idle_spare(driver).is_none()
+    }
+
+    #[cold]
+    fn open(&mut self, pool: &Pool<ProxyDriver<D>>, key: Key, name: Name) -> Result {
+        let (driver, is_captured) = (pool.driver(), key.is_captured());
+        self.make_room(driver, key, name);
         let proxy = if is_captured {
             self.last_proxy += 1;
             RawStream(self.last_proxy)
         } else {
-            self.take_spare(driver)?
+            let position = self.idle_spare(driver).ok_or(cupool::Error::from(MUST_WAIT))?;
+            self.spare.swap_remove(position).0
         };
         let opened = pool.lane(&Arc::new(Proxy { handle: proxy, is_captured }));
         let lane =
@@ -159,21 +166,10 @@ impl<D: Device> Lanes<D> {
         Ok(())
     }
 
-    fn take_spare(&mut self, driver: &ProxyDriver<D>) -> Result<RawStream> {
+    /// The position of a spare proxy that has had no stream since the last wait.
+    fn idle_spare(&self, driver: &ProxyDriver<D>) -> Option<usize> {
         let waits = Some(driver.waits());
-        let position = match self.spare.iter().rposition(|&(_, lost_at)| lost_at != waits) {
-            Some(position) => position,
-            None => self.wait_for_closed(driver).map(|()| 0)?,
-        };
-        Ok(self.spare.swap_remove(position).0)
-    }
-
-    /// Waits for the device, but leaves each open stream's free memory with it. The frameworks move
-    /// that only in a shortage or on request, and a graph that reads a freed block relies on it.
-    pub(crate) fn wait_for_closed(&self, driver: &ProxyDriver<D>) -> Result {
-        driver.wait().map_err(cupool::Error::from)?;
-        self.mark_open_busy(driver);
-        Ok(())
+        self.spare.iter().rposition(|&(_, lost_at)| lost_at != waits)
     }
 
     /// Keeps each open stream's free memory with it until the next wait.

@@ -129,7 +129,7 @@ pub enum Action {
     Free,
     /// The block has stopped being active.
     Complete,
-    /// A caller's allocator has given it, as a segment.
+    /// `cudaMalloc` or a caller's allocator has given it, as a segment.
     Borrow,
     /// That segment is about to go back.
     Return,
@@ -183,8 +183,12 @@ pub(crate) struct Ledger {
     pub(crate) allocations: u64,
     pub(crate) live_requested_bytes: u64,
     pub(crate) failures: u64,
-    /// The part of the reserved bytes that is from callers' allocators.
-    pub(crate) borrowed_bytes: u64,
+    /// The size of the segments from `cudaMalloc`, and of those that are being asked for.
+    pub(crate) plain_bytes: u64,
+    /// The same for callers' allocators.
+    pub(crate) callers_bytes: u64,
+    /// The reserved bytes that count toward the budget, which are all but those of callers' allocators.
+    pub(crate) budgeted_bytes: Gauge,
     pub(crate) observer: Option<Arc<dyn Observer>>,
 }
 
@@ -219,9 +223,16 @@ impl Ledger {
     }
 
     /// The same for a page or a segment.
-    pub(crate) fn count_reserved(&mut self, bytes: u64, sign: i64) {
+    pub(crate) fn count_reserved(&mut self, bytes: u64, is_budgeted: bool, sign: i64) {
+        self.budgeted_bytes.add(i64::from(is_budgeted) * sign * bytes as i64);
         self.usage.segments.add(false, sign);
         self.usage.reserved_bytes.add(false, sign * bytes as i64);
+    }
+
+    /// Counts a segment from outside the inner pool toward the limits, or with -1 takes it off.
+    pub(crate) fn count_borrowed(&mut self, bytes: u64, is_budgeted: bool, sign: i64) {
+        let total = if is_budgeted { &mut self.plain_bytes } else { &mut self.callers_bytes };
+        *total = total.wrapping_add_signed(sign * bytes as i64);
     }
 
     pub(crate) fn reset(&mut self, what: Reset) {
@@ -237,8 +248,9 @@ impl Ledger {
         ] {
             gauges.reset(what);
         }
-        if what == Reset::Sums {
-            (usage.retries, usage.exhaustions, usage.waits) = (0, 0, 0);
+        match what {
+            Reset::Peaks => self.budgeted_bytes.peak = self.budgeted_bytes.current,
+            Reset::Sums => (usage.retries, usage.exhaustions, usage.waits) = (0, 0, 0),
         }
     }
 }

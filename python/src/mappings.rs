@@ -2,12 +2,16 @@
 
 use std::collections::BTreeMap;
 use std::ops::Range;
+use std::os::fd::OwnedFd;
 
 use cupool::driver::RawPage;
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
-struct Page {
-    handle: RawPage,
+pub(crate) struct Page {
+    pub(crate) handle: RawPage,
+    /// The descriptor by which other processes take the page, once it has been exported. An open
+    /// descriptor keeps the page's memory, so it is closed when the page is released.
+    pub(crate) file: Option<OwnedFd>,
     /// Its own address, which is the first that it was mapped at. Any other is in a view.
     home: Option<u64>,
 }
@@ -32,12 +36,14 @@ pub(crate) struct Mappings {
     last_number: u64,
     by_address: BTreeMap<u64, Mapping>,
     changes: Vec<Change>,
+    /// The end of each range of reserved addresses, by its start.
+    pub(crate) reservations: BTreeMap<u64, u64>,
 }
 
 impl Mappings {
     pub(crate) fn add_page(&mut self, handle: RawPage) -> u64 {
         self.last_number += 1;
-        self.pages.insert(self.last_number, Page { handle, home: None });
+        self.pages.insert(self.last_number, Page { handle, file: None, home: None });
         self.last_number
     }
 
@@ -47,6 +53,10 @@ impl Mappings {
 
     pub(crate) fn handle(&self, number: u64) -> RawPage {
         self.pages[&number].handle
+    }
+
+    pub(crate) fn page_mut(&mut self, number: u64) -> &mut Page {
+        self.pages.get_mut(&number).expect("a mapping keeps its page")
     }
 
     /// Notes a mapping of the page `number`, or a segment.
@@ -78,11 +88,30 @@ impl Mappings {
         std::mem::take(&mut self.changes)
     }
 
-    /// The addresses of the mapping or segment that has `address`, and its page if it has one.
-    pub(crate) fn find(&self, address: u64) -> Option<(Range<u64>, Option<RawPage>)> {
-        let (&start, mapping) = self.by_address.range(..=address).next_back()?;
-        let page = mapping.number.map(|number| self.handle(number));
-        (address < start + mapping.bytes).then_some((start..start + mapping.bytes, page))
+    /// The mappings and segments that overlap `range`, in address order.
+    fn overlapping(&self, range: Range<u64>) -> impl Iterator<Item = (u64, Mapping)> {
+        let before = self.by_address.range(..range.start).next_back();
+        let before = before.filter(|(start, mapping)| *start + mapping.bytes > range.start);
+        before.into_iter().chain(self.by_address.range(range)).map(|(&start, &it)| (start, it))
+    }
+
+    /// The addresses of each mapping of a page that overlaps `range`, with the page's number.
+    pub(crate) fn pages(&self, range: Range<u64>) -> impl Iterator<Item = (Range<u64>, u64)> {
+        self.overlapping(range)
+            .filter_map(|(start, it)| Some((start..start + it.bytes, it.number?)))
+    }
+
+    /// The addresses of the segment that has `address`.
+    pub(crate) fn segment(&self, address: u64) -> Option<Range<u64>> {
+        let (start, mapping) = self.overlapping(address..address + 1).next()?;
+        mapping.number.is_none().then_some(start..start + mapping.bytes)
+    }
+
+    /// Whether some page or segment lies under none of these blocks.
+    pub(crate) fn has_any_outside(&self, blocks: impl Iterator<Item = Range<u64>>) -> bool {
+        let home = |(start, mapping)| self.home(start, mapping);
+        let used: FxHashSet<_> = blocks.flat_map(|it| self.overlapping(it)).map(home).collect();
+        self.overlapping(0..u64::MAX).any(|it| !used.contains(&home(it)))
     }
 
     /// The bytes that a block in a view shows, at their own addresses. Any other block has none.

@@ -2,6 +2,11 @@
 //!
 //! A private pool cuts blocks from segments, and keeps every segment for as long as it has a use. So
 //! a graph's addresses stay valid whatever is freed, and a checkpoint can make them live again.
+//!
+//! The segments come from `cudaMalloc`, as under PyTorch's own allocator, because libraries depend on
+//! that: vLLM's all-reduce takes IPC handles of graph memory, and torch_memory_saver replaces the symbol.
+//! A `MemPool` may bring an allocator of its own instead. Only a fixed or managed pool supplies the
+//! segments itself.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -24,28 +29,38 @@ const SEGMENT_BYTES: u64 = 2 * MIB;
 pub struct PrivateId(pub u64, pub u64);
 
 impl PrivateId {
-    /// Stands for the memory that is in no private pool.
+    /// Stands for the memory that PyTorch counts in no private pool. The private pool with this id
+    /// serves ordinary tensors while expandable segments are turned off.
     pub const NONE: Self = Self(0, 0);
 }
 
-/// A caller's allocator, which gives a private pool its segments. No lock is held when it is called.
+/// `cudaMalloc` or a caller's allocator, which gives a private pool its segments. No lock is held when
+/// it is called.
 pub trait Source: Send + Sync {
     /// A segment's address, or `None` if there is no memory.
     fn allocate(&self, bytes: u64) -> Option<u64>;
 
-    /// Takes back a segment, on which no work is queued.
+    /// Takes back a segment. Work may still be queued on it, which `cudaFree` waits for.
     fn free(&self, address: u64);
 }
 
-/// A segment from a caller's allocator, to which a drop returns it.
-pub(crate) struct Borrowed {
+/// Where a private pool gets its segments, if not from the inner pool.
+#[derive(Clone)]
+pub(crate) struct Lender {
     pub(crate) source: Arc<dyn Source>,
+    /// Whether its segments count toward the budget, as those of `cudaMalloc` do.
+    pub(crate) is_budgeted: bool,
+}
+
+/// A segment from a lender, to which a drop returns it.
+pub(crate) struct Borrowed {
+    pub(crate) lender: Lender,
     pub(crate) address: u64,
 }
 
 impl Drop for Borrowed {
     fn drop(&mut self) {
-        self.source.free(self.address);
+        self.lender.source.free(self.address);
     }
 }
 
@@ -72,8 +87,8 @@ impl Shelf {
 pub(crate) struct Segment<D: Device> {
     pub(crate) range: Range<u64>,
     pub(crate) shelf: Shelf,
-    /// Segments are numbered in the order of their making. This is its run's first.
-    pub(crate) run: u32,
+    /// Segments are numbered in the order of their making.
+    pub(crate) number: u32,
     pub(crate) holding: Holding<D>,
 }
 
@@ -82,21 +97,15 @@ pub(crate) struct Segment<D: Device> {
 pub(crate) struct Place {
     pub(crate) pool: PrivateId,
     pub(crate) shelf: Shelf,
-    pub(crate) run: u32,
-}
-
-#[derive(Default)]
-struct Stock {
-    holes: Holes,
-    /// Where the newest segment ends.
-    top: u64,
+    /// Its segment's number.
+    pub(crate) segment: u32,
 }
 
 pub(crate) struct PrivatePool<D: Device> {
     id: PrivateId,
     /// Its `MemPool`, graphs and routes.
     pub(crate) uses: u32,
-    pub(crate) source: Option<Arc<dyn Source>>,
+    pub(crate) lender: Option<Lender>,
     /// Whether other allocations may have its holes when memory has run out.
     pub(crate) is_last_resort: bool,
     /// Whether a block has a segment to itself.
@@ -104,30 +113,30 @@ pub(crate) struct PrivatePool<D: Device> {
     /// Is replaced when it loses a segment, which ends its checkpoints.
     pub(crate) layout: Arc<()>,
     pub(crate) reserved_bytes: Gauges,
-    stocks: FxHashMap<Shelf, Stock>,
+    holes: FxHashMap<Shelf, Holes>,
     /// By their ends.
     segments: BTreeMap<u64, Segment<D>>,
     made: u32,
 }
 
 impl<D: Device> PrivatePool<D> {
-    pub(crate) fn new(id: PrivateId, source: Option<Arc<dyn Source>>) -> Self {
+    pub(crate) fn new(id: PrivateId, lender: Option<Lender>) -> Self {
         Self {
             id,
             uses: 0,
-            source,
+            lender,
             is_last_resort: false,
             never_splits: false,
             layout: Arc::default(),
             reserved_bytes: Gauges::default(),
-            stocks: FxHashMap::default(),
+            holes: FxHashMap::default(),
             segments: BTreeMap::new(),
             made: 0,
         }
     }
 
     pub(crate) fn is_borrowing(&self) -> bool {
-        self.source.is_some()
+        self.lender.is_some()
     }
 
     /// In address order.
@@ -135,25 +144,31 @@ impl<D: Device> PrivatePool<D> {
         self.segments.values()
     }
 
+    /// The segment that has `address`.
+    pub(crate) fn segment_at(&self, address: u64) -> Option<&Segment<D>> {
+        let (_, segment) = self.segments.range(address + 1..).next()?;
+        segment.range.contains(&address).then_some(segment)
+    }
+
     /// Takes a block of at least `bytes` from the memory that it has.
     pub(crate) fn take(&mut self, shelf: Shelf, bytes: u64) -> Option<(Range<u64>, Place)> {
-        let hole = self.stocks.get(&shelf)?.holes.best_fit(bytes)?;
+        let hole = self.holes.get(&shelf)?.best_fit(bytes)?;
         let range = if self.never_splits { hole } else { hole.start..hole.start + bytes };
         self.take_at(shelf, &range).map(|place| (range, place))
     }
 
     /// Takes just these addresses, if they are free.
     pub(crate) fn take_at(&mut self, shelf: Shelf, range: &Range<u64>) -> Option<Place> {
-        let run = self.stocks.get_mut(&shelf)?.holes.take(range)?;
-        Some(Place { pool: self.id, shelf, run })
+        let segment = self.holes.get_mut(&shelf)?.take(range)?;
+        Some(Place { pool: self.id, shelf, segment })
     }
 
-    pub(crate) fn give(&mut self, Place { shelf, run, .. }: Place, range: Range<u64>) {
-        self.stocks.entry(shelf).or_default().holes.give(range, run);
+    pub(crate) fn give(&mut self, Place { shelf, segment, .. }: Place, range: Range<u64>) {
+        self.holes.entry(shelf).or_default().give(range, segment);
     }
 
-    /// The size of a new segment for a block of `bytes`. A caller's allocator is asked for the
-    /// sizes that PyTorch would ask for.
+    /// The size of a new segment for a block of `bytes`. A lender is asked for the sizes that PyTorch
+    /// would ask for.
     pub(crate) fn segment_bytes(&self, bytes: u64) -> u64 {
         if self.is_borrowing() && !is_small(bytes) && bytes < 10 * MIB {
             return 20 * MIB;
@@ -161,29 +176,12 @@ impl<D: Device> PrivatePool<D> {
         bytes.checked_next_multiple_of(SEGMENT_BYTES).unwrap_or(bytes)
     }
 
-    /// The address and size of a segment that would lengthen the shelf's last hole to `bytes`.
-    pub(crate) fn extension(&self, shelf: Shelf, bytes: u64) -> Option<(u64, u64)> {
-        let Stock { holes, top } = self.stocks.get(&shelf).filter(|_| !self.never_splits)?;
-        let (hole, _) = holes.around(top - 1).filter(|(hole, _)| hole.end == *top)?;
-        Some((*top, self.segment_bytes(bytes - (top - hole.start))))
-    }
-
-    /// Adds a segment. If it `may_join`, and begins where one of its shelf ends, they form one run.
-    pub(crate) fn add(
-        &mut self,
-        shelf: Shelf,
-        range: Range<u64>,
-        holding: Holding<D>,
-        may_join: bool,
-    ) {
-        let before = self.segments.get(&range.start).filter(|it| it.shelf == shelf);
-        let run = before.filter(|_| may_join && !self.never_splits).map_or(self.made, |it| it.run);
+    pub(crate) fn add(&mut self, shelf: Shelf, range: Range<u64>, holding: Holding<D>) {
+        let number = self.made;
         self.made += 1;
         self.reserved_bytes.add(shelf.is_small, (range.end - range.start) as i64);
-        let stock = self.stocks.entry(shelf).or_default();
-        stock.holes.give(range.clone(), run);
-        stock.top = range.end;
-        self.segments.insert(range.end, Segment { range, shelf, run, holding });
+        self.holes.entry(shelf).or_default().give(range.clone(), number);
+        self.segments.insert(range.end, Segment { range, shelf, number, holding });
     }
 
     /// Gives up the segments that are wholly free.

@@ -4,7 +4,11 @@
 //! time. So an event on a block's own stream proves nothing, and may not even be safe to record.
 //! Here a proxy has work in flight from each free of one of its blocks until the next wait for the
 //! whole device. The pool's own rules then keep freed memory mapped, and on its stream, that long.
+//!
+//! The pool calls this driver under the framework pool's lock, where a wait would stop every other
+//! thread. So a request that needs one fails with [`MUST_WAIT`], and `pool/wait.rs` makes the wait.
 
+use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
@@ -17,6 +21,9 @@ use rustc_hash::FxHashSet;
 
 use crate::device::Device;
 use crate::mappings::Mappings;
+
+/// Says that the memory can be had after a wait for the device. The code is `CUDA_ERROR_NOT_READY`.
+pub(crate) const MUST_WAIT: DriverError = DriverError { call: "taking busy memory", code: 600 };
 
 /// Stands for one of the framework's streams, either outside captures or in them.
 pub(crate) struct Proxy {
@@ -37,7 +44,6 @@ pub(crate) struct Capturing {
 struct InFlight {
     proxies: FxHashSet<RawStream>,
     events: FxHashSet<RawEvent>,
-    has_other_devices: bool,
 }
 
 #[derive(Default)]
@@ -45,9 +51,13 @@ struct Shared {
     in_flight: Mutex<InFlight>,
     capturing: Mutex<Option<Capturing>>,
     mappings: Mutex<Mappings>,
-    /// These two are Relaxed: the lock of the framework's pool is held around every access.
+    /// These four are Relaxed: the lock of the framework's pool is held around every access.
     waits: AtomicU64,
     events: AtomicU64,
+    /// The number of reasons why a wait must cover the process's other devices too.
+    travellers: AtomicU64,
+    /// The ordinals of the devices that its pages are open to, as bits.
+    peers: AtomicU64,
 }
 
 #[derive(Clone)]
@@ -75,9 +85,19 @@ impl<D: Device> ProxyDriver<D> {
         self.shared.waits.load(Ordering::Relaxed)
     }
 
-    /// Blocks until all work queued so far has finished.
-    pub(crate) fn wait(&self) -> DriverResult {
-        entered(&self.device, || self.synchronize_device())
+    /// Blocks until all work queued so far has finished: on this device, and if `covers_others` on
+    /// every other device in use. It takes no lock, and changes nothing.
+    pub(crate) fn block(&self, covers_others: bool) -> DriverResult {
+        let synchronize = |device: &D| entered(device, || device.synchronize_device());
+        synchronize(&self.device)?;
+        let others = if covers_others { self.device.others_in_use()? } else { Vec::new() };
+        others.into_iter().try_for_each(|ordinal| synchronize(&self.device.other(ordinal)?))
+    }
+
+    /// Marks every proxy idle, after a [`block`](Self::block) that began after the last free.
+    pub(crate) fn finish_wait(&self) {
+        *lock(&self.shared.in_flight) = InFlight::default();
+        self.shared.waits.fetch_add(1, Ordering::Relaxed);
     }
 
     /// Says that work queued so far, on any stream, may use the proxy's free memory.
@@ -90,9 +110,26 @@ impl<D: Device> ProxyDriver<D> {
         lock(&self.shared.mappings)
     }
 
-    /// Has the next wait cover the process's other devices too.
-    pub(crate) fn involve_other_devices(&self) {
-        lock(&self.shared.in_flight).has_other_devices = true;
+    /// Counts a quarantined block that another device may be using, or with -1 its release.
+    pub(crate) fn count_traveller(&self, change: i64) {
+        self.shared.travellers.fetch_add(change.cast_unsigned(), Ordering::Relaxed);
+    }
+
+    /// Whether a wait must cover the other devices before the quarantine can be emptied.
+    pub(crate) fn has_travellers(&self) -> bool {
+        self.shared.travellers.load(Ordering::Relaxed) > 0
+    }
+
+    /// Opens the pool's pages, present and future, to the devices whose ordinals are the bits of `peers`.
+    pub(crate) fn open_to(&self, peers: u64) -> DriverResult {
+        let new_peers = peers & !self.shared.peers.load(Ordering::Relaxed);
+        if new_peers != 0 {
+            // SAFETY: each range is one whole mapping, which the lock on the mappings keeps.
+            let open = |(range, _)| unsafe { open_to_peers(&self.device, range, new_peers) };
+            entered(&self.device, || self.mappings().pages(0..u64::MAX).try_for_each(open))?;
+            self.shared.peers.fetch_or(new_peers, Ordering::Relaxed);
+        }
+        Ok(())
     }
 
     /// Lets the pool reach a capturing stream for the length of `calls`.
@@ -114,6 +151,25 @@ impl<D: Device> ProxyDriver<D> {
     }
 }
 
+/// Opens mapped pages to the devices whose ordinals are the bits of `peers`. A device that is over
+/// CUDA's limit on peers is skipped, since CUDA would refuse it access to plain memory too.
+///
+/// # Safety
+/// `range` is adjacent whole mappings, and the caller has entered `device`.
+pub(crate) unsafe fn open_to_peers(
+    device: &impl Driver,
+    range: Range<u64>,
+    peers: u64,
+) -> DriverResult {
+    (0..64).filter(|peer| peers & (1 << peer) != 0).try_for_each(|peer| {
+        // SAFETY: the caller's promise.
+        match unsafe { device.set_access(range.start, range.end - range.start, Some(peer)) } {
+            Err(DriverError { code: DriverError::TOO_MANY_PEERS, .. }) => Ok(()),
+            opened => opened,
+        }
+    })
+}
+
 /// Passes methods on to the device as they are.
 macro_rules! forward {
     ($(fn $name:ident($($argument:ident: $kind:ty),*) -> $output:ty;)*) => {$(
@@ -130,7 +186,7 @@ macro_rules! forward {
 }
 
 // SAFETY: memory is the device's. An event is finished only if the device has been waited for since
-// its proxy's last free, and waiting for one that is not is such a wait. No proxy's handle reaches
+// its proxy's last free, and a wait for one that is not is refused. No proxy's handle reaches
 // the device: of the forwarded calls that use a stream, the pool gives each only its own. It fills
 // and copies only to sleep and wake, since this crate asks neither of any buffer.
 unsafe impl<D: Device> Driver for ProxyDriver<D> {
@@ -144,18 +200,37 @@ unsafe impl<D: Device> Driver for ProxyDriver<D> {
         fn leave(token: u32) -> ();
         fn memory(backing: Backing) -> DriverResult<(u64, u64)>;
         fn create_stream() -> DriverResult<RawStream>;
-        fn reserve_addresses(bytes: u64) -> DriverResult<u64>;
         fn neighbours() -> DriverResult<Neighbours>;
     }
 
     forward! {
         unsafe fn destroy_stream(stream: RawStream) -> DriverResult;
         unsafe fn synchronize_stream(stream: RawStream) -> DriverResult;
-        unsafe fn free_addresses(address: u64, bytes: u64) -> DriverResult;
-        unsafe fn set_access(address: u64, bytes: u64, peer: Option<u32>) -> DriverResult;
         unsafe fn prefetch(address: u64, bytes: u64, to_host: bool, stream: RawStream) -> DriverResult;
         unsafe fn fill(address: u64, bytes: u64, value: u8, stream: RawStream) -> DriverResult;
         unsafe fn copy(to: u64, from: u64, bytes: u64, stream: RawStream) -> DriverResult;
+    }
+
+    fn reserve_addresses(&self, bytes: u64) -> DriverResult<u64> {
+        let start = self.device.reserve_addresses(bytes)?;
+        self.mappings().reservations.insert(start, start + bytes);
+        Ok(start)
+    }
+
+    unsafe fn free_addresses(&self, address: u64, bytes: u64) -> DriverResult {
+        // SAFETY: the caller's promise.
+        unsafe { self.device.free_addresses(address, bytes)? };
+        self.mappings().reservations.remove(&address);
+        Ok(())
+    }
+
+    unsafe fn set_access(&self, address: u64, bytes: u64, peer: Option<u32>) -> DriverResult {
+        let peers = self.shared.peers.load(Ordering::Relaxed);
+        // SAFETY: the caller's promise.
+        unsafe {
+            self.device.set_access(address, bytes, peer)?;
+            open_to_peers(&self.device, address..address + bytes, peers)
+        }
     }
 
     fn create_page(&self, bytes: u64) -> DriverResult<RawPage> {
@@ -228,16 +303,14 @@ unsafe impl<D: Device> Driver for ProxyDriver<D> {
         }
     }
 
+    /// The pool asks for this to sleep, and in a shortage during a capture. Either way the framework's
+    /// pool makes its own wait first, with no lock held, so this one finds the device all but idle.
     fn synchronize_device(&self) -> DriverResult {
-        let mut in_flight = lock(&self.shared.in_flight);
-        self.device.synchronize_device()?;
-        if in_flight.has_other_devices {
-            let others = self.device.others_in_use()?;
-            others.into_iter().try_for_each(|other| self.device.synchronize_other(other))?;
+        let is_in_capture = lock(&self.shared.capturing).is_some();
+        if is_in_capture && !lock(&self.shared.in_flight).proxies.is_empty() {
+            return Err(MUST_WAIT);
         }
-        *in_flight = InFlight::default();
-        self.shared.waits.fetch_add(1, Ordering::Relaxed);
-        Ok(())
+        self.block(self.has_travellers()).map(|()| self.finish_wait())
     }
 
     fn create_event(&self) -> DriverResult<RawEvent> {
@@ -265,11 +338,7 @@ unsafe impl<D: Device> Driver for ProxyDriver<D> {
         // block's earlier uses. The framework orders those itself.
         let is_for_graph = lock(&self.shared.capturing).is_some_and(|it| it.proxy != waiter);
         // SAFETY: these events are only numbers.
-        if is_for_graph || unsafe { self.query_event(event)? } {
-            Ok(())
-        } else {
-            self.synchronize_device()
-        }
+        if is_for_graph || unsafe { self.query_event(event)? } { Ok(()) } else { Err(MUST_WAIT) }
     }
 
     /// See `wait_event`.

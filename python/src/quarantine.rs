@@ -19,22 +19,30 @@ struct Batch {
     bytes: u64,
 }
 
-pub(crate) struct Quarantine<T> {
+/// The batches that wait for events on one stream, with the oldest first.
+struct Queue<D> {
+    /// The stream's device, to which the events belong.
+    device: D,
+    batches: VecDeque<(RawEvent, Batch)>,
+}
+
+pub(crate) struct Quarantine<T, D> {
     /// Each block by its address, with the number of batches that it is in.
     blocks: FxHashMap<u64, (T, usize)>,
     /// By the id of the stream that they wait for, or under `None` for the device.
     unfenced: FxHashMap<Option<u64>, Batch>,
-    /// By the stream's id, with the oldest first.
-    fenced: FxHashMap<u64, VecDeque<(RawEvent, Batch)>>,
-    spare_events: Vec<RawEvent>,
+    /// By the stream's id.
+    fenced: FxHashMap<u64, Queue<D>>,
+    /// By their device's ordinal.
+    spare_events: FxHashMap<usize, Vec<RawEvent>>,
     /// The bytes of the unfenced batches.
     pub(crate) unfenced_bytes: u64,
 }
 
-impl<T> Quarantine<T> {
+impl<T, D: Device> Quarantine<T, D> {
     pub(crate) fn new() -> Self {
-        let (blocks, unfenced, fenced) = Default::default();
-        Self { blocks, unfenced, fenced, spare_events: Vec::new(), unfenced_bytes: 0 }
+        let (blocks, unfenced, fenced, spare_events) = Default::default();
+        Self { blocks, unfenced, fenced, spare_events, unfenced_bytes: 0 }
     }
 
     pub(crate) fn blocks(&self) -> impl Iterator<Item = &T> {
@@ -61,9 +69,9 @@ impl<T> Quarantine<T> {
     /// Records an event for the blocks that wait for the stream `id`.
     ///
     /// # Safety
-    /// The stream is alive, and has just been seen to have this id.
+    /// The stream is alive, is of `device`, and has just been seen to have this id.
     #[inline]
-    pub(crate) unsafe fn fence(&mut self, device: &impl Device, stream: RawStream, id: u64) {
+    pub(crate) unsafe fn fence(&mut self, device: &D, stream: RawStream, id: u64) {
         if self.unfenced.is_empty() {
             return;
         }
@@ -72,7 +80,8 @@ impl<T> Quarantine<T> {
         match unsafe { self.record(device, stream) } {
             Ok(Some(event)) => {
                 self.unfenced_bytes -= batch.bytes;
-                self.fenced.entry(id).or_default().push_back((event, batch));
+                let open = || Queue { device: device.clone(), batches: VecDeque::new() };
+                self.fenced.entry(id).or_insert_with(open).batches.push_back((event, batch));
             }
             Ok(None) | Err(_) => _ = self.unfenced.insert(Some(id), batch),
         }
@@ -80,15 +89,13 @@ impl<T> Quarantine<T> {
 
     /// # Safety
     /// The stream is alive.
-    unsafe fn record(
-        &mut self,
-        device: &impl Device,
-        stream: RawStream,
-    ) -> DriverResult<Option<RawEvent>> {
-        let event = match self.spare_events.last() {
+    unsafe fn record(&mut self, device: &D, stream: RawStream) -> DriverResult<Option<RawEvent>> {
+        let spares = self.spare_events.entry(device.number()).or_default();
+        let event = match spares.last() {
             Some(&event) => event,
-            None => entered(device, || device.create_event())
-                .inspect(|&event| self.spare_events.push(event))?,
+            None => {
+                entered(device, || device.create_event()).inspect(|&event| spares.push(event))?
+            }
         };
         // SAFETY: the stream is alive, and the event is ours.
         let is_capturing = device.as_caller(|driver| unsafe {
@@ -96,7 +103,7 @@ impl<T> Quarantine<T> {
             driver.is_capturing(stream)
         })?;
         // Another thread may just have begun a capture, which a query of the event would spoil.
-        Ok(if is_capturing { None } else { self.spare_events.pop() })
+        Ok(if is_capturing { None } else { spares.pop() })
     }
 
     /// Whether [`poll`](Self::poll) has an event to ask about.
@@ -106,21 +113,21 @@ impl<T> Quarantine<T> {
     }
 
     /// Gives up the blocks whose events have all finished. One whose query fails stays.
-    pub(crate) fn poll(&mut self, device: &impl Device) -> Vec<T> {
+    pub(crate) fn poll(&mut self) -> Vec<T> {
         let mut addresses = Vec::new();
-        _ = entered(device, || {
-            self.fenced.retain(|_, batches| {
+        self.fenced.retain(|_, Queue { device, batches }| {
+            _ = entered(device, || {
                 while let Some((event, batch)) = batches.front()
                     // SAFETY: the event is ours, and was recorded outside any capture.
-                    && unsafe { device.query_event(*event) } == Ok(true)
+                    && unsafe { device.query_event(*event) }?
                 {
-                    self.spare_events.push(*event);
+                    self.spare_events.entry(device.number()).or_default().push(*event);
                     addresses.extend_from_slice(&batch.addresses);
                     batches.pop_front();
                 }
-                !batches.is_empty()
+                Ok(())
             });
-            Ok(())
+            !batches.is_empty()
         });
         let leave_batch = |address| {
             let (_, batches) = self.blocks.get_mut(&address)?;
@@ -130,19 +137,22 @@ impl<T> Quarantine<T> {
         addresses.into_iter().filter_map(leave_batch).collect()
     }
 
-    /// Gives up every block. The device has been waited for since the last was added.
+    /// Gives up every block. The devices of their users have been waited for since the last was added.
     pub(crate) fn clear(&mut self) -> Vec<T> {
-        let batches = self.fenced.drain().flat_map(|(_, batches)| batches);
-        self.spare_events.extend(batches.map(|(event, _)| event));
+        for (_, Queue { device, batches }) in self.fenced.drain() {
+            let spares = self.spare_events.entry(device.number()).or_default();
+            spares.extend(batches.into_iter().map(|(event, _)| event));
+        }
         self.unfenced.clear();
         self.unfenced_bytes = 0;
         self.blocks.drain().map(|(_, (block, _))| block).collect()
     }
 
-    /// Destroys its events, after `clear`.
-    pub(crate) fn destroy_events(&mut self, device: &impl Device) -> DriverResult {
+    /// Destroys the events that it has made on `device`, after `clear`.
+    pub(crate) fn destroy_events(&mut self, device: &D) -> DriverResult {
+        let events = self.spare_events.remove(&device.number()).unwrap_or_default();
         // SAFETY: the events are ours, and nothing waits for them.
         let destroy = |event| unsafe { device.destroy_event(event) };
-        entered(device, || self.spare_events.drain(..).try_for_each(destroy))
+        entered(device, || events.into_iter().try_for_each(destroy))
     }
 }

@@ -1,9 +1,7 @@
 //! Serving allocations from private pools, and getting and returning their segments.
 
 use std::ops::Range;
-use std::sync::Arc;
 
-use cupool::Backing;
 use cupool_capi::{Error, Result};
 
 use crate::allocation::{Allocation, Memory};
@@ -11,22 +9,22 @@ use crate::blocks::Blocks;
 use crate::device::Device;
 use crate::lanes::{Name, rounded, take};
 use crate::ledger::{Action, Event};
-use crate::private::{Borrowed, Holding, PrivateId, PrivatePool, Shelf, Source};
+use crate::private::{Borrowed, Holding, Lender, PrivateId, PrivatePool, Segment, Shelf};
 
 /// What private pools have let go of that may run a caller's code. It is dropped outside the lock.
 #[derive(Default)]
 pub(crate) struct Released {
     segments: Vec<Borrowed>,
-    sources: Vec<Arc<dyn Source>>,
+    lenders: Vec<Lender>,
 }
 
 impl Released {
-    pub(crate) fn is_empty(&self) -> bool {
-        self.segments.is_empty() && self.sources.is_empty()
+    pub(crate) fn has_segments(&self) -> bool {
+        !self.segments.is_empty()
     }
 }
 
-/// A request that a route has sent to a private pool.
+/// A request for a private pool.
 #[derive(Clone, Copy)]
 pub(crate) struct Routed {
     pub(crate) pool: PrivateId,
@@ -52,12 +50,8 @@ pub(crate) fn find<D: Device>(
 }
 
 /// Adds a use to a private pool, which is made if need be.
-pub(crate) fn retain<D: Device>(
-    blocks: &mut Blocks<D>,
-    id: PrivateId,
-    source: Option<Arc<dyn Source>>,
-) {
-    blocks.private.entry(id).or_insert_with(|| PrivatePool::new(id, source)).uses += 1;
+pub(crate) fn retain<D: Device>(blocks: &mut Blocks<D>, id: PrivateId, lender: Option<&Lender>) {
+    blocks.private.entry(id).or_insert_with(|| PrivatePool::new(id, lender.cloned())).uses += 1;
 }
 
 /// Allocates from the segments that the pool has, unless they are asleep.
@@ -81,27 +75,13 @@ pub(crate) fn alloc_last_resort<D: Device>(
     ids.into_iter().find_map(|pool| alloc(blocks, Routed { pool, stream, requested_bytes }))
 }
 
-/// Gives a private pool a hole for a request, out of the inner pool. Its last hole is lengthened if
-/// the memory after it can be had, so that a capture's blocks lie as they would in one heap.
-pub(crate) fn grow<D: Device>(blocks: &mut Blocks<D>, request: Routed) -> Result {
-    let (shelf, may_join) = (request.shelf(), blocks.pool.backing() == Backing::Virtual);
-    let pool = find(blocks, request.pool)?;
-    let extension = pool.extension(shelf, request.bytes()).filter(|_| may_join);
-    let whole_bytes = pool.segment_bytes(request.bytes());
-    let (address, block) = blocks.calling(|blocks| {
-        let lane = blocks.lanes.for_segments(shelf.is_small);
-        if let Some((top, bytes)) = extension {
-            let taken = take(lane, bytes as usize)?;
-            if taken.0 == top || bytes == whole_bytes {
-                return Ok(taken);
-            }
-        }
-        take(lane, whole_bytes as usize)
-    })?;
-    let range = address..address + block.bytes();
+/// Gives a private pool a segment of `bytes`, out of the inner pool.
+pub(crate) fn grow<D: Device>(blocks: &mut Blocks<D>, request: Routed, bytes: u64) -> Result {
+    let (address, block) = blocks.calling(|it| take(&it.lanes.for_segments, bytes as usize))?;
+    let (range, shelf) = (address..address + block.bytes(), request.shelf());
     blocks.report_view(range.clone(), true);
     report_segment(blocks, request.pool, shelf, range.clone(), true);
-    find(blocks, request.pool).map(|pool| pool.add(shelf, range, Holding::Own(block), may_join))
+    find(blocks, request.pool).map(|pool| pool.add(shelf, range, Holding::Own(block)))
 }
 
 /// Tells the observer that memory of the inner pool has gone into a private pool, or has come back.
@@ -123,7 +103,7 @@ fn report_segment<D: Device>(
     }
 }
 
-/// Moves a segment of `bytes` into a private pool, from its caller's allocator.
+/// Moves a lender's segment of `bytes` into a private pool. After an error the caller still has it.
 pub(crate) fn add_borrowed<D: Device>(
     blocks: &mut Blocks<D>,
     request: Routed,
@@ -132,51 +112,65 @@ pub(crate) fn add_borrowed<D: Device>(
 ) -> Result {
     let (pool, shelf) = (find(blocks, request.pool)?, request.shelf());
     let segment = segment.take().expect("the caller has one");
-    let range = segment.address..segment.address + bytes;
-    pool.add(shelf, range.clone(), Holding::Borrowed(segment), false);
-    count_borrowed(blocks, Action::Borrow, request.pool, shelf, range);
+    let (range, is_budgeted) =
+        (segment.address..segment.address + bytes, segment.lender.is_budgeted);
+    pool.add(shelf, range.clone(), Holding::Borrowed(segment));
+    count_borrowed(blocks, Action::Borrow, (request.pool, shelf), range, is_budgeted);
     Ok(())
 }
 
 fn count_borrowed<D: Device>(
     blocks: &mut Blocks<D>,
     action: Action,
-    pool: PrivateId,
-    shelf: Shelf,
+    (pool, shelf): (PrivateId, Shelf),
     range: Range<u64>,
+    is_budgeted: bool,
 ) {
     let (address, bytes, stream) = (range.start, range.end - range.start, shelf.stream.handle());
     let sign = if action == Action::Borrow { 1 } else { -1 };
-    blocks.ledger.count_reserved(bytes, sign);
-    blocks.ledger.borrowed_bytes =
-        blocks.ledger.borrowed_bytes.wrapping_add_signed(sign * bytes as i64);
+    blocks.ledger.count_reserved(bytes, is_budgeted, sign);
+    blocks.ledger.count_borrowed(bytes, is_budgeted, sign);
     blocks.ledger.watcher().inspect(|it| it.see(&Event { action, address, bytes, stream, pool }));
 }
 
-/// Takes the free segments of the private pools that have no use, and forgets those that have no
-/// other. The device has been waited for, and nothing has been freed since.
-pub(crate) fn release_unused<D: Device>(blocks: &mut Blocks<D>) -> Released {
+/// The private pools that have no use, so that no graph depends on their free segments.
+pub(crate) fn unused<D: Device>(blocks: &Blocks<D>) -> impl Iterator<Item = PrivateId> {
     let is_unused = |(id, pool): &(&_, &PrivatePool<D>)| pool.uses <= blocks.routes.failures(**id);
-    let unused: Vec<_> = blocks.private.iter().filter(is_unused).map(|(&id, _)| id).collect();
+    blocks.private.iter().filter(is_unused).map(|(&id, _)| id)
+}
+
+/// Takes the free segments of the unused private pools that `is_chosen`, and forgets the pools that
+/// have no other segment.
+///
+/// A lender's segments go back at any time, as under PyTorch. The inner pool's go back only if their
+/// private pool was already unused when the wait that has just finished began.
+pub(crate) fn release_unused<D: Device>(
+    blocks: &mut Blocks<D>,
+    is_chosen: impl Fn(PrivateId) -> bool,
+) -> Released {
+    let idle = blocks.wait.as_ref().map(|wait| wait.idle_pools()).unwrap_or_default();
+    let may_go =
+        |id: &_| is_chosen(*id) && (blocks.private[id].is_borrowing() || idle.contains(id));
     let mut released = Released::default();
-    for id in unused {
+    for id in unused(blocks).filter(may_go).collect::<Vec<_>>() {
         let mut pool = blocks.private.remove(&id).expect("it has just been listed");
-        for segment in pool.take_free_segments() {
-            match segment.holding {
+        for Segment { range, shelf, holding, .. } in pool.take_free_segments() {
+            match holding {
                 Holding::Own(_) => {
-                    report_segment(blocks, id, segment.shelf, segment.range.clone(), false);
-                    blocks.report_view(segment.range, false);
+                    report_segment(blocks, id, shelf, range.clone(), false);
+                    blocks.report_view(range, false);
                 }
                 Holding::Borrowed(borrowed) => {
-                    count_borrowed(blocks, Action::Return, id, segment.shelf, segment.range);
+                    let is_budgeted = borrowed.lender.is_budgeted;
+                    count_borrowed(blocks, Action::Return, (id, shelf), range, is_budgeted);
                     released.segments.push(borrowed);
                 }
             }
         }
-        if pool.uses > 0 || pool.segments().next().is_some() {
+        if pool.uses > 0 || pool.segments().next().is_some() || id == PrivateId::NONE {
             blocks.private.insert(id, pool);
         } else {
-            released.sources.extend(pool.source);
+            released.lenders.extend(pool.lender);
         }
     }
     released

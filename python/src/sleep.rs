@@ -1,11 +1,11 @@
 //! Putting a framework's pool to sleep, and waking it.
 //!
-//! To the inner pool a private pool's segments are live blocks, so they come back whole, and so do
-//! the addresses in PyTorch's graphs.
+//! Only the inner pool's pages sleep. Segments from `cudaMalloc` and from callers' allocators stay as
+//! they are. Any other segment of a private pool is a live block to the inner pool, and comes back whole.
 
 use std::ops::Range;
 
-use cupool_capi::{Error, Result};
+use cupool_capi::Result;
 
 use crate::allocation::Memory;
 use crate::blocks::Blocks;
@@ -18,17 +18,6 @@ pub(crate) unsafe fn sleep<D: Device>(
     blocks: &mut Blocks<D>,
     keep: Option<Range<u64>>,
 ) -> Result<u64> {
-    blocks.check_awake()?;
-    // The other process would keep the old pages, and after the wake neither would see the other's writes.
-    if blocks.live.values().any(|it| it.holds.as_ref().is_some_and(|holds| holds.is_exported)) {
-        return Err(Error::Invalid(
-            "a pool cannot sleep while it has a tensor that was sent to another process: delete it in both, and call torch.cuda.ipc_collect()",
-        ));
-    }
-    // A peer may be reading any block without having said so. This wait also ends the quarantine,
-    // whose blocks then need no copy.
-    blocks.pool.driver().involve_other_devices();
-    blocks.wait_for_closed()?;
     report_views(blocks, false);
     // SAFETY: the caller's promise.
     change(blocks, |it| unsafe { cupool_capi::sleep(&it.pool, keep) })

@@ -23,7 +23,7 @@ pub struct Owner {
     pub number: u32,
     /// Whether it serves only small blocks.
     pub is_small: bool,
-    /// Whether it is from a caller's allocator.
+    /// Whether it is from `cudaMalloc` or a caller's allocator.
     pub is_borrowed: bool,
 }
 
@@ -48,7 +48,7 @@ pub struct Piece {
 }
 
 /// Every reserved byte once, in address order. What a view's block shows is at the view's address.
-/// A sleeping pool has only the segments of callers' allocators.
+/// A sleeping pool has only the segments of `cudaMalloc` and of callers' allocators.
 pub(crate) fn pieces<D: Device>(blocks: &Blocks<D>) -> Result<Vec<Piece>> {
     let active: BTreeMap<_, _> = blocks.active().map(|it| (it.address, it)).collect();
     let mut pieces = Vec::new();
@@ -86,7 +86,7 @@ fn segments<D: Device>(
             let is_borrowed = matches!(segment.holding, Holding::Borrowed(_));
             (
                 segment.range.clone(),
-                Owner { stream, pool, number: segment.run, is_small, is_borrowed },
+                Owner { stream, pool, number: segment.number, is_small, is_borrowed },
             )
         }));
     }

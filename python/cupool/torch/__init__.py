@@ -15,7 +15,7 @@ from .._native import library, unsigned
 from .._pool import Pool
 from .._settings import Settings, to_config
 from .._startup import VARIABLE
-from . import _text
+from . import _sent, _text
 from ._build import Target
 
 if TYPE_CHECKING:
@@ -36,6 +36,16 @@ _pools: dict[int, Pool] = {}
 class _TorchPool(Pool):
     def _counterpart(self, device: int) -> Pool:
         return pool(device)
+
+    def sleep(self, keep: object) -> int:
+        # The receiver would keep the old pages, and after the wake neither process would see the
+        # other's writes.
+        if held := _sent.count(self.device):
+            raise ValueError(
+                f"the pool cannot sleep while {held} of its tensors that were sent to another"
+                " process have not been dropped there"
+            )
+        return super().sleep(keep)
 
 
 def _let_forked_child_choose() -> None:
@@ -69,6 +79,7 @@ def _apply(settings: Settings) -> None:
         hook.restype = ctypes.c_bool
         if not hook():
             raise Error(_TOO_LATE)
+        _sent.watch()
     _settings = settings
 
 

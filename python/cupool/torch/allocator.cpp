@@ -4,10 +4,9 @@
 #include <c10/core/impl/GPUTrace.h>
 #include <c10/cuda/CUDAGuard.h>
 
-#include <cstring>
-
 #include "history.h"
 #include "hooks.h"
+#include "settings.h"
 
 namespace cupool {
 namespace {
@@ -19,8 +18,11 @@ using c10::cuda::CUDAStream;
 using Filter = std::function<bool(cudaStream_t)>;
 using Source = std::shared_ptr<CUDAAllocator>;
 
-// PyTorch's own handles start with their version, and it refuses this as a later one.
-constexpr std::string_view kTicketPrefix = "cupool1:";
+// A segment may be asked for, or returned, while a stream is capturing.
+using Relaxed = c10::cuda::CUDAStreamCaptureModeGuard;
+
+// The format of PyTorch's handle for a shared tensor.
+constexpr uint8_t kHandleVersion = CUPOOL_TORCH >= 213 ? 3 : 2;
 
 // Never destroyed: tensors are freed up to the very end of a process.
 History &history = *new History;
@@ -54,6 +56,27 @@ void relieve() noexcept {
   caught([] {
     auto *registry = c10::FreeCudaMemoryCallbacksRegistry();
     for (const auto &name : registry->Keys()) registry->Create(name)->Execute();
+  });
+}
+
+// These two must call the runtime's own symbols, which torch_memory_saver replaces.
+uint64_t cuda_malloc(int device, uint64_t bytes) noexcept {
+  return caught([&] {
+    c10::cuda::CUDAGuard guard(device);
+    Relaxed relaxed(cudaStreamCaptureModeRelaxed);
+    void *address = nullptr;
+    cudaError_t code = cudaMalloc(&address, bytes);
+    if (code == cudaErrorMemoryAllocation) return (void)cudaGetLastError(), uint64_t(0);
+    C10_CUDA_CHECK(code);
+    return uint64_t(address);
+  });
+}
+
+void cuda_free(int device, uint64_t address) noexcept {
+  caught([&] {
+    c10::cuda::CUDAGuard guard(device);
+    Relaxed relaxed(cudaStreamCaptureModeRelaxed);
+    C10_CUDA_CHECK(cudaFree(reinterpret_cast<void *>(address)));
   });
 }
 
@@ -104,8 +127,18 @@ class Allocator final : public CUDAAllocator {
  public:
   explicit Allocator(CUDAAllocator *previous) : previous_(previous) {}
 
-  std::string name() override { return "cupool"; }
-  void init(int devices) override { previous_->init(devices), devices_ = devices; }
+  std::string name() override { return settings::is_parsing ? previous_->name() : "cupool"; }
+
+  void init(int devices) override {
+    settings::start();
+    previous_->init(devices);
+    double fraction = CUDAAllocatorConfig::per_process_memory_fraction();
+    for (int device = devices_; device < devices && fraction < 1; ++device) {
+      call(cupool_torch_set_fraction, device, fraction);
+    }
+    devices_ = devices;
+  }
+
   bool initialized() override { return devices_ > 0; }
 
   // Blocks. While caching is off they are plain cudaMallocs, which the previous allocator makes.
@@ -114,7 +147,7 @@ class Allocator final : public CUDAAllocator {
   bool isEnabled() const override { return is_enabled_; }
 
   DataPtr allocate(size_t bytes) override {
-    if (!is_enabled_) return previous_->allocate(bytes);
+    if (!caches()) return previous_->allocate(bytes);
     DeviceIndex device = c10::cuda::current_device();
     void *address = allocate_on(device, bytes, c10::cuda::getCurrentCUDAStream(device));
     return {address, address, free_block, {c10::kCUDA, device}};
@@ -125,14 +158,14 @@ class Allocator final : public CUDAAllocator {
   }
 
   void *raw_alloc_with_stream(size_t bytes, cudaStream_t stream) override {
-    if (!is_enabled_) return previous_->raw_alloc_with_stream(bytes, stream);
+    if (!caches()) return previous_->raw_alloc_with_stream(bytes, stream);
     return allocate_on(c10::cuda::current_device(), bytes, stream);
   }
 
   void raw_delete(void *address) override { raw_deleter()(address); }
 
   c10::DeleterFnPtr raw_deleter() const override {
-    return is_enabled_ ? free_block : previous_->raw_deleter();
+    return caches() ? free_block : previous_->raw_deleter();
   }
 
   void recordStream(const DataPtr &data, CUDAStream stream) override {
@@ -140,10 +173,15 @@ class Allocator final : public CUDAAllocator {
     // An external stream's id is its handle. PyTorch never destroys one of its own.
     auto handle = uint64_t(stream.stream());
     bool is_own = handle == 0 || uint64_t(stream.id()) != handle;
-    call(cupool_torch_record_stream, data.get(), handle, is_own && stream.device() == data.device());
+    call(cupool_torch_record_stream, data.get(), handle, stream.device_index(), is_own);
   }
 
-  void emptyCache(MempoolId_t id) override { call(cupool_torch_empty_cache, id_of(id)); }
+  void emptyCache(MempoolId_t id) override {
+    Allocating allocating;
+    thrown = nullptr;
+    call(cupool_torch_empty_cache, id_of(id));
+    rethrow();
+  }
 
   void setMemoryFraction(double fraction, DeviceIndex device) override {
     call(cupool_torch_set_fraction, checked(device), fraction);
@@ -162,8 +200,6 @@ class Allocator final : public CUDAAllocator {
   // Private pools.
 
   void createOrIncrefPool(DeviceIndex device, MempoolId_t id, Source source) override {
-    // A segment may be asked for, or returned, while a stream is capturing.
-    using Relaxed = c10::cuda::CUDAStreamCaptureModeGuard;
     auto allocate = [](void *it, uint64_t bytes) {
       return caught([&] {
         Relaxed relaxed(cudaStreamCaptureModeRelaxed);
@@ -290,13 +326,12 @@ class Allocator final : public CUDAAllocator {
                          out.segments.end());
     }
     if (has_traces) history.finish(out);
-    // Programs read PyTorch's settings back from here, and its host allocator still follows them.
-    out.config_metadata = previous_settings();
+    out.config_metadata = settings::report();
     return out;
   }
 
   std::vector<StreamSegmentSize> getExpandableSegmentSizes(DeviceIndex) override {
-    TORCH_CHECK(false, "cupool has no expandable segments: use memory_snapshot");
+    TORCH_CHECK(false, "cupool keeps no expandable segment for each stream: use memory_snapshot");
   }
 
   bool isHistoryEnabled() override { return history.is_recording(); }
@@ -363,29 +398,35 @@ class Allocator final : public CUDAAllocator {
       cudaError_t code = cudaIpcGetMemHandle(&handle, reinterpret_cast<void *>(segment));
       if (code != cudaSuccess) (void)cudaGetLastError();
       TORCH_CHECK(code == cudaSuccess, "cupool: CUDA cannot share this kind of memory: ", cudaGetErrorString(code));
-      return {ptrdiff_t(uint64_t(address) - segment), {handle.reserved, sizeof handle}};
+      // Libraries that open the handle themselves skip the two bytes of PyTorch's header.
+      std::string header{char(kHandleVersion), 'c'};
+      return {ptrdiff_t(uint64_t(address) - segment), header.append(handle.reserved, sizeof handle)};
     }
-    Ticket ticket;
-    call(cupool_torch_export, address, &ticket);
-    // A handle of just 64 bytes would pass for CUDA's.
-    return {0, std::string(kTicketPrefix).append(reinterpret_cast<char *>(&ticket), sizeof ticket) + '.'};
+    uint64_t offset;
+    std::string handle;
+    auto take = [&](const std::vector<char> &bytes) { handle.assign(bytes.begin(), bytes.end()); };
+    call(cupool_torch_export, address, kHandleVersion, &offset, sink<char>(take));
+    return {ptrdiff_t(offset), std::move(handle)};
   }
 
   std::shared_ptr<void> getIpcDevPtr(std::string handle) override {
-    Ticket ticket;
-    if (handle.size() != kTicketPrefix.size() + sizeof ticket + 1 || handle.rfind(kTicketPrefix, 0) != 0) {
-      return previous_->getIpcDevPtr(std::move(handle));
-    }
-    std::memcpy(&ticket, &handle[kTicketPrefix.size()], sizeof ticket);
     Import *import = nullptr;
     void *address;
-    call(cupool_torch_import, c10::cuda::current_device(), &ticket, &import, &address);
+    call(cupool_torch_import, c10::cuda::current_device(), handle.data(), handle.size(), &import, &address);
+    if (import == nullptr) return previous_->getIpcDevPtr(std::move(handle));
     return {address, [import](void *) { cupool_torch_discard_import(import); }};
   }
 
-  // Pages are open to every peer already. This serves segments, and other processes' memory.
-  void enablePeerAccess(DeviceIndex device, DeviceIndex peer) override {
-    previous_->enablePeerAccess(device, peer);
+  // Lets `device` reach the memory of `owner`.
+  void enablePeerAccess(DeviceIndex device, DeviceIndex owner) override {
+    // The previous allocator has the memory that other processes' PyTorch has sent.
+    previous_->enablePeerAccess(device, owner);
+    // This covers plain segments. The backend cudaMallocAsync has not done it.
+    c10::cuda::CUDAGuard guard(device);
+    cudaError_t code = cudaDeviceEnablePeerAccess(owner, 0);
+    if (code == cudaErrorPeerAccessAlreadyEnabled) code = (cudaGetLastError(), cudaSuccess);
+    C10_CUDA_CHECK(code);
+    call(cupool_torch_open_to_peer, checked(owner), checked(device));
   }
 
   cudaError_t memcpyAsync(void *to, int to_device, const void *from, int from_device, size_t bytes,
@@ -424,14 +465,7 @@ class Allocator final : public CUDAAllocator {
     return device;
   }
 
-  static AllocatorConfigInfo previous_settings() {
-    AllocatorConfigInfo settings{};
-    settings.max_split_size = std::numeric_limits<size_t>::max();
-    settings.last_allocator_settings = c10::CachingAllocator::AcceleratorAllocatorConfig::last_allocator_settings();
-    settings.pinned_num_register_threads = CUDAAllocatorConfig::pinned_num_register_threads();
-    settings.pinned_use_host_register = CUDAAllocatorConfig::pinned_use_cuda_host_register();
-    return settings;
-  }
+  bool caches() const { return is_enabled_ && !settings::forbids_caching(); }
 
   void *allocate_on(DeviceIndex device, size_t bytes, cudaStream_t stream) {
     if (bytes == 0) return nullptr;
@@ -439,7 +473,7 @@ class Allocator final : public CUDAAllocator {
     Failure failure;
     void *address = nullptr;
     thrown = nullptr;
-    if (!cupool_torch_alloc(device, bytes, uint64_t(stream), relieve, &address, &failure)) {
+    if (!cupool_torch_alloc(device, bytes, uint64_t(stream), settings::wants_plain(), relieve, &address, &failure)) {
       rethrow();
       refuse(device, bytes, stream, failure);
     }
@@ -454,7 +488,7 @@ class Allocator final : public CUDAAllocator {
   }
 
   [[noreturn]] void refuse(DeviceIndex device, size_t bytes, cudaStream_t stream, const Failure &failure) {
-    TORCH_CHECK(failure.out_of_memory, "cupool: ", failure.message);
+    if (!failure.out_of_memory) raise(failure);
     auto [free_bytes, total_bytes] = getMemoryInfo(device);
     history.note(TraceEntry::OOM, device, {{}, free_bytes, bytes, uint64_t(stream), {}}, History::allocating);
     Usage usage{};
@@ -486,6 +520,11 @@ class Allocator final : public CUDAAllocator {
 extern "C" __attribute__((visibility("default"))) bool cupool_install() noexcept {
   using namespace c10::cuda::CUDACachingAllocator;
   if (get()->initialized()) return false;
+  namespace settings = cupool::settings;
+  settings::watch_parser();
+  cupool::cupool_torch_attach({cupool::cuda_malloc, cupool::cuda_free, [] {
+    return cupool::caught([] { return settings::start(), settings::wants_plain(); });
+  }});
   auto *ours = new cupool::Allocator(get());
   allocator.store(ours);
   c10::SetAllocator(c10::kCUDA, ours, 1);

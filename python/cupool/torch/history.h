@@ -22,7 +22,7 @@ using Stack = std::shared_ptr<c10::GatheredContext>;
 // Events arrive under a pool's lock, so no hook is called under this class's own.
 class History {
  public:
-  // The stack of the allocation that this thread is making, and what it has said of its work.
+  // The stack of the call that this thread is making, and what it has said of its work.
   static inline thread_local Stack allocating;
   static inline thread_local std::vector<std::string> compile_contexts;
   static inline thread_local std::string user_metadata;
@@ -85,7 +85,7 @@ class History {
     }
     TraceEntry made = entry(kActions[int(event.action)], device, event, stack);
     // PyTorch 2.11 leaves an entry's pool out of its snapshots, and `cupool fit` needs it.
-    if (event.action == Action::Map || event.action == Action::Unmap) {
+    if (event.action >= Action::Borrow) {
       made.user_metadata_ = event.pool.high || event.pool.low ? "cupool: private pool" : "cupool";
     }
     add(std::move(made));

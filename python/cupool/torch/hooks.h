@@ -2,6 +2,7 @@
 // what they do. Each type has the layout of the Rust type of the same name.
 #pragma once
 
+#include <c10/cuda/CUDAException.h>
 #include <c10/util/Exception.h>
 
 #include <array>
@@ -14,6 +15,7 @@ namespace cupool {
 
 struct Failure {
   bool out_of_memory;
+  uint32_t driver_code;
   char message[2048];
 };
 
@@ -89,16 +91,24 @@ struct Sink {
   void (*take)(void *, const T *, size_t);
 };
 
-using Ticket = std::array<uint64_t, 7>;
+struct Runtime {
+  uint64_t (*allocate)(int device, uint64_t bytes);
+  void (*free)(int device, uint64_t address);
+  bool (*wants_plain)();
+};
+
 struct Checkpoint;
 struct Import;
 
 extern "C" {
+void cupool_torch_attach(Runtime);
+bool cupool_torch_maps_pages();
+bool cupool_torch_open_to_peer(int device, int peer, Failure *);
 void cupool_torch_watch(void (*see)(int device, const Event *), bool is_watched);
-bool cupool_torch_alloc(int device, size_t bytes, uint64_t stream, void (*relieve)(), void **, Failure *);
+bool cupool_torch_alloc(int device, size_t bytes, uint64_t stream, bool wants_plain, void (*relieve)(), void **, Failure *);
 bool cupool_torch_free(const void *, Failure *);
 bool cupool_torch_describe(const void *, Description *, Failure *);
-bool cupool_torch_record_stream(const void *, uint64_t stream, bool is_lasting, Failure *);
+bool cupool_torch_record_stream(const void *, uint64_t stream, int device, bool is_lasting, Failure *);
 bool cupool_torch_empty_cache(PrivateId, Failure *);
 bool cupool_torch_set_fraction(int device, double, Failure *);
 bool cupool_torch_fraction(int device, double *, Failure *);
@@ -117,16 +127,23 @@ bool cupool_torch_end_route(int device, PrivateId, Failure *);
 bool cupool_torch_checkpoint(int device, PrivateId, Checkpoint **, Sink<void *>, Failure *);
 bool cupool_torch_restore(int device, const Checkpoint *, Sink<void *>, Failure *);
 void cupool_torch_discard_checkpoint(Checkpoint *);
-bool cupool_torch_export(const void *, Ticket *, Failure *);
-bool cupool_torch_import(int device, const Ticket *, Import **, void **, Failure *);
+bool cupool_torch_export(const void *, uint8_t version, uint64_t *offset, Sink<char>, Failure *);
+bool cupool_torch_import(int device, const char *handle, size_t bytes, Import **, void **, Failure *);
 void cupool_torch_discard_import(Import *);
+}
+
+// Throws a hook's failure. CUDA's errors become AcceleratorError, with PyTorch's own text, since
+// programs catch that after a kernel has failed. The driver and the runtime number them alike.
+[[noreturn]] inline void raise(const Failure &failure) {
+  if (!failure.out_of_memory) C10_CUDA_CHECK(cudaError_t(failure.driver_code));
+  TORCH_CHECK(false, "cupool: ", failure.message);
 }
 
 // Calls a hook, and throws if it fails.
 template <class Hook, class... Arguments>
 void call(Hook hook, Arguments... arguments) {
   Failure failure;
-  TORCH_CHECK(hook(arguments..., &failure), "cupool: ", failure.message);
+  if (!hook(arguments..., &failure)) raise(failure);
 }
 
 // Moves a value to the heap, for the native library to destroy.

@@ -5,7 +5,7 @@ use cupool_capi::Capacities;
 use cupool_capi::ffi::{CUPOOL_MEMORY_PINNED, Config};
 use cupool_python::PrivateId;
 
-use crate::rig::{LARGE, MIB, Rig, begin_route, tight};
+use crate::rig::{LARGE, MIB, Rig, begin_route, recorded, tight};
 
 #[test]
 fn graphs_of_one_graph_pool_share_scratch_until_the_last_is_gone() {
@@ -186,7 +186,8 @@ fn a_stream_that_was_recorded_in_a_capture_is_waited_for_after_it() {
             rig.main.synchronize();
             let (graph, ()) = rig.capture(PrivateId(1, 0), |stream| {
                 // SAFETY: the stream outlives the block.
-                unsafe { rig.pool.record_stream(input, stream.raw().0, is_lasting) }.unwrap();
+                unsafe { rig.pool.record_stream(input, recorded(stream.raw().0, is_lasting)) }
+                    .unwrap();
                 stream.check(input, LARGE, 1);
             });
             graph.launch(&rig.capturing);
@@ -219,7 +220,7 @@ fn a_stream_that_was_recorded_in_one_capture_is_spared_in_the_next() {
 
 #[test]
 fn a_stream_may_be_destroyed_once_its_capture_has_ended() {
-    Rig::run(tight(), |rig| {
+    Rig::run_as_cupy(tight(), |rig| {
         let stream = rig.sim.stream();
         stream.begin_capture(CaptureMode::Global);
         assert!(!rig.is_full(&stream));
@@ -234,7 +235,7 @@ fn a_stream_may_be_destroyed_once_its_capture_has_ended() {
 
 #[test]
 fn a_graph_with_no_route_holds_an_earlier_block_that_is_recorded_on_its_stream() {
-    Rig::run(tight(), |rig| {
+    Rig::run_as_cupy(tight(), |rig| {
         let input = rig.filled(&rig.main, LARGE, 1);
         rig.capturing.begin_capture(CaptureMode::Global);
         rig.record(input, &rig.capturing);
@@ -250,7 +251,7 @@ fn a_graph_with_no_route_holds_an_earlier_block_that_is_recorded_on_its_stream()
 
 #[test]
 fn an_output_of_a_graph_with_no_route_is_safe_under_an_unrecorded_read() {
-    Rig::run(tight(), |rig| {
+    Rig::run_as_cupy(tight(), |rig| {
         rig.capturing.begin_capture(CaptureMode::Global);
         let output = rig.filled(&rig.capturing, LARGE, 1);
         rig.capturing.end_capture().unwrap().launch(&rig.main);
@@ -265,7 +266,7 @@ fn an_output_of_a_graph_with_no_route_is_safe_under_an_unrecorded_read() {
 
 #[test]
 fn captures_without_end_level_off() {
-    Rig::run(Config { max_streams: 4, ..Config::default() }, |rig| {
+    Rig::run_as_cupy(Config { max_streams: 4, ..Config::default() }, |rig| {
         for _ in 0..200 {
             rig.capturing.begin_capture(CaptureMode::Global);
             assert!(!rig.is_full(&rig.capturing));
@@ -324,7 +325,7 @@ fn a_block_that_a_fork_uses_is_scratch_again_after_its_capture() {
 
 #[test]
 fn an_input_that_a_capture_frees_stays_on_its_stream_until_a_shortage() {
-    Rig::run(Config::default(), |rig| {
+    Rig::run_as_cupy(Config::default(), |rig| {
         let [input, weights] = [LARGE, MIB].map(|bytes| rig.filled(&rig.capturing, bytes, 7));
         rig.capturing.begin_capture(CaptureMode::Global);
         rig.capturing.check(input, LARGE, 7);
@@ -342,7 +343,7 @@ fn an_input_that_a_capture_frees_stays_on_its_stream_until_a_shortage() {
 
 #[test]
 fn a_shortage_waits_for_a_replay_that_reads_a_freed_input() {
-    Rig::run(Config { budget_bytes: 1 << 30, ..Config::default() }, |rig| {
+    Rig::run_as_cupy(Config { budget_bytes: 1 << 30, ..Config::default() }, |rig| {
         let input = rig.filled(&rig.capturing, LARGE, 7);
         rig.capturing.begin_capture(CaptureMode::Global);
         rig.capturing.check(input, LARGE, 7);

@@ -2,7 +2,8 @@
 //!
 //! They read blocks on other streams with and without `record_stream`, destroy streams under running
 //! work, use green contexts and a second device, and capture graphs with and without routes. They use
-//! `MemPool`s, restore checkpoints, change the memory fraction, and put the pool to sleep.
+//! `MemPool`s, restore checkpoints, change the memory fraction, turn expandable segments off,
+//! and put the pool to sleep.
 
 use std::sync::Arc;
 
@@ -13,7 +14,10 @@ use cupool_capi::ffi::*;
 use cupool_python::{ALIGN, Checkpoint, FrameworkPool, PrivateId};
 
 use crate::input::Input;
-use crate::rig::{MIB, Outside, begin_route, in_capture, is_asleep, open, source};
+use crate::rig::{
+    MIB, Outside, PAGED, PLAIN, begin_route, in_capture, is_asleep, open, open_for_pytorch,
+    recorded, source,
+};
 use crate::witness::Witness;
 
 const PAGE_BYTES: u64 = 2 * MIB;
@@ -71,6 +75,8 @@ struct Program<'a> {
     has_faults: bool,
     /// Whether its captures are PyTorch's, and not CuPy's.
     has_hooks: bool,
+    /// Whether expandable segments are off for the next allocation.
+    wants_plain: bool,
 }
 
 pub fn run(bytes: &[u8]) {
@@ -107,8 +113,14 @@ pub fn run(bytes: &[u8]) {
         stream(sim.stream(), None, false),
     ];
     let witness = Arc::new(Witness::default());
-    let pool = open(&sim, config, Some(witness.clone()));
     let (has_faults, has_hooks) = (input.one_in(4), input.one_in(2));
+    let open = if has_hooks { open_for_pytorch } else { open };
+    let pool = open(&sim, config, Some(witness.clone()));
+    if has_hooks && !visitors.is_empty() {
+        pool.open_to(1 << 1).unwrap();
+    }
+    // Only CuPy's pool does without pages for the sake of a device that is no peer.
+    is_movable |= has_hooks && config.memory == 0;
     let (tensors, graphs, debts) = (Vec::new(), Vec::new(), Vec::new());
     let mut program = Program {
         input,
@@ -124,6 +136,7 @@ pub fn run(bytes: &[u8]) {
         debts,
         has_faults,
         has_hooks,
+        wants_plain: false,
     };
     while !program.input.is_spent() {
         program.step(is_movable);
@@ -175,7 +188,10 @@ impl Program<'_> {
         // SAFETY: the pinned memory is kept until the pool is awake.
         match unsafe { self.pool.sleep(pinned.as_ref().map(|it| it.2.clone())) } {
             _ if self.has_faults => {}
-            Ok(given_bytes) => assert_eq!(given_bytes, reserved_bytes),
+            // What is still reserved has come from `cudaMalloc`.
+            Ok(given_bytes) => {
+                assert_eq!(given_bytes + self.pool.stats().unwrap().reserved_bytes, reserved_bytes);
+            }
             Err(Error::KeepTooSmall { needed_bytes, given_bytes }) => {
                 assert!(given_bytes < needed_bytes && needed_bytes <= reserved_bytes);
             }
@@ -189,7 +205,8 @@ impl Program<'_> {
             self.step_asleep();
         }
         self.pool.wake().or_else(|_| self.pool.wake()).unwrap();
-        let is_discarded = |it: &&mut Tensor| pinned.is_none() && it.mem_pool != Some(1);
+        let is_discarded =
+            |it: &&mut Tensor| pinned.is_none() && self.pool.segment(it.address) == Ok(None);
         for tensor in self.tensors.iter_mut().filter(is_discarded) {
             tensor.value = tensor.value.map(|_| 0);
         }
@@ -217,7 +234,7 @@ impl Program<'_> {
                     begin_route(&self.pool, id, Box::new(|_| true), &self.streams[0].queue);
                 }
                 // SAFETY: the default stream is always alive.
-                let refused = unsafe { self.pool.alloc_routed(bytes, 0, &|| {}) };
+                let refused = unsafe { self.pool.alloc_routed(bytes, 0, PAGED) };
                 assert!(is_asleep(refused) || refused.is_err() && self.has_faults);
                 if known.is_some() {
                     self.pool.end_route(id).and(self.pool.release_private(id)).unwrap();
@@ -232,10 +249,11 @@ impl Program<'_> {
 
     /// Allocates and fills a block, or returns `None` for a failure that has a cause.
     fn filled(&mut self, stream: &Stream, bytes: u64, value: u8) -> Option<u64> {
+        let torch = if std::mem::take(&mut self.wants_plain) { PLAIN } else { PAGED };
         // SAFETY: the program holds the stream.
         let alloc = |handle| unsafe {
             match self.has_hooks {
-                true => self.pool.alloc_routed(bytes as usize, handle, &|| {}),
+                true => self.pool.alloc_routed(bytes as usize, handle, torch),
                 false => self.pool.alloc(bytes as usize, handle),
             }
         };
@@ -256,6 +274,9 @@ impl Program<'_> {
     fn allocate(&mut self, home: usize, is_movable: bool, mem_pool: Option<usize>) {
         self.pay_debts(|(debtor, _)| debtor == home);
         let (bytes, value, stream) = (self.size(), self.input.byte(), self.streams[home].clone());
+        // Plain memory knows a stream by its handle, as PyTorch does, and these two keep theirs.
+        self.wants_plain = self.has_hooks && matches!(home, 0 | 2) && value % 8 == 0;
+        let is_movable = is_movable && !self.wants_plain;
         if let Some(address) = self.filled(&stream, bytes, value) {
             let (value, writer) = (Some(value), Some(home));
             self.tensors.push(Tensor { address, bytes, value, home: Some(home), writer, mem_pool });
@@ -277,7 +298,12 @@ impl Program<'_> {
     }
 
     fn has_private_memory(&self) -> bool {
-        self.pool.private_usage().unwrap().iter().any(|(_, bytes)| bytes.all.current > 0)
+        let mut has_any = false;
+        let see = |pieces: &[cupool_python::Piece]| {
+            has_any =
+                pieces.iter().any(|it| it.owner.is_borrowed || it.owner.pool != PrivateId::NONE);
+        };
+        self.pool.snapshot(see).map(|()| has_any).unwrap()
     }
 
     /// PyTorch knows a private pool's streams by their handles, so these are two that keep theirs.
@@ -352,10 +378,12 @@ impl Program<'_> {
         let stream = &self.streams[reader];
         self.look_at(tensor, &stream.queue);
         // SAFETY: the program holds the stream, and never replaces a default one.
-        let record =
-            |handle| unsafe { self.pool.record_stream(tensor.address, handle, stream.is_default) };
+        let record = |handle| unsafe {
+            self.pool.record_stream(tensor.address, recorded(handle, stream.is_default))
+        };
         // In a private pool PyTorch cannot tell a green context's default stream from the other.
-        let is_confused = tensor.mem_pool.is_some() && reader == 1;
+        let is_private = self.has_hooks && self.pool.segment(tensor.address) != Ok(None);
+        let is_confused = (tensor.mem_pool.is_some() || is_private) && reader == 1;
         if self.input.one_in(2) || is_confused || stream.with_handle(record).is_err() {
             self.debts.extend(tensor.home.map(|home| (home, reader)));
         }
@@ -368,7 +396,8 @@ impl Program<'_> {
             return;
         };
         // SAFETY: the program holds the stream.
-        let record = || unsafe { self.pool.record_stream(tensor.address, visitor.raw().0, false) };
+        let record =
+            || unsafe { self.pool.record_stream(tensor.address, recorded(visitor.raw().0, false)) };
         if tensor.value.is_some() && record().is_ok() {
             self.look_at(tensor, visitor);
         }
@@ -416,8 +445,9 @@ impl Program<'_> {
                     let Some((address, bytes, home)) = self.input.take(&mut made) else { continue };
                     let reader = &branches[branch];
                     // SAFETY: the program holds the stream.
-                    let record =
-                        |handle| unsafe { self.pool.record_stream(address, handle, false) };
+                    let record = |handle| unsafe {
+                        self.pool.record_stream(address, recorded(handle, false))
+                    };
                     if branch == home || reader.with_handle(record).is_ok() {
                         reader.queue.wait_for(&branches[home].queue);
                         reader.queue.check(address, bytes, 1);

@@ -4,7 +4,7 @@ use cupool::sim::{Sim, SimStream};
 use cupool_capi::ffi::{CUPOOL_CANNOT_GROW, Config, Status};
 use cupool_python::PrivateId;
 
-use crate::rig::{BUDGET, LARGE, MIB, Rig, source, tight};
+use crate::rig::{BUDGET, LARGE, MIB, PLAIN, Rig, source, tight};
 
 const POOL: PrivateId = PrivateId(0, 1);
 
@@ -40,29 +40,77 @@ fn a_private_block_waits_for_the_streams_that_were_recorded() {
 }
 
 #[test]
-fn a_private_pool_whose_readers_are_never_named_again_levels_off() {
-    Rig::run(Config::default(), |rig| {
+fn a_block_whose_reader_is_never_named_again_comes_back_in_a_shortage() {
+    Rig::run(Config { budget_bytes: 10 * LARGE as usize, ..tight() }, |rig| {
         rig.routed(POOL, || {
-            for _ in 0..50 {
+            for round in 0..50 {
                 let block = rig.filled(&rig.main, LARGE, 1);
                 rig.record(block, &rig.sim.stream());
                 rig.free(block);
+                assert_eq!(rig.waits(), round / 10);
             }
         });
-        assert!(rig.pool.stats().unwrap().reserved_bytes < 9 * LARGE);
     });
 }
 
 #[test]
-fn rising_sizes_lengthen_a_private_pools_one_hole() {
-    Rig::run(Config::default(), |rig| {
-        rig.routed(POOL, || {
-            for mib in (10..=100).step_by(10) {
-                rig.free(rig.filled(&rig.main, mib * MIB, 1));
-                rig.filled(&rig.main, 400_000, 1);
-            }
-        });
-        assert_eq!(rig.pool.stats().unwrap().graph_bytes, 104 * MIB);
+fn a_private_pools_segments_are_plain_memory_within_the_budget() {
+    Rig::run(tight(), |rig| {
+        let (graph, output) = rig.capture(POOL, |stream| rig.filled(stream, 3 * MIB, 1));
+        assert_eq!(rig.pool.segment(output), Ok(Some(output..output + 20 * MIB)));
+        assert_eq!(rig.sim.calls("create_page"), 0);
+        let stats = rig.pool.stats().unwrap();
+        assert_eq!(
+            [stats.reserved_bytes, stats.peak_reserved_bytes, stats.graph_bytes],
+            [20 * MIB; 3]
+        );
+        assert_eq!((stats.budget_bytes, rig.pool.fraction()), (BUDGET, fraction_of(BUDGET)));
+
+        assert!(rig.alloc(&rig.main, 46 * MIB).is_err());
+        rig.filled(&rig.main, 44 * MIB, 2);
+        let error = rig.routed(PrivateId(0, 2), || rig.alloc(&rig.main, 512)).unwrap_err();
+        assert!(error.to_string().contains("the budget"), "{error}");
+        graph.launch(&rig.main);
+    });
+}
+
+#[test]
+fn a_private_pool_gets_the_room_of_the_initial_bytes() {
+    Rig::run(Config { initial_bytes: BUDGET as usize, ..tight() }, |rig| {
+        assert!(!rig.routed(POOL, || rig.is_full(&rig.main)));
+        assert_eq!(rig.pool.stats().unwrap().reserved_bytes, BUDGET);
+    });
+}
+
+#[test]
+fn a_fixed_pool_supplies_its_private_pools_and_gets_their_memory_back() {
+    Rig::run(Config { flags: CUPOOL_CANNOT_GROW, ..tight() }, |rig| {
+        let (graph, is_full) = rig.capture(POOL, |stream| rig.is_full(stream));
+        assert!(!is_full && rig.is_full(&rig.side));
+        graph.launch(&rig.main);
+        rig.release(POOL, graph);
+        assert!(!rig.is_full(&rig.side));
+        assert_eq!((rig.sim.calls("allocate"), rig.sim.used_bytes()), (0, BUDGET));
+    });
+}
+
+#[test]
+fn tensors_are_plain_while_expandable_segments_are_off_and_share_the_budget() {
+    Rig::run(tight(), |rig| {
+        assert!(!rig.is_full(&rig.main));
+        for _ in 0..3 {
+            // SAFETY: the default stream is always alive.
+            let plain = unsafe { rig.pool.alloc_routed(LARGE as usize, 0, PLAIN) }.unwrap();
+            assert_eq!(rig.pool.segment(plain), Ok(Some(plain..plain + LARGE)));
+            assert_eq!(rig.pool.stats().unwrap().graph_bytes, 0);
+            assert_eq!(rig.pool.private_usage(), Ok(Vec::new()));
+            rig.main.write(plain, LARGE, 1);
+            rig.free(plain);
+
+            let paged = rig.filled(&rig.side, LARGE, 2);
+            assert_eq!(rig.pool.segment(paged), Ok(None));
+            rig.free(paged);
+        }
     });
 }
 
@@ -156,11 +204,14 @@ fn the_fraction_falls_and_rises_within_the_budget() {
         let held = rig.filled(&rig.main, 10 * MIB, 1);
         assert!(!rig.is_full(&rig.side));
         rig.pool.set_fraction(fraction_of(32 * MIB)).unwrap();
+        // What is cached serves requests as before, until one fails.
+        assert!(!rig.is_full(&rig.side) && rig.waits() == 0);
+        assert!(rig.alloc(&rig.side, LARGE + 4 * MIB).is_err());
         assert_eq!(rig.pool.stats().unwrap().reserved_bytes, 32 * MIB);
         assert!(rig.is_full(&rig.side));
         assert_eq!(rig.pool.available_bytes(), Ok(22 * MIB));
         rig.pool.set_fraction(0.0).unwrap();
-        assert!(rig.alloc(&rig.main, MIB).is_err());
+        assert!(rig.alloc(&rig.main, 24 * MIB).is_err() && rig.alloc(&rig.main, MIB).is_err());
         rig.main.check(held, 10 * MIB, 1);
         rig.pool.set_fraction(1.0).unwrap();
         assert!(!rig.is_full(&rig.side) && rig.alloc(&rig.main, BUDGET).is_err());

@@ -10,14 +10,22 @@ use cupool::sim::{CaptureMode, Live, Sim, SimGraph, SimStream};
 use cupool::{Backing, Driver};
 use cupool_capi::ffi::{Config, Status};
 use cupool_capi::{Result, Settings};
-use cupool_python::{ALIGN, Filter, FrameworkPool, Observer, PrivateId, Source};
+use cupool_python::{
+    ALIGN, Filter, FrameworkPool, FromPytorch, Observer, PrivateId, Recorded, Source,
+};
 
 pub const MIB: u64 = 1 << 20;
 pub const BUDGET: u64 = 64 * MIB;
 /// More than half of the budget.
 pub const LARGE: u64 = 40 * MIB;
 
+/// An ordinary request of PyTorch's, with expandable segments on and off.
+pub const PAGED: FromPytorch = FromPytorch { wants_plain: false, relieve: &|| {} };
+pub const PLAIN: FromPytorch = FromPytorch { wants_plain: true, ..PAGED };
+
 pub struct Rig {
+    /// Whether it plays CuPy, and not PyTorch.
+    is_cupy: bool,
     pub pool: FrameworkPool<Sim>,
     pub sim: Sim,
     pub main: Arc<SimStream>,
@@ -25,7 +33,7 @@ pub struct Rig {
     pub capturing: Arc<SimStream>,
 }
 
-/// A caller's allocator.
+/// `cudaMalloc` and `cudaFree`, or a caller's allocator that is built on them.
 struct Plain(Sim, Mutex<HashMap<u64, u64>>);
 
 pub fn source(sim: &Sim) -> Option<Arc<dyn Source>> {
@@ -44,8 +52,11 @@ impl Source for Plain {
 
     fn free(&self, address: u64) {
         let base = self.1.lock().unwrap().remove(&address).unwrap();
-        // SAFETY: the pool promises that no work uses it, and the judge checks that.
-        let free = || unsafe { self.0.free(Backing::Plain, base, RawStream::LEGACY) };
+        let free = || {
+            self.0.synchronize_device()?;
+            // SAFETY: no work uses it after the wait, and the judge checks that.
+            unsafe { self.0.free(Backing::Plain, base, RawStream::LEGACY) }
+        };
         // A staged fault strikes only once.
         entered(&self.0, free).or_else(|_| entered(&self.0, free)).unwrap();
     }
@@ -77,10 +88,29 @@ pub fn is_asleep<T>(result: Result<T>) -> bool {
     result.is_err_and(|error| error.status() == Status::CupoolErrorAsleep)
 }
 
-pub fn open(sim: &Sim, config: Config, observer: Option<Arc<dyn Observer>>) -> FrameworkPool<Sim> {
+pub fn settings(config: Config) -> Settings {
     let config = Config { max_allocations: 4096, max_graphs: config.max_graphs.max(16), ..config };
     // SAFETY: it has no name.
-    FrameworkPool::new(sim.clone(), &unsafe { Settings::read(&config) }.unwrap(), observer).unwrap()
+    unsafe { Settings::read(&config) }.unwrap()
+}
+
+/// CuPy's pool.
+pub fn open(sim: &Sim, config: Config, observer: Option<Arc<dyn Observer>>) -> FrameworkPool<Sim> {
+    FrameworkPool::new(sim.clone(), &settings(config), observer).unwrap()
+}
+
+pub fn open_for_pytorch(
+    sim: &Sim,
+    config: Config,
+    observer: Option<Arc<dyn Observer>>,
+) -> FrameworkPool<Sim> {
+    FrameworkPool::for_pytorch(sim.clone(), &settings(config), observer, source(sim).unwrap())
+        .unwrap()
+}
+
+/// A stream of device 0 that is never destroyed, if it `is_lasting`.
+pub fn recorded(stream: u64, is_lasting: bool) -> Recorded {
+    Recorded { stream, device: is_lasting.then_some(0), is_lasting }
 }
 
 pub fn tight() -> Config {
@@ -114,15 +144,31 @@ pub fn begin_route(pool: &FrameworkPool<Sim>, id: PrivateId, filter: Filter, cur
 
 impl Rig {
     pub fn new(sim: &Sim, config: Config) -> Self {
+        Self::over(open_for_pytorch(sim, config, None), sim, false)
+    }
+
+    pub fn for_cupy(sim: &Sim, config: Config) -> Self {
+        Self::over(open(sim, config, None), sim, true)
+    }
+
+    fn over(pool: FrameworkPool<Sim>, sim: &Sim, is_cupy: bool) -> Self {
         let (main, side, capturing) = (sim.legacy_stream(), sim.stream(), sim.stream());
-        Self { pool: open(sim, config, None), sim: sim.clone(), main, side, capturing }
+        Self { is_cupy, pool, sim: sim.clone(), main, side, capturing }
     }
 
     /// Runs a test on several seeds, and checks that no rule was broken and that all went back.
     pub fn run(config: Config, test: impl Fn(&Self)) {
+        Self::run_on(|sim| Self::new(sim, config), test);
+    }
+
+    pub fn run_as_cupy(config: Config, test: impl Fn(&Self)) {
+        Self::run_on(|sim| Self::for_cupy(sim, config), test);
+    }
+
+    fn run_on(make: impl Fn(&Sim) -> Self, test: impl Fn(&Self)) {
         for seed in 0..4 {
             let sim = Sim::new(16 << 30).with_seed(seed);
-            test(&Self::new(&sim, config));
+            test(&make(&sim));
             sim.assert_clean();
             assert_eq!(sim.live(), Live::default());
         }
@@ -130,7 +176,12 @@ impl Rig {
 
     pub fn alloc(&self, stream: &SimStream, bytes: u64) -> Result<u64> {
         // SAFETY: the stream is borrowed.
-        let address = unsafe { self.pool.alloc_routed(bytes as _, stream.raw().0, &|| {}) }?;
+        let address = unsafe {
+            match self.is_cupy {
+                true => self.pool.alloc(bytes as _, stream.raw().0),
+                false => self.pool.alloc_routed(bytes as _, stream.raw().0, PAGED),
+            }
+        }?;
         assert_eq!(address % ALIGN, 0);
         Ok(address)
     }
@@ -147,7 +198,7 @@ impl Rig {
 
     pub fn record(&self, address: u64, stream: &SimStream) {
         // SAFETY: the stream is borrowed.
-        unsafe { self.pool.record_stream(address, stream.raw().0, false) }.unwrap();
+        unsafe { self.pool.record_stream(address, Recorded::bare(stream.raw().0)) }.unwrap();
     }
 
     /// Whether `stream` is refused a large block. If not, it writes and frees the block.

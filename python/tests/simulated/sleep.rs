@@ -6,7 +6,7 @@ use cupool_capi::Result;
 use cupool_capi::ffi::{CUPOOL_CANNOT_GROW, Config};
 use cupool_python::PrivateId;
 
-use crate::rig::{BUDGET, LARGE, MIB, Outside, Rig, is_asleep, source, tight};
+use crate::rig::{BUDGET, LARGE, MIB, Outside, Rig, is_asleep, recorded, source, tight};
 
 const POOL: PrivateId = PrivateId(0, 1);
 
@@ -17,7 +17,13 @@ fn discard(rig: &Rig) -> Result<u64> {
 
 #[test]
 fn a_graph_in_a_private_pool_replays_after_a_sleep() {
-    Rig::run(tight(), |rig| {
+    // A fixed pool supplies the graph's segments, and they sleep. Those from `cudaMalloc` do not.
+    replay_after_sleeps(Config { flags: CUPOOL_CANNOT_GROW, ..tight() }, 0);
+    replay_after_sleeps(tight(), 20 * MIB);
+}
+
+fn replay_after_sleeps(config: Config, awake_bytes: u64) {
+    Rig::run(config, |rig| {
         let input = rig.filled(&rig.main, 3 * MIB, 7);
         let (graph, output) = rig.capture(POOL, |stream| {
             let [scratch, output] = [(); 2].map(|()| rig.alloc(stream, 3 * MIB).unwrap());
@@ -30,7 +36,7 @@ fn a_graph_in_a_private_pool_replays_after_a_sleep() {
         for (keep, value) in [(Some(pinned.2.clone()), 7), (None, 0)] {
             // SAFETY: the pinned memory outlives the sleep.
             unsafe { rig.pool.sleep(keep) }.unwrap();
-            assert_eq!(rig.sim.used_bytes(), 0);
+            assert_eq!(rig.sim.used_bytes() / MIB * MIB, awake_bytes);
             rig.pool.wake().unwrap();
             graph.launch(&rig.side);
             rig.side.check(output, 3 * MIB, value);
@@ -54,31 +60,35 @@ fn no_cache_hands_out_a_sleeping_block() {
         // SAFETY: the default stream is always alive.
         unsafe {
             assert_eq!(rig.pool.try_alloc(MIB as usize, 0), None);
-            assert!(is_asleep(rig.pool.record_stream(block, 0, true)));
+            assert!(is_asleep(rig.pool.record_stream(block, recorded(0, true))));
         }
-        assert!(is_asleep(rig.pool.export(block)));
         rig.free(block);
+        rig.pool.release_private(POOL).unwrap();
         rig.pool.empty_cache(PrivateId::NONE).unwrap();
         assert_eq!(rig.sim.used_bytes(), 0);
     });
 }
 
 #[test]
-fn only_a_callers_segments_count_as_reserved_during_a_sleep() {
+fn only_lenders_segments_count_as_reserved_during_a_sleep() {
     Rig::run(tight(), |rig| {
         let borrowing = PrivateId(0, 2);
         rig.pool.retain_private(borrowing, source(&rig.sim)).unwrap();
         let borrowed = rig.routed(borrowing, || rig.filled(&rig.main, LARGE, 5));
         rig.routed(POOL, || rig.filled(&rig.main, 1000, 1));
+        rig.filled(&rig.main, 4 * MIB, 1);
         let (before, stats) = (rig.pool.usage().unwrap(), rig.pool.stats().unwrap());
-        assert_eq!(discard(rig), Ok(stats.reserved_bytes));
+        assert_eq!(discard(rig), Ok(4 * MIB));
 
         let now = rig.pool.usage().unwrap();
-        assert_eq!(now.reserved_bytes.all.current, LARGE as i64);
+        assert_eq!(now.reserved_bytes.all.current, (LARGE + 2 * MIB) as i64);
         assert_eq!(now.allocated_bytes, before.allocated_bytes);
         let private = rig.pool.private_usage().unwrap();
-        assert_eq!(private.iter().map(|(_, it)| it.all.current).sum::<i64>(), LARGE as i64);
-        assert_eq!(rig.pool.sleeping_bytes(), stats.reserved_bytes);
+        assert_eq!(
+            private.iter().map(|(_, it)| it.all.current).sum::<i64>(),
+            (LARGE + 2 * MIB) as i64
+        );
+        assert_eq!(rig.pool.sleeping_bytes(), 4 * MIB);
         assert_eq!(rig.pool.available_bytes(), Ok(0));
         rig.main.check(borrowed, LARGE, 5);
 
@@ -107,6 +117,7 @@ fn a_sleep_waits_for_a_peer_that_nobody_recorded() {
         let sim = Sim::new(1 << 30).with_seed(seed);
         let peer = sim.new_device(1 << 30).stream();
         let rig = Rig::new(&sim, tight());
+        rig.pool.open_to(1 << 1).unwrap();
         let block = rig.filled(&rig.main, MIB, 1);
         peer.wait_for(&rig.main);
         peer.check(block, MIB, 1);
@@ -117,21 +128,11 @@ fn a_sleep_waits_for_a_peer_that_nobody_recorded() {
 }
 
 #[test]
-fn a_block_that_another_process_may_have_keeps_the_pool_awake() {
-    Rig::run(tight(), |rig| {
-        let block = rig.filled(&rig.main, MIB, 1);
-        rig.pool.export(block).unwrap();
-        assert!(discard(rig).unwrap_err().to_string().contains("another process"));
-        rig.free(block);
-        assert!(discard(rig).unwrap() > 0);
-    });
-}
-
-#[test]
 fn a_fraction_that_is_set_during_a_sleep_holds_after_it() {
     Rig::run(tight(), |rig| {
         assert!(!rig.is_full(&rig.main));
         discard(rig).and(rig.pool.set_fraction(0.0)).and(rig.pool.wake()).unwrap();
+        assert!(rig.alloc(&rig.main, LARGE + 2 * MIB).is_err());
         assert_eq!(rig.pool.stats().unwrap().reserved_bytes, 0);
     });
     Rig::run(Config { flags: CUPOOL_CANNOT_GROW, ..tight() }, |rig| {

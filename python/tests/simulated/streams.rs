@@ -2,13 +2,13 @@
 
 use std::collections::VecDeque;
 
-use cupool::sim::{Sim, SimStream};
-use cupool::{Backing, Driver};
+use cupool::Driver;
+use cupool::sim::Sim;
 use cupool_capi::ffi::{
     CUPOOL_CANNOT_STEAL, CUPOOL_MEMORY_DEVICE_PLAIN, CUPOOL_MEMORY_MANAGED, Config,
 };
 
-use crate::rig::{BUDGET, LARGE, MIB, Rig, open, tight};
+use crate::rig::{BUDGET, LARGE, MIB, Rig, recorded, tight};
 
 /// Makes a block on the side stream, reads it on the main one, and frees it with no record.
 fn read_and_free_unrecorded(rig: &Rig, bytes: u64) {
@@ -82,7 +82,7 @@ fn a_block_that_was_recorded_on_a_lasting_stream_is_fenced_at_its_free() {
         rig.side.wait_for(&rig.main);
         rig.side.check(block, LARGE, 1);
         // SAFETY: the stream outlives the block.
-        unsafe { rig.pool.record_stream(block, rig.side.raw().0, true) }.unwrap();
+        unsafe { rig.pool.record_stream(block, recorded(rig.side.raw().0, true)) }.unwrap();
         rig.free(block);
         rig.side.synchronize();
         assert_eq!((rig.filled(&rig.main, LARGE, 2), rig.waits()), (block, 0));
@@ -111,7 +111,7 @@ fn a_pipeline_whose_reader_is_never_idle_stays_small() {
 
 #[test]
 fn a_recorded_stream_may_be_destroyed_before_the_free() {
-    Rig::run(Config::default(), |rig| {
+    Rig::run_as_cupy(Config::default(), |rig| {
         for value in 0..50 {
             let (block, reader) = (rig.filled(&rig.main, LARGE, value), rig.sim.stream());
             reader.wait_for(&rig.main);
@@ -126,7 +126,7 @@ fn a_recorded_stream_may_be_destroyed_before_the_free() {
 
 #[test]
 fn a_new_stream_with_a_destroyed_ones_handle_does_not_inherit_its_memory() {
-    Rig::run(Config::default(), |rig| {
+    Rig::run_as_cupy(Config::default(), |rig| {
         (0..100).for_each(|_| assert!(!rig.is_full(&rig.sim.stream())));
         assert!(rig.pool.stats().unwrap().reserved_bytes < 9 * LARGE);
         assert!(rig.waits() < 20);
@@ -135,7 +135,7 @@ fn a_new_stream_with_a_destroyed_ones_handle_does_not_inherit_its_memory() {
 
 #[test]
 fn without_stealing_only_a_shortage_waits() {
-    Rig::run(Config { flags: CUPOOL_CANNOT_STEAL, ..Config::default() }, |rig| {
+    Rig::run_as_cupy(Config { flags: CUPOOL_CANNOT_STEAL, ..Config::default() }, |rig| {
         (0..100).for_each(|_| assert!(!rig.is_full(&rig.sim.stream())));
         assert_eq!(rig.waits(), 0);
     });
@@ -191,39 +191,6 @@ fn each_threads_default_stream_is_another_stream() {
 }
 
 #[test]
-fn a_peer_may_read_on_any_of_its_streams() {
-    let streams: [fn(&Sim) -> std::sync::Arc<SimStream>; 2] = [Sim::stream, Sim::legacy_stream];
-    for stream_of in streams {
-        let sim = Sim::new(1 << 30);
-        let reader = stream_of(&sim.new_device(1 << 30));
-        let (main, side, capturing) = (sim.legacy_stream(), sim.stream(), sim.stream());
-        let rig = Rig { pool: open(&sim, tight(), None), sim, main, side, capturing };
-        let block = rig.filled(&rig.main, LARGE, 1);
-        rig.main.synchronize();
-        reader.check(block, LARGE, 1);
-        rig.record(block, &reader);
-        rig.free(block);
-        assert!(!rig.is_full(&rig.main));
-        rig.sim.assert_clean();
-    }
-}
-
-#[test]
-fn devices_that_are_not_peers_each_get_a_pool_of_plain_memory() {
-    let first = Sim::new(1 << 30);
-    let second = first.new_device(1 << 30).without_peers();
-    assert!(first.enable_peer(Backing::Virtual, &second).is_err());
-    first.take_violations();
-    for device in [&first, &second] {
-        let pool = open(device, tight(), None);
-        // SAFETY: the default stream is always alive.
-        device.legacy_stream().write(unsafe { pool.alloc(1000, 0) }.unwrap(), 1000, 1);
-    }
-    assert_eq!(first.calls("create_page"), 0);
-    first.assert_clean();
-}
-
-#[test]
 fn managed_memory_is_idle_when_it_is_handed_out_and_needs_no_wait() {
     Rig::run(Config { memory: CUPOOL_MEMORY_MANAGED, ..Config::default() }, |rig| {
         for value in 0..50 {
@@ -251,20 +218,4 @@ fn every_address_is_aligned_and_the_figures_count_what_was_asked() {
             assert_eq!(stats.allocated_bytes, 30 * 512);
         });
     }
-}
-
-#[test]
-fn a_host_callback_may_free_while_another_thread_waits_for_the_device() {
-    Rig::run(tight(), |rig| {
-        let (block, callback) = (rig.filled(&rig.main, LARGE, 1), rig.side.hold());
-        std::thread::scope(|scope| {
-            scope.spawn(|| rig.pool.trim(0).unwrap());
-            while rig.waits() == 0 {
-                std::thread::yield_now();
-            }
-            rig.free(block);
-            callback.open();
-        });
-        assert!(!rig.is_full(&rig.side));
-    });
 }

@@ -6,6 +6,8 @@ use cupool_capi::ffi::Config;
 use cupool_cli::trace::{Action, Trace};
 use cupool_python::FrameworkPool;
 
+use crate::rig::{PAGED, source};
+
 const SINGLE_STREAM: [&str; 7] = [
     "bert-serve",
     "gpt2-train",
@@ -44,7 +46,9 @@ fn play(trace: &Trace, percent: Option<u64>) -> Outcome {
     // SAFETY: it has no name.
     let settings = unsafe { Settings::read(&Config { budget_bytes, ..Config::default() }) };
     let sim = Sim::new(80 << 30);
-    let pool = FrameworkPool::new(sim.clone(), &settings.unwrap(), None).unwrap();
+    let pool =
+        FrameworkPool::for_pytorch(sim.clone(), &settings.unwrap(), None, source(&sim).unwrap())
+            .unwrap();
     let streams: Vec<_> = trace.streams.iter().map(|_| sim.stream()).collect();
     let mut addresses = vec![0; trace.max_live_blocks];
     let (first, second) = trace.events.split_at(trace.events.len() / 2);
@@ -55,7 +59,9 @@ fn play(trace: &Trace, percent: Option<u64>) -> Outcome {
             match event.action {
                 Action::Allocate => {
                     // SAFETY: the stream is borrowed.
-                    *address = unsafe { pool.alloc(event.bytes as usize, stream.raw().0) }.unwrap();
+                    *address =
+                        unsafe { pool.alloc_routed(event.bytes as usize, stream.raw().0, PAGED) }
+                            .unwrap();
                 }
                 Action::Free => pool.free(*address).unwrap(),
             }

@@ -1,0 +1,77 @@
+//! PyTorch can send a tensor to another process only if all its pages have one size.
+
+use cupool::sim::Sim;
+use cupool_capi::ffi::{CUPOOL_CANNOT_GROW, Config, Status};
+
+use crate::input::{Input, for_seeds};
+use crate::rig::{MIB, Outside, Rig};
+
+const CARD_BYTES: u64 = 48 << 30;
+
+/// The size of the pages under a block.
+fn page_bytes(rig: &Rig, address: u64, bytes: u64) -> u64 {
+    let pages = rig.pool.pages(address).unwrap();
+    let sizes: Vec<_> = pages.iter().map(|page| page.end - page.start).collect();
+    assert_eq!(sizes.len(), rig.sim.physical(address, bytes).len());
+    assert!(sizes.iter().all(|&it| it == sizes[0]), "{sizes:?}");
+    sizes[0]
+}
+
+#[test]
+fn large_tensors_get_large_pages_and_small_ones_small() {
+    let rig = Rig::new(&Sim::new(CARD_BYTES), Config::default());
+    for (bytes, expected) in [(1000, 2), (3 * MIB, 32), (50 * MIB, 32), (8 << 30, 32)] {
+        assert_eq!(page_bytes(&rig, rig.alloc(&rig.main, bytes).unwrap(), bytes), expected * MIB);
+    }
+}
+
+#[test]
+fn a_fixed_pool_of_any_size_serves_one_tensor_of_that_size() {
+    for bytes in [2, 50, 94, 1000].map(|mib| mib * MIB) {
+        let config =
+            Config { budget_bytes: bytes as _, flags: CUPOOL_CANNOT_GROW, ..Config::default() };
+        let rig = Rig::new(&Sim::new(CARD_BYTES), config);
+        assert!(bytes.is_multiple_of(page_bytes(
+            &rig,
+            rig.alloc(&rig.main, bytes).unwrap(),
+            bytes
+        )));
+    }
+}
+
+/// A rival takes most of the card, so the pool starts with its largest pages and is soon under pressure.
+#[test]
+fn every_block_lies_on_pages_of_one_size_and_only_a_lack_of_pages_fails() {
+    for_seeds(60, 1200, |bytes| {
+        let (mut input, sim) = (Input(bytes), Sim::new(CARD_BYTES));
+        let room_bytes = (300 + 2 * u64::from(input.byte())) * MIB;
+        let _rival = Outside::new(&sim, cupool::Backing::Plain, CARD_BYTES - room_bytes);
+        let initial_bytes = input.pick(&[0, 0, 70]) * MIB as usize;
+        let rig = Rig::new(&sim, Config { initial_bytes, ..Config::default() });
+        let mut live: Vec<(u64, u64)> = Vec::new();
+        while !input.is_spent() {
+            let stream = input.pick(&[&rig.main, &rig.main, &rig.side]);
+            let bytes = input.pick(&[3000, 50_000, 700_000]) * (1 + u64::from(input.byte()));
+            match input.below(16) {
+                0 => rig.pool.trim(0).unwrap(),
+                1..8 => input.take(&mut live).into_iter().for_each(|it| rig.free(it.0)),
+                _ => match rig.alloc(stream, bytes) {
+                    Ok(address) => {
+                        page_bytes(&rig, address, bytes);
+                        stream.write(address, bytes, 1);
+                        live.push((address, bytes));
+                    }
+                    Err(error) => {
+                        assert_eq!(error.status(), Status::CupoolErrorOutOfMemory, "{error}");
+                        rig.pool.trim(0).unwrap();
+                        let reserved_bytes = rig.pool.stats().unwrap().reserved_bytes;
+                        assert!(reserved_bytes + bytes > room_bytes, "{error}");
+                    }
+                },
+            }
+            rig.pool.audit();
+        }
+        drop(rig);
+        sim.assert_clean();
+    });
+}

@@ -1,0 +1,108 @@
+//! When the pool waits for the device, and what other threads can do meanwhile.
+
+use cupool_capi::ffi::Config;
+use cupool_python::PrivateId;
+
+use crate::rig::{BUDGET, LARGE, MIB, Rig, tight};
+
+/// Runs `meanwhile` while another thread is inside the first wait that `waiter` makes.
+fn during_wait(rig: &Rig, waiter: impl FnOnce() + Send, meanwhile: impl FnOnce()) {
+    let (gate, waits) = (rig.capturing.hold(), rig.waits());
+    std::thread::scope(|scope| {
+        let waiter = scope.spawn(waiter);
+        while rig.waits() == waits {
+            assert!(!waiter.is_finished() || rig.waits() > waits, "it has not waited");
+            std::thread::yield_now();
+        }
+        meanwhile();
+        assert!(!waiter.is_finished(), "the wait ended first");
+        gate.open();
+    });
+}
+
+#[test]
+fn pytorch_waits_for_no_stranded_memory_while_the_pool_can_grow() {
+    Rig::run(Config::default(), |rig| {
+        for _ in 0..20 {
+            let (block, stream) = (rig.filled(&rig.main, 300 * MIB, 1), rig.sim.stream());
+            rig.record(block, &stream);
+            rig.free(block);
+            assert!(!rig.is_full(&stream));
+        }
+        assert_eq!(rig.waits(), 0);
+    });
+}
+
+#[test]
+fn empty_cache_waits_only_if_it_has_something_to_give() {
+    Rig::run(Config::default(), |rig| {
+        let [kept, freed] = [(); 2].map(|()| rig.filled(&rig.main, 1000, 1));
+        let (graph, _) = rig.capture(PrivateId(1, 0), |stream| rig.is_full(stream));
+        rig.record(freed, &rig.side);
+        rig.free(freed);
+        rig.pool.empty_cache(PrivateId::NONE).unwrap();
+        assert_eq!(rig.waits(), 0);
+
+        rig.free(kept);
+        rig.pool.empty_cache(PrivateId::NONE).unwrap();
+        assert_eq!((rig.waits(), rig.pool.stats().unwrap().reserved_bytes), (1, LARGE));
+        graph.launch(&rig.main);
+    });
+}
+
+#[test]
+fn empty_cache_in_a_capture_leaves_the_streams_their_memory() {
+    Rig::run(Config::default(), |rig| {
+        let input = rig.filled(&rig.capturing, LARGE, 7);
+        let (graph, ()) = rig.capture(PrivateId(1, 0), |stream| {
+            stream.check(input, LARGE, 7);
+            rig.free(input);
+            rig.pool.empty_cache(PrivateId::NONE).unwrap();
+        });
+        graph.launch(&rig.capturing);
+        assert_eq!(rig.waits(), 0);
+    });
+}
+
+#[test]
+fn other_threads_go_on_during_a_trim_and_do_not_spoil_it() {
+    Rig::run(Config::default(), |rig| {
+        rig.free(rig.filled(&rig.main, 20 * LARGE, 1));
+        let trim = || rig.pool.trim(0).unwrap();
+        during_wait(rig, trim, || {
+            // This work comes after the wait began, so its memory must stay mapped.
+            (0..1000).for_each(|_| assert!(!rig.is_full(&rig.main)));
+            assert_eq!(rig.pool.stats().unwrap().allocated_bytes, 0);
+        });
+        assert_eq!(rig.pool.stats().unwrap().reserved_bytes, LARGE);
+        assert!(!rig.is_full(&rig.side));
+    });
+}
+
+#[test]
+fn a_block_that_is_freed_during_a_shortages_wait_takes_another_wait() {
+    Rig::run(tight(), |rig| {
+        let block = rig.filled(&rig.main, LARGE, 1);
+        let shortage = || assert!(!rig.is_full(&rig.side));
+        during_wait(rig, shortage, || {
+            rig.free(rig.filled(&rig.main, BUDGET - LARGE, 2));
+            rig.main.check(block, LARGE, 1);
+            rig.free(block);
+        });
+        assert_eq!(rig.waits(), 2);
+    });
+}
+
+#[test]
+fn a_graph_that_is_deleted_during_a_wait_keeps_a_fixed_pools_memory_until_the_next() {
+    Rig::run(Config { flags: cupool_capi::ffi::CUPOOL_CANNOT_GROW, ..tight() }, |rig| {
+        let (graph, _) = rig.capture(PrivateId(1, 0), |stream| rig.is_full(stream));
+        // The shortage may fail or not. The judge sees if it overwrites the replay's memory.
+        let shortage = || _ = rig.is_full(&rig.side);
+        during_wait(rig, shortage, || {
+            graph.launch(&rig.main);
+            rig.release(PrivateId(1, 0), graph);
+        });
+        assert!(!rig.is_full(&rig.side));
+    });
+}
