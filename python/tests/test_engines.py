@@ -22,17 +22,12 @@ def check_engine(report: Report) -> None:
         assert later == tokens
 
 
-def check_release(report: Report) -> None:
-    """The weights are 11% of these bytes. The margin is for other processes on the card."""
-    assert report["freed_bytes"] > 0.95 * report["model_bytes"]
-
-
 @needs("vllm")
 def test_vllm_generates_the_same_tokens_across_its_sleeps(compare: Compare) -> None:
     control, pooled = compare("vllm_engine.py")
     for report in (control, pooled):
         check_engine(report)
-        check_release(report)
+        assert report["freed_bytes"] >= report["model_bytes"]
     for count in ("compiled", "graphs", "replays"):
         assert pooled["engine"][count] == control["engine"][count] > 0
     # Unless it is given a size, vLLM sizes its cache from these.
@@ -50,7 +45,7 @@ def test_vllms_all_reduce_reads_the_other_ranks_graph_memory(compare: Compare) -
 def test_sglang_generates_the_same_tokens_across_its_releases(compare: Compare) -> None:
     for report in compare("sglang_engine.py", "release"):
         check_engine(report)
-        check_release(report)
+        assert report["freed_bytes"] >= report["model_bytes"]
 
 
 @needs("sglang")
@@ -66,5 +61,5 @@ def test_sglang_takes_weights_from_another_process(compare: Compare) -> None:
 def test_the_memory_saver_takes_its_regions_off_the_card(compare: Compare, mode: str) -> None:
     expected = {"weights": 256, "kv_cache": 512} | ({"graph": 128} if mode == "preload" else {})
     for report in compare("memory_saver.py", mode):
-        # A small tensor takes a segment of 2 MiB, and the driver's page tables go too.
-        assert report["freed_mib"] == pytest.approx(expected, abs=8)
+        # The small tensor among the weights takes a segment of 2 MiB.
+        assert report["freed_mib"] == pytest.approx(expected, abs=2)

@@ -16,11 +16,21 @@ def used_bytes() -> int:
     return total - free
 
 
-def freed_by(action: Callable[[], object]) -> int:
-    """Another process's allocation meanwhile counts too, so take the median of several calls."""
-    before = used_bytes()
-    action()
-    return before - used_bytes()
+def freed_by(release: Callable[[], object], restore: Callable[[], object]) -> int:
+    """The bytes that are off the card between the two calls.
+
+    Other processes' allocations count too, so the calls repeat until the card ends as it began.
+    That misses what comes and goes in between, so callers take the median of several results.
+    """
+    for _ in range(100):
+        with turn():
+            before = used_bytes()
+            release()
+            between = used_bytes()
+            restore()
+            if used_bytes() == before:
+                return before - between
+    raise AssertionError("the card's used bytes never came back to where they were")
 
 
 @contextmanager

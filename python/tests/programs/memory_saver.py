@@ -48,23 +48,22 @@ def run(mode: str) -> None:
     with saver.cuda_graph(graph, tag="graph") if "graph" in tags else torch.cuda.graph(graph):
         forward()
 
-    freed = {tag: [] for tag in tags}
-    with card.turn():
-        for _ in range(9):
-            for tag in tags:
-                freed[tag].append(card.freed_by(partial(saver.pause, tag)))
-            # Paused memory must be neither handed out nor given back.
-            floats(128).zero_()
-            torch.cuda.empty_cache()
-            assert torch.equal(bystander, expected_bystander)
-            for tag in tags:
-                saver.resume(tag)
-            for layer in cache:
-                layer.zero_()
-            graph.replay()
-            assert all(map(torch.equal, cache, expected))
+    freed_mib = {}
+    for tag in tags:
+        calls = partial(saver.pause, tag), partial(saver.resume, tag)
+        freed_mib[tag] = median(card.freed_by(*calls) for _ in range(5)) / MIB
 
-    freed_mib = {tag: median(each) / MIB for tag, each in freed.items()}
+    with card.turn():
+        saver.pause()
+        # Paused memory must be neither handed out nor given back.
+        floats(128).zero_()
+        torch.cuda.empty_cache()
+        assert torch.equal(bystander, expected_bystander)
+        saver.resume()
+    for layer in cache:
+        layer.zero_()
+    graph.replay()
+    assert all(map(torch.equal, cache, expected))
     report({"weights": digest(weights), "cache": digest(cache)}, freed_mib=freed_mib)
 
 

@@ -73,12 +73,13 @@ def generate(engine: Engine) -> list[list[int]]:
 
 
 def release(engine: Engine) -> tuple[dict[str, object], dict[str, object]]:
+    def resume() -> None:
+        engine.resume_memory_occupation(["weights"])
+        engine.resume_memory_occupation(["kv_cache", "cuda_graph"])
+
     tokens_after, freed = [], []
     for _ in range(5):
-        with card.turn():
-            freed.append(card.freed_by(engine.release_memory_occupation))
-            engine.resume_memory_occupation(["weights"])
-            engine.resume_memory_occupation(["kv_cache", "cuda_graph"])
+        freed.append(card.freed_by(engine.release_memory_occupation, resume))
         tokens_after.append(generate(engine))
     return {"tokens_after": tokens_after}, {"freed_bytes": median(freed)}
 

@@ -79,15 +79,12 @@ def generate(llm: LLM) -> list[list[int]]:
     return [list(reply.outputs[0].token_ids) for reply in replies]
 
 
-def sleep_and_wake(llm: LLM, level: int) -> int:
-    """Level 1 keeps the weights on the host, and level 2 drops them. Returns the bytes freed."""
-    with card.turn():
-        freed_bytes = card.freed_by(partial(llm.sleep, level))
-        llm.wake_up(tags=["weights"])
-        if level == 2:
-            llm.collective_rpc("reload_weights")
-        llm.wake_up(tags=["kv_cache"])
-    return freed_bytes
+def wake(llm: LLM, level: int) -> None:
+    """A sleep of level 1 kept the weights on the host, and one of level 2 dropped them."""
+    llm.wake_up(tags=["weights"])
+    if level == 2:
+        llm.collective_rpc("reload_weights")
+    llm.wake_up(tags=["kv_cache"])
 
 
 def main(model: str) -> None:
@@ -96,7 +93,7 @@ def main(model: str) -> None:
     llm.collective_rpc("start_probe")
     tokens, tokens_after, freed = generate(llm), [], []
     for level in (1, 1, 2, 1, 2):
-        freed.append(sleep_and_wake(llm, level))
+        freed.append(card.freed_by(partial(llm.sleep, level), partial(wake, llm, level)))
         tokens_after.append(generate(llm))
     [probed] = llm.collective_rpc("read_probe")
     llm.llm_engine.engine_core.shutdown()
