@@ -180,6 +180,7 @@ def prepare_forks() -> None:
     here = Path(__file__).resolve().parent
     paths = [here, here.parents[1] / "benches" / "traces", *filter(None, sys.path)]
     os.environ["PYTHONPATH"] = os.pathsep.join(map(str, paths))
+    os.environ.pop("CUPOOL_TORCH", None)
     os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
     multiprocessing.set_forkserver_preload(["workloads"])
 

@@ -6,7 +6,6 @@ import subprocess
 import sys
 import textwrap
 from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 
 import pytest
@@ -74,4 +73,5 @@ def device(request: pytest.FixtureRequest) -> dict[str, str]:
 
 @pytest.fixture
 def compare(tmp_path: Path, device: dict[str, str]) -> Compare:
-    return partial(run_both, tmp_path, device)
+    """Runs a program under both allocators. Keyword arguments become environment variables."""
+    return lambda *command, **variables: run_both(tmp_path, device | variables, *command)

@@ -314,6 +314,7 @@ CALL(cudaMalloc, char **address, size_t bytes) {
 }
 CALL(cudaFree, char *address) { return has_context[device] = true, stand_in_cuMemFree_v2(address); }
 CALL(cudaMemcpyAsync, void *to, const void *from, size_t bytes) { return std::memcpy(to, from, bytes), 0; }
+CALL(cudaMemcpyPeerAsync, void *to, int, const void *from, int, size_t bytes) { return std::memcpy(to, from, bytes), 0; }
 CALL(cuMemcpyAsync, void *to, const void *from, size_t bytes) { return std::memcpy(to, from, bytes), 0; }
 CALL(cuMemsetD8Async, void *to, unsigned char value, size_t bytes) { return std::memset(to, value, bytes), 0; }
 SUCCEEDS(cudaMemsetAsync)

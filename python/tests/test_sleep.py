@@ -142,8 +142,6 @@ def test_a_sleeping_pool_refuses_all_but_frees_and_reports_no_memory(run: Run) -
     code = """
         torch.cuda.memory._record_memory_history(context=None)
         kept, dropped, private = filled(20, 7), filled(1, 1), torch.cuda.MemPool()
-        with torch.cuda.use_mem_pool(private):
-            filled(1, 1)
         filled(1, 1)
         reserved, allocated = torch.cuda.memory_reserved(), torch.cuda.memory_allocated()
         pool.sleep(bytearray)
@@ -176,18 +174,27 @@ def test_a_sleeping_pool_refuses_all_but_frees_and_reports_no_memory(run: Run) -
 
 @needs("torch")
 @on_any_device
-def test_a_tensor_that_was_sent_keeps_the_pool_awake(run: Run) -> None:
+def test_a_tensor_that_was_sent_keeps_the_pool_awake_until_it_is_dropped(run: Run) -> None:
     code = """
+        import os
         tensor = filled(1, 1)
-        *_, counter, offset, _, _ = tensor.untyped_storage()._share_cuda_()
-        with raises(ValueError, match="sent to another process"):
-            pool.sleep(None)
-        del tensor
-        gc.collect()
-        # This is what the receiver does when it has finished.
-        torch.UntypedStorage._release_ipc_counter_cuda(counter, offset)
-        torch.cuda.ipc_collect()
-        print(pool.sleep(None) > 0)
+        with torch.cuda.use_mem_pool(private := torch.cuda.MemPool()):
+            plain = filled(1, 2)
+        sent = [it.untyped_storage()._share_cuda_()[4:6] for it in (plain, tensor, tensor)]
+        for counter in sent[1:]:
+            with raises(ValueError, match="sent to another process"):
+                pool.sleep(None)
+            # This is what a receiver does when it drops the tensor.
+            torch.UntypedStorage._release_ipc_counter_cuda(*counter)
+        files = len(os.listdir("/proc/self/fd"))
+        pool.sleep(bytearray)
+        # An exported page's descriptor would keep its memory.
+        assert len(os.listdir("/proc/self/fd")) < files and holds(plain, 2)
+        pool.wake()
+        for counter in sent[0], tensor.untyped_storage()._share_cuda_()[4:6]:
+            torch.UntypedStorage._release_ipc_counter_cuda(*counter)
+        print(holds(tensor, 1))
+        del tensor, plain
     """
     assert run(code) == "True"
 

@@ -45,7 +45,7 @@ def watch() -> None:
             files.setdefault(name, []).append(position)
         return shared
 
-    torch.UntypedStorage._share_cuda_ = share_and_note  # type: ignore[method-assign,assignment]
+    torch.UntypedStorage._share_cuda_ = share_and_note
 
 
 def count(device: int) -> int:

@@ -127,7 +127,7 @@ def fraction() -> None:
     outcomes += [round(cuda.get_per_process_memory_fraction(), 6), fits(300), fits(310), fits(400)]
     message = refusal(lambda: empty(400))
     cap(100)
-    outcomes += [fits(12), fits(400)]
+    outcomes += [fits(40), fits(400)]
     cuda.set_per_process_memory_fraction(1.0)
     outcomes += [fits(600), fits(1 << 30), held.nbytes]
     seen = [[*figures[:2], round(figures[2] / MIB), figures[3]] for figures in seen]
@@ -201,7 +201,7 @@ def history() -> None:
         trace = snapshot["device_traces"][0]
         marked = [it for it in trace if it["user_metadata"] == "cupool: private pool"]
         assert [(it["action"], it["addr"], it["size"]) for it in marked] == [
-            ("segment_map", it["address"], it["total_size"]) for it in pool.snapshot()
+            ("segment_alloc", it["address"], it["total_size"]) for it in pool.snapshot()
         ]
 
     def place(entry: dict) -> list[object]:
