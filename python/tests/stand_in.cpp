@@ -158,6 +158,7 @@ CALL(cudaGetDeviceProperties, cudaDeviceProp *it) {
 SUCCEEDS(cuDevicePrimaryCtxRelease_v2) SUCCEEDS(cuCtxEnablePeerAccess) SUCCEEDS(cudaDeviceEnablePeerAccess)
 CALL(cudaGetLastError) { return fault; }
 CALL(cudaDeviceSynchronize) { return wait_for_device(device); }
+CALL(cuCtxSynchronize) { return wait_for_device(device); }
 
 // PyTorch finds the driver's functions through the runtime.
 FAILS(standInMissing)
@@ -325,6 +326,8 @@ FAILS(cuDeviceGetMemPool) FAILS(cuStreamBeginCapture_v2) FAILS(cuStreamEndCaptur
 FAILS(cuStreamUpdateCaptureDependencies) FAILS(cuGraphGetNodes) FAILS(cuGraphGetRootNodes) FAILS(cuGraphNodeGetType)
 FAILS(cuGraphNodeGetDependentNodes) FAILS(cuGraphHostNodeGetParams) FAILS(cuGraphDestroyNode) FAILS(cuGraphDestroy)
 FAILS(cuGraphInstantiateWithFlags) FAILS(cuGraphLaunch) FAILS(cuGraphExecDestroy) FAILS(cuUserObjectRelease)
+FAILS(cuGraphMemcpyNodeGetParams) FAILS(cuGraphMemsetNodeGetParams) FAILS(cuGraphChildGraphNodeGetGraph)
+FAILS(cuGraphMemAllocNodeGetParams) FAILS(cuGraphMemFreeNodeGetParams)
 FAILS(cuMemAllocManaged) FAILS(cuMemAllocAsync) FAILS(cuMemHostAlloc) FAILS(cuMemFreeAsync) FAILS(cuMemFreeHost)
 FAILS(cuMemPoolGetAttribute) FAILS(cuMemPoolSetAttribute) FAILS(cuMemPoolSetAccess) FAILS(cuMemPrefetchAsync)
 FAILS(cuPointerGetAttribute) FAILS(cuIpcOpenMemHandle_v2) FAILS(cuIpcCloseMemHandle)

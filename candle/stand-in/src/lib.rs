@@ -288,4 +288,6 @@ unsupported! {
     cuMemGetAddressRange_v2 cuMemHostAlloc cuMemPoolGetAttribute cuMemPoolSetAccess
     cuMemPoolSetAttribute cuMemPrefetchAsync cuMemcpyAsync cuMemcpyPeerAsync cuPointerGetAttribute
     cuStreamUpdateCaptureDependencies cuUserObjectRelease
+    cuGraphChildGraphNodeGetGraph cuGraphMemAllocNodeGetParams cuGraphMemFreeNodeGetParams
+    cuGraphMemcpyNodeGetParams cuGraphMemsetNodeGetParams
 }
