@@ -19,8 +19,8 @@ enum Entry<'a, D: Launcher> {
 }
 
 /// A kernel launch. It names the stream once, and borrows its buffers until the launch, so the pool
-/// sees every use. `&buffer` is read and `&mut buffer` is written. It makes no host allocation,
-/// and one capture check however many buffers it takes. It also takes cudarc's slices and views.
+/// sees every use. `&buffer` is read and `&mut buffer` is written. It makes one capture check however
+/// many buffers it takes, and from cudarc 0.19.10 on no host allocation. It also takes cudarc's slices and views.
 ///
 /// [`Lane::launch_builder`](crate::Lane::launch_builder) makes one for any device, the simulated one too.
 ///
