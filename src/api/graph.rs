@@ -47,7 +47,9 @@ impl<D: Driver> Lane<D> {
     /// that held a temporary, **the body is run a second time**, with memory set apart for them. So
     /// it should do nothing but queue work, and allocate the same way each time.
     ///
-    /// Memory that is no pool's, such as a `CudaSlice`, must outlive the graph.
+    /// The graph can keep only pools' buffers alive. So a copy or memset of other memory, such as a `Vec`
+    /// or a `CudaSlice`, gives [`Error::UnheldMemory`]. A kernel's arguments cannot be checked: any such
+    /// memory that a kernel uses must outlive the graph.
     ///
     /// ```
     /// use cupool::{Error, Pool, sim::Sim};
@@ -74,7 +76,7 @@ impl<D: Driver> Lane<D> {
         &mut self,
         body: impl FnMut(&mut Self) -> Result<T, E>,
     ) -> Result<(Graph<D>, T), E> {
-        self.capture_with(None, body)
+        self.capture_with(None, true, body)
     }
 
     /// As [`capture`](Self::capture), for a graph that shares its temporaries in this pool with the
@@ -84,19 +86,33 @@ impl<D: Driver> Lane<D> {
         group: GraphGroup,
         body: impl FnMut(&mut Self) -> Result<T, E>,
     ) -> Result<(Graph<D>, T), E> {
-        self.capture_with(Some(group), body)
+        self.capture_with(Some(group), true, body)
+    }
+
+    /// As [`capture`](Self::capture), or with a `group` as [`capture_in`](Self::capture_in), for a body
+    /// whose copies or memsets touch memory that is no pool's, such as a library's own workspace.
+    ///
+    /// # Safety
+    /// That memory must stay valid, and must not be borrowed in conflict, whenever a launch runs.
+    pub unsafe fn capture_unchecked<T, E: From<Error>>(
+        &mut self,
+        group: Option<GraphGroup>,
+        body: impl FnMut(&mut Self) -> Result<T, E>,
+    ) -> Result<(Graph<D>, T), E> {
+        self.capture_with(group, false, body)
     }
 
     fn capture_with<T, E: From<Error>>(
         &mut self,
         group: Option<GraphGroup>,
+        is_checked: bool,
         mut body: impl FnMut(&mut Self) -> Result<T, E>,
     ) -> Result<(Graph<D>, T), E> {
         let mut earlier = Vec::new();
         for _ in 0..2 {
             let run = CaptureAttempt::begin(self.lane(), group, earlier)?;
             let value = body(self)?;
-            let (graph, lasting) = run.finish()?;
+            let (graph, lasting) = run.finish(is_checked)?;
             if !lasting.iter().any(|lasting| lasting.any_on_scratch()) {
                 return Ok((Graph(graph), value));
             }

@@ -10,6 +10,7 @@ mod launcher;
 mod os;
 mod scope;
 
+use std::ops::Range;
 use std::sync::Arc;
 
 pub use cuda::{Cuda, context};
@@ -103,6 +104,15 @@ pub struct RangeCopy {
     pub from: u64,
     /// Their size, which is not zero.
     pub bytes: u64,
+}
+
+/// Addresses that some work reads or writes.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Touch {
+    /// From the first byte to the last.
+    pub range: Range<u64>,
+    /// Whether the work may write them.
+    pub is_written: bool,
 }
 
 fn unsupported<T>(call: &'static str) -> DriverResult<T> {
@@ -219,7 +229,13 @@ pub unsafe trait Driver: Clone + Send + Sync + 'static {
         Ok(None)
     }
     /// Ends a capture of [`begin_capture`](Self::begin_capture), and instantiates its graph.
-    unsafe fn end_capture(&self, _stream: RawStream) -> DriverResult<RawGraph> {
+    /// Adds to `transfers` what the graph's copies and fills touch, except for memory that the graph
+    /// itself both allocates and frees.
+    unsafe fn end_capture(
+        &self,
+        _stream: RawStream,
+        _transfers: Option<&mut Vec<Touch>>,
+    ) -> DriverResult<RawGraph> {
         unsupported("a capture")
     }
     /// `cuGraphLaunch`, which also comes after the graph's earlier launches.
@@ -240,7 +256,8 @@ pub unsafe trait Driver: Clone + Send + Sync + 'static {
         unsupported("joining a capture's branches")
     }
     /// Blocks until all work queued so far in this context and its green contexts has finished, on
-    /// destroyed streams too. Unlike `cuCtxSynchronize` and `cuCtxRecordEvent`, it spoils no capture.
+    /// destroyed streams too. Unlike `cuCtxSynchronize` and `cuCtxRecordEvent`, it spoils no capture,
+    /// unless the driver has no other way to wait. It then fails with that capture.
     fn synchronize_device(&self) -> DriverResult {
         unsupported("a wait for the device")
     }

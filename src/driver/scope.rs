@@ -5,7 +5,9 @@ use std::marker::PhantomData;
 use std::ptr::with_exposed_provenance;
 use std::sync::Arc;
 
-use super::{Capture, Driver, DriverResult, GraphWatch, Place, RawEvent, RawGraph, RawStream};
+use super::{
+    Capture, Driver, DriverResult, GraphWatch, Place, RawEvent, RawGraph, RawStream, Touch,
+};
 use crate::error::Error;
 
 /// The handle of a stream that is alive for `'a`.
@@ -227,8 +229,11 @@ impl<D: Driver> Capturing<D> {
         Ok(Self { driver, stream: Some(stream.clone()), _mark: mark, not_send: PhantomData })
     }
 
-    /// Ends the capture, and instantiates its graph.
-    pub(crate) fn end(&mut self) -> Result<Executable<D>, Error> {
+    /// [`Driver::end_capture`].
+    pub(crate) fn end(
+        &mut self,
+        transfers: Option<&mut Vec<Touch>>,
+    ) -> Result<Executable<D>, Error> {
         let stream = self.stream.take().ok_or(Error::Capturing)?;
         if self.driver.forked() {
             return Err(Error::Forked);
@@ -236,14 +241,14 @@ impl<D: Driver> Capturing<D> {
         // The mark is about to go, so the capture must end even if the context cannot be entered.
         let _scope = Scope::enter(&self.driver).or_else(|_| Scope::enter(&self.driver));
         // SAFETY: the stream is held, and this thread began its capture.
-        let graph = unsafe { self.driver.end_capture(self.driver.locate(&stream).0)? };
+        let graph = unsafe { self.driver.end_capture(self.driver.locate(&stream).0, transfers)? };
         Ok(Executable { graph, driver: self.driver.clone() })
     }
 }
 
 impl<D: Driver> Drop for Capturing<D> {
     fn drop(&mut self) {
-        _ = self.end();
+        _ = self.end(None);
     }
 }
 

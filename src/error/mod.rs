@@ -49,6 +49,8 @@ pub enum Error {
     UnknownStream,
     /// The call cannot be made on a stream that is being captured, or whose capture has failed.
     Capturing,
+    /// A copy or fill in a capture touches `bytes` at `address`, which its graph cannot keep alive.
+    UnheldMemory { address: u64, bytes: u64, is_written: bool },
     /// Checking mode found a write `offset` bytes from the start of the buffer at `address`,
     /// outside its `bytes`.
     Overrun { address: u64, bytes: u64, offset: i64, label: Name },
@@ -186,6 +188,12 @@ impl fmt::Display for Error {
             Self::UnknownStream => f.write_str("the pool does not know this stream: open a lane on it with `Pool::lane` first"),
             Self::Capturing => f.write_str(
                 "a capture, perhaps one that has failed, keeps this call from its stream: make the call before the capture or after it",
+            ),
+            Self::UnheldMemory { address, bytes, is_written } => write!(
+                f,
+                "a copy or memset in the capture {} {} at {address:#x}, which the graph cannot keep alive for that use, as with a `Vec` or a `CudaSlice`: pass a pool's buffer, or keep the memory alive yourself and call `Lane::capture_unchecked`",
+                if is_written { "writes" } else { "reads" },
+                Bytes(bytes)
             ),
             Self::Overrun { address, bytes, offset, label } => {
                 write!(f, "a write at offset {offset} fell outside the {bytes}-byte buffer at {address:#x}")?;

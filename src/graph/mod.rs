@@ -4,10 +4,12 @@
 //! a *foreign* one, and the pool sees neither its beginning nor its launches.
 
 mod foreign;
+mod held;
 mod launches;
 mod registry;
 
 pub(crate) use self::foreign::{Foreign, Relay};
+pub(crate) use self::held::HeldRanges;
 pub(crate) use self::launches::Launches;
 pub use self::registry::GraphGroup;
 pub(crate) use self::registry::{Graphs, Kind, Owned, ScratchOwner};

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{Foreign, Relay};
+use super::{Foreign, HeldRanges, Relay};
 use crate::block::{BlockId, BlockStack, GraphId, OwnedBlock, Records, Uses};
 use crate::driver::GraphWatch;
 use crate::error::{Error, reserved_vec};
@@ -35,12 +35,13 @@ pub(crate) struct Owned {
     allocations: Vec<BlockId>,
     /// The places in that order of the buffers that are known to outlive the capture, sorted.
     lasting: Vec<u32>,
+    pub(crate) held: HeldRanges,
 }
 
 impl Owned {
     pub(crate) fn new(mut lasting: Vec<u32>) -> Self {
         lasting.sort_unstable();
-        Self { allocations: Vec::new(), lasting }
+        Self { lasting, ..Self::default() }
     }
 
     /// Whether the capture's next allocation is known to outlive it.

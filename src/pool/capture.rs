@@ -169,6 +169,7 @@ pub(super) fn note_use<D: Driver>(
         foreign.note_use(uses, waiter.user.fenced_by(), intent.access);
     } else {
         note_owned_use(shared, graph, block, intent)?;
+        graphs.owned(graph).into_iter().for_each(|it| it.held.add(record.range(), intent.access));
     }
     // The two kinds of graph may meet at a block in either order.
     if uses.has(Flags::OWNED_USE) && !uses.replayers().is_empty() {

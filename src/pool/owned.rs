@@ -15,9 +15,10 @@ use super::{Handle, Lane, Locked};
 use crate::block::{BlockId, Flags, GraphId};
 use crate::driver::{
     Capture, Capturing, Driver, DriverResult, Executable, Place, Scope, SharedEvent, StreamRef,
+    Touch,
 };
 use crate::error::Error;
-use crate::graph::{GraphGroup, Kind, Owned, ScratchOwner};
+use crate::graph::{GraphGroup, HeldRanges, Kind, Owned, ScratchOwner};
 use crate::stream::{StreamId, User, Waiter};
 use crate::sync::{Mutex, lock};
 
@@ -160,19 +161,31 @@ impl<D: Driver> CaptureAttempt<D> {
         Ok(run)
     }
 
-    fn end(&mut self) -> Result<Executable<D>, Error> {
+    fn end(&mut self, transfers: Option<&mut Vec<Touch>>) -> Result<Executable<D>, Error> {
         let mut capturing = self.capturing.take().ok_or(Error::Capturing)?;
         lock(&self.participants.pools).iter().for_each(|it| it.pool.count_owned_captures(-1));
         self.pool.check_not_forked()?;
-        self.pool.streams.end_capture(self.stream, || capturing.end())
+        self.pool.streams.end_capture(self.stream, || capturing.end(transfers))
     }
 
-    /// Ends the capture, and returns its graph and what has outlived it.
-    pub(crate) fn finish(mut self) -> Result<(OwnedGraph<D>, Vec<Lasting<D>>), Error> {
-        let executable = self.end()?;
+    /// Ends the capture, and returns its graph and what has outlived it. If it `is_checked`, the graph's
+    /// copies and fills may touch only what the graph holds.
+    pub(crate) fn finish(
+        mut self,
+        is_checked: bool,
+    ) -> Result<(OwnedGraph<D>, Vec<Lasting<D>>), Error> {
+        let mut transfers = Vec::new();
+        let executable = self.end(is_checked.then_some(&mut transfers))?;
         let mut pools = std::mem::take(&mut *lock(&self.participants.pools));
         pools.sort_by_key(|it| it.pool.pointer());
         let graph = OwnedGraph { executable, last_launch: self.participants.event.clone(), pools };
+        let mut held = HeldRanges::default();
+        for Participant { pool, graph } in &graph.pools {
+            pool.with_state(|state| {
+                state.graphs.owned(*graph).map(|it| held.take_from(&mut it.held))
+            })?;
+        }
+        transfers.iter().try_for_each(|touch| held.check(touch))?;
         for Lasting { pool, graph, owner, blocks, .. } in &self.participants.earlier {
             if !pool
                 .locked(|pool| Ok(still_live(pool, (*graph, *owner), blocks.iter().copied())))?
@@ -192,7 +205,7 @@ impl<D: Driver> CaptureAttempt<D> {
 
 impl<D: Driver> Drop for CaptureAttempt<D> {
     fn drop(&mut self) {
-        _ = self.end();
+        _ = self.end(None);
     }
 }
 

@@ -12,7 +12,7 @@ use super::work::{Action, Command};
 use super::{CaptureMode, Sim, SimStream};
 use crate::driver::{
     Backing, Capabilities, Capture, Driver, DriverError, DriverResult, GraphWatch, Neighbours,
-    Place, RawEvent, RawGraph, RawPage, RawStream,
+    Place, RawEvent, RawGraph, RawPage, RawStream, Touch,
 };
 
 const NOT_INITIALIZED: u32 = 3;
@@ -180,10 +180,16 @@ unsafe impl Driver for Sim {
     }
 
     /// As on a GPU, the capture ends even if the call fails.
-    unsafe fn end_capture(&self, stream: RawStream) -> DriverResult<RawGraph> {
+    unsafe fn end_capture(
+        &self,
+        stream: RawStream,
+        transfers: Option<&mut Vec<Touch>>,
+    ) -> DriverResult<RawGraph> {
         let graph = self.machine.attempt("end_capture", |state| {
             let queue = state.resolve(self.context, stream)?;
-            state.end_capture(queue)
+            let graph = state.end_capture(queue)?;
+            transfers.into_iter().for_each(|list| list.extend(state.transfers_of(graph)));
+            Ok(graph)
         })?;
         let discard = || self.machine.attempt("end_capture", |state| state.destroy_graph(graph));
         self.call("end_capture", |_| Ok(RawGraph(graph))).inspect_err(|_| _ = discard())
@@ -368,13 +374,13 @@ unsafe impl Driver for Sim {
     }
 
     unsafe fn fill(&self, address: u64, bytes: u64, value: u8, stream: RawStream) -> DriverResult {
-        self.call("fill", |s| s.submit(self.context, stream, Command::fill(address, bytes, value)))
+        let command = Command::fill(address, bytes, value).into_transfer();
+        self.call("fill", |state| state.submit(self.context, stream, command))
     }
 
     unsafe fn copy(&self, to: u64, from: u64, bytes: u64, stream: RawStream) -> DriverResult {
-        self.call("copy", |state| {
-            state.submit(self.context, stream, Command::copy(to, from, bytes))
-        })
+        let command = Command::copy(to, from, bytes).into_transfer();
+        self.call("copy", |state| state.submit(self.context, stream, command))
     }
 
     unsafe fn upload(

@@ -8,7 +8,7 @@ use super::clock::{Clock, QueueId, Stamp};
 use super::machine::State;
 use super::report::{ILLEGAL_STATE, Outcome, Rule, failed, invalid, refused};
 use super::work::{Action, Command};
-use crate::driver::{Capture, GraphWatch, RawEvent};
+use crate::driver::{Capture, GraphWatch, RawEvent, Touch};
 
 pub(super) const UNSUPPORTED: u32 = 900;
 const INVALIDATED: u32 = 901;
@@ -127,6 +127,15 @@ impl State {
         };
         self.graphs.insert(capture, graph);
         Ok(capture)
+    }
+
+    /// What a graph's copies and fills touch.
+    pub fn transfers_of(&self, graph: u64) -> impl Iterator<Item = Touch> {
+        let commands = self.graphs[&graph].nodes.iter().map(|node| &node.command);
+        commands.filter(|command| command.is_transfer).flat_map(|Command { from, to, .. }| {
+            let sides = from.iter().map(|it| (it, false)).chain(to.iter().map(|it| (it, true)));
+            sides.map(|(range, is_written)| Touch { range: range.clone(), is_written })
+        })
     }
 
     /// Queues a graph after the stream's work and after the graph's own last launch.

@@ -35,7 +35,12 @@ impl Default for SimKernel {
             };
             stream.submit(
                 "launch",
-                Command { action: Action::Touch, from: ranges(false), to: ranges(true) },
+                Command {
+                    is_transfer: false,
+                    action: Action::Touch,
+                    from: ranges(false),
+                    to: ranges(true),
+                },
             );
         })
     }

@@ -91,7 +91,10 @@ impl SimStream {
         body: impl Fn(&[Vec<u8>], &mut [Vec<u8>]) + Send + Sync + 'static,
     ) {
         let action = Action::Compute(Arc::new(body));
-        self.submit("compute", Command { action, from: from.into(), to: to.into() });
+        self.submit(
+            "compute",
+            Command { is_transfer: false, action, from: from.into(), to: to.into() },
+        );
     }
 
     /// Holds back all later work of this stream until the gate is opened or dropped.

@@ -35,6 +35,8 @@ pub(super) struct Command {
     pub action: Action,
     pub from: Vec<Range<u64>>,
     pub to: Vec<Range<u64>>,
+    /// Whether it is one of the driver's copies or fills, whose addresses a graph shows. A kernel's are hidden.
+    pub is_transfer: bool,
 }
 
 fn one_range(address: u64, bytes: u64) -> Vec<Range<u64>> {
@@ -43,11 +45,11 @@ fn one_range(address: u64, bytes: u64) -> Vec<Range<u64>> {
 
 impl Command {
     pub fn reading(action: Action, from: u64, bytes: u64) -> Self {
-        Self { action, from: one_range(from, bytes), to: Vec::new() }
+        Self { from: one_range(from, bytes), ..Self::bare(action) }
     }
 
     pub fn writing(action: Action, to: u64, bytes: u64) -> Self {
-        Self { action, from: Vec::new(), to: one_range(to, bytes) }
+        Self { to: one_range(to, bytes), ..Self::bare(action) }
     }
 
     pub fn fill(to: u64, bytes: u64, value: u8) -> Self {
@@ -55,11 +57,15 @@ impl Command {
     }
 
     pub fn copy(to: u64, from: u64, bytes: u64) -> Self {
-        Self { action: Action::Copy, from: one_range(from, bytes), to: one_range(to, bytes) }
+        Self { to: one_range(to, bytes), ..Self::reading(Action::Copy, from, bytes) }
     }
 
     pub fn bare(action: Action) -> Self {
-        Self { action, from: Vec::new(), to: Vec::new() }
+        Self { action, from: Vec::new(), to: Vec::new(), is_transfer: false }
+    }
+
+    pub fn into_transfer(self) -> Self {
+        Self { is_transfer: true, ..self }
     }
 }
 

@@ -7,6 +7,7 @@ use std::ffi::c_void;
 
 use libloading::Library;
 
+use super::PageFlags;
 use crate::driver::{DriverError, DriverResult};
 use crate::error::Error;
 
@@ -43,9 +44,8 @@ pub(super) struct PageProperties {
 }
 
 impl PageProperties {
-    /// Resident memory of one device. A shareable page can be exported as a file descriptor, and one
-    /// that is for RDMA can be registered with a network card.
-    pub(super) fn on(ordinal: i32, is_shareable: bool, is_for_rdma: bool) -> Self {
+    /// Resident memory of one device.
+    pub(super) fn on(ordinal: i32, PageFlags { is_shareable, is_for_rdma }: PageFlags) -> Self {
         let (location, handle_types) = (Location::device(ordinal), is_shareable.into());
         let flags = [0, is_for_rdma.into(), 0, 0, 0, 0, 0, 0];
         Self { kind: 1, handle_types, location, win32_metadata: 0, flags }
@@ -102,6 +102,55 @@ pub(super) struct HostNode {
     pub(super) data: usize,
 }
 
+/// One side of a `CUDA_MEMCPY3D`. Its sizes are `size_t`.
+#[derive(Default)]
+#[repr(C)]
+pub(super) struct CopySide {
+    pub(super) x_bytes: u64,
+    pub(super) y: u64,
+    pub(super) z: u64,
+    level: u64,
+    pub(super) memory_type: u32,
+    pub(super) host: u64,
+    pub(super) device: u64,
+    array: Handle,
+    reserved: usize,
+    pub(super) pitch: u64,
+    pub(super) height: u64,
+}
+
+/// `CUDA_MEMCPY3D`.
+#[derive(Default)]
+#[repr(C)]
+pub(super) struct CopyNode {
+    pub(super) from: CopySide,
+    pub(super) to: CopySide,
+    pub(super) width_bytes: u64,
+    pub(super) height: u64,
+    pub(super) depth: u64,
+}
+
+/// `CUDA_MEMSET_NODE_PARAMS`.
+#[derive(Default)]
+#[repr(C)]
+pub(super) struct FillNode {
+    pub(super) to: u64,
+    pub(super) pitch: u64,
+    value: u32,
+    pub(super) element_bytes: u32,
+    pub(super) width: u64,
+    pub(super) height: u64,
+}
+
+/// `CUDA_MEM_ALLOC_NODE_PARAMS`.
+#[derive(Default)]
+#[repr(C)]
+pub(super) struct AllocationNode {
+    pool_and_access: [u64; 13],
+    pub(super) bytes: u64,
+    pub(super) address: u64,
+}
+
 /// `CUipcMemHandle`.
 #[derive(Clone, Copy)]
 #[repr(C)]
@@ -109,6 +158,9 @@ pub(super) struct IpcBytes(pub(super) [u8; 64]);
 
 static_assertions::assert_eq_size!(PageProperties, cudarc::driver::sys::CUmemAllocationProp);
 static_assertions::assert_eq_size!(AccessDescription, cudarc::driver::sys::CUmemAccessDesc);
+static_assertions::assert_eq_size!(CopyNode, cudarc::driver::sys::CUDA_MEMCPY3D);
+static_assertions::assert_eq_size!(FillNode, cudarc::driver::sys::CUDA_MEMSET_NODE_PARAMS);
+static_assertions::assert_eq_size!(AllocationNode, cudarc::driver::sys::CUDA_MEM_ALLOC_NODE_PARAMS);
 static_assertions::assert_eq_size!(IpcBytes, cudarc::driver::sys::CUipcMemHandle);
 
 macro_rules! functions {
@@ -140,6 +192,7 @@ functions! {
     cuCtxSetCurrent(Handle);
     cuCtxPushCurrent_v2(Handle);
     cuCtxPopCurrent_v2(*mut Handle);
+    cuCtxSynchronize();
     cuCtxEnablePeerAccess(Handle, u32);
     cuDeviceGetCount(*mut i32);
     cuDeviceGetAttribute(*mut i32, u32, i32);
@@ -157,6 +210,11 @@ functions! {
     cuGraphNodeGetDependentNodes(Handle, *mut Handle, *mut usize);
     cuGraphNodeGetType(Handle, *mut u32);
     cuGraphHostNodeGetParams(Handle, *mut HostNode);
+    cuGraphMemcpyNodeGetParams(Handle, *mut CopyNode);
+    cuGraphMemsetNodeGetParams(Handle, *mut FillNode);
+    cuGraphMemAllocNodeGetParams(Handle, *mut AllocationNode);
+    cuGraphMemFreeNodeGetParams(Handle, *mut u64);
+    cuGraphChildGraphNodeGetGraph(Handle, *mut Handle);
     cuGraphDestroyNode(Handle);
     cuGraphDestroy(Handle);
     cuGraphInstantiateWithFlags(*mut Handle, Handle, u64);

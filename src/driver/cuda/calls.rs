@@ -1,15 +1,15 @@
 //! [`Driver`] in terms of CUDA's calls.
 
 use std::mem::ManuallyDrop;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use cudarc::driver::CudaStream;
 
-use super::api::{AccessDescription, Handle, PageProperties, call, check, output};
+use super::api::{AccessDescription, Handle, call, check, output};
 use super::{Bound, Cuda, work};
 use crate::driver::{
     Backing, Capabilities, Capture, Driver, DriverError, DriverResult, GraphWatch, Neighbours,
-    Place, RangeCopy, RawEvent, RawGraph, RawPage, RawStream, os,
+    Place, RangeCopy, RawEvent, RawGraph, RawPage, RawStream, Touch, os,
 };
 
 const CAPTURE_NONE: u32 = 0;
@@ -165,9 +165,13 @@ unsafe impl Driver for Cuda {
         Ok(marker.map(|(_, mark)| mark))
     }
 
-    unsafe fn end_capture(&self, stream: RawStream) -> DriverResult<RawGraph> {
+    unsafe fn end_capture(
+        &self,
+        stream: RawStream,
+        transfers: Option<&mut Vec<Touch>>,
+    ) -> DriverResult<RawGraph> {
         // SAFETY: the caller's promise.
-        unsafe { self.end_marked_capture(stream) }.map(|graph| RawGraph(graph as u64))
+        unsafe { self.end_marked_capture(stream, transfers) }.map(|graph| RawGraph(graph as u64))
     }
 
     unsafe fn launch_graph(&self, graph: RawGraph, stream: RawStream) -> DriverResult {
@@ -191,16 +195,8 @@ unsafe impl Driver for Cuda {
         unsafe { self.depend_on_leaves(stream) }
     }
 
-    /// The driver cannot know which kernels use an allocation, so freeing one waits for them all.
-    /// PyTorch's and CuPy's own pools rest on the same wait. A relaxed thread may free during any
-    /// capture. Pinned memory serves when the device has none to spare.
     fn synchronize_device(&self) -> DriverResult {
-        // SAFETY: these backings ignore the stream, and nothing uses the new segment.
-        let allocate_and_free = |backing| unsafe {
-            let address = self.allocate(backing, 256, RawStream::LEGACY)?;
-            self.free(backing, address, RawStream::LEGACY)
-        };
-        allocate_and_free(Backing::Plain).or_else(|_| allocate_and_free(Backing::Pinned))
+        self.wait_for_all_work()
     }
 
     unsafe fn stream_id(&self, stream: RawStream) -> DriverResult<u64> {
@@ -227,7 +223,9 @@ unsafe impl Driver for Cuda {
 
     fn for_stream(&self, stream: &CudaStream) -> Self {
         let context = ManuallyDrop::new(stream.context().clone());
-        Self(Arc::new(Bound { context, fork: self.0.fork.clone(), ..*self.0 }))
+        let (fork, frees_that_wait) = (self.0.fork.clone(), self.0.frees_that_wait.clone());
+        let working_flags = OnceLock::new();
+        Self(Arc::new(Bound { context, fork, working_flags, frees_that_wait, ..*self.0 }))
     }
 
     fn create_event(&self) -> DriverResult<RawEvent> {
@@ -273,11 +271,7 @@ unsafe impl Driver for Cuda {
     }
 
     fn create_page(&self, bytes: u64) -> DriverResult<RawPage> {
-        let properties =
-            PageProperties::on(self.device(), self.0.has_shareable_pages, self.0.has_rdma);
-        // SAFETY: the pointers are to locals.
-        output(|page| unsafe { call!(self, cuMemCreate(page, bytes as _, &properties, 0)) })
-            .map(RawPage)
+        self.create_page_with(bytes, self.page_flags()?)
     }
 
     unsafe fn release_page(&self, page: RawPage) -> DriverResult {

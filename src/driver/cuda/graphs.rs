@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 use super::Cuda;
 use super::api::{Handle, HostNode, call, output};
-use crate::driver::{DriverResult, GraphWatch, RawStream};
+use crate::driver::{DriverResult, GraphWatch, RawStream, Touch};
 
 /// Runs on a driver thread, where CUDA may not be called.
 unsafe extern "system" fn graph_gone(watch: *mut c_void) {
@@ -80,7 +80,9 @@ impl Cuda {
         unsafe {
             call!(self, cuStreamBeginCapture_v2(stream.0 as _, THREAD_LOCAL))?;
             call!(self, cuLaunchHostFunc(stream.0 as _, marker, mark as _)).inspect_err(|_| {
-                _ = self.end_marked_capture(stream).map(|it| call!(self, cuGraphExecDestroy(it)));
+                _ = self
+                    .end_marked_capture(stream, None)
+                    .map(|it| call!(self, cuGraphExecDestroy(it)));
             })
         }
     }
@@ -107,11 +109,16 @@ impl Cuda {
     }
 
     /// Returns the executable graph.
-    pub(super) unsafe fn end_marked_capture(&self, stream: RawStream) -> DriverResult<Handle> {
+    pub(super) unsafe fn end_marked_capture(
+        &self,
+        stream: RawStream,
+        transfers: Option<&mut Vec<Touch>>,
+    ) -> DriverResult<Handle> {
         // SAFETY: the graph is ours from the capture's end until it is destroyed here.
         unsafe {
             let graph = output(|graph| call!(self, cuStreamEndCapture(stream.0 as _, graph)))?;
             let executable = self.find_marker(graph).and_then(|marker| {
+                transfers.map_or(Ok(()), |list| self.list_transfers(graph, list))?;
                 // CUDA removes no node from a graph that allocates from the driver's pool, as cuBLAS
                 // may. The marker then stays, and costs each launch a callback.
                 _ = marker.map(|(node, _)| call!(self, cuGraphDestroyNode(node)));
@@ -122,19 +129,30 @@ impl Cuda {
         }
     }
 
+    pub(super) unsafe fn nodes(&self, graph: Handle) -> DriverResult<Vec<Handle>> {
+        // SAFETY: the graph is live, and the vector has `count` entries.
+        unsafe {
+            let mut count = output(|count| call!(self, cuGraphGetNodes(graph, null_mut(), count)))?;
+            let mut nodes = vec![0; count];
+            if count > 0 {
+                call!(self, cuGraphGetNodes(graph, nodes.as_mut_ptr(), &mut count))?;
+            }
+            nodes.truncate(count);
+            Ok(nodes)
+        }
+    }
+
     /// Makes the stream's next node depend on each node that has no dependent yet.
     pub(super) unsafe fn depend_on_leaves(&self, stream: RawStream) -> DriverResult {
         const SET_DEPENDENCIES: u32 = 1;
-        // SAFETY: the graph lives for as long as its capture, and the vector has `count` entries.
+        // SAFETY: the graph lives for as long as its capture, and `leaves` has `count` entries.
         unsafe {
             let (_, _, graph) = self.capture_info(stream)?;
-            let mut count = output(|count| call!(self, cuGraphGetNodes(graph, null_mut(), count)))?;
-            if count == 0 {
+            let (nodes, mut leaves) = (self.nodes(graph)?, Vec::new());
+            if nodes.is_empty() {
                 return Ok(());
             }
-            let (mut nodes, mut leaves) = (vec![0; count], Vec::new());
-            call!(self, cuGraphGetNodes(graph, nodes.as_mut_ptr(), &mut count))?;
-            for &node in nodes.iter().take(count) {
+            for node in nodes {
                 let ask = |count: &mut usize| {
                     call!(self, cuGraphNodeGetDependentNodes(node, null_mut(), count))
                 };

@@ -3,14 +3,19 @@
 mod api;
 mod calls;
 mod graphs;
+mod pages;
+mod transfers;
+mod wait;
 mod work;
 
 use std::mem::ManuallyDrop;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use cudarc::driver::CudaContext;
 
 use self::api::{Api, IpcBytes, PageProperties, call};
+use self::pages::PageFlags;
+use self::wait::FreesThatWait;
 use super::{Driver, DriverError, DriverResult, ForkWatch, Scope};
 use crate::error::Error;
 
@@ -41,8 +46,10 @@ struct Bound {
     context: ManuallyDrop<Arc<CudaContext>>,
     fork: Arc<ForkWatch>,
     page_bytes: Option<u64>,
-    has_shareable_pages: bool,
-    has_rdma: bool,
+    /// The flags that its pages should have and the device advertises, and those of them that work.
+    advertised_flags: PageFlags,
+    working_flags: OnceLock<PageFlags>,
+    frees_that_wait: Arc<FreesThatWait>,
     concurrent_managed_access: bool,
 }
 
@@ -58,8 +65,10 @@ impl Cuda {
         Self::bind(self.context(), true)
     }
 
+    /// While no page can be tried, as on a full card, this takes the device's word.
     pub(crate) fn has_shareable_pages(&self) -> bool {
-        self.0.has_shareable_pages
+        let working = || Scope::enter(self).ok().and_then(|_scope| self.page_flags().ok());
+        self.0.advertised_flags.is_shareable && working().is_none_or(|flags| flags.is_shareable)
     }
 
     fn bind(context: &Arc<CudaContext>, shares_pages: bool) -> Result<Self, Error> {
@@ -74,10 +83,12 @@ impl Cuda {
             let code = unsafe { (api.cuDeviceGetAttribute)(&mut value, attribute, device) };
             api::check("cuDeviceGetAttribute", code).map(|()| value != 0)
         };
-        let has_shareable_pages = shares_pages && has(HAS_FILE_DESCRIPTORS)?;
-        let has_rdma = has(HAS_RDMA_TO_VIRTUAL_MEMORY)?;
+        let advertised_flags = PageFlags {
+            is_shareable: shares_pages && has(HAS_FILE_DESCRIPTORS)?,
+            is_for_rdma: has(HAS_RDMA_TO_VIRTUAL_MEMORY)?,
+        };
         if has(HAS_VIRTUAL_MEMORY)? {
-            let properties = PageProperties::on(device, has_shareable_pages, has_rdma);
+            let properties = PageProperties::on(device, advertised_flags);
             // SAFETY: the pointers are to locals.
             let code =
                 unsafe { (api.cuMemGetAllocationGranularity)(&mut page_bytes, &properties, 0) };
@@ -88,8 +99,9 @@ impl Cuda {
             context: ManuallyDrop::new(context.clone()),
             fork: Arc::new(ForkWatch::new()),
             page_bytes: (page_bytes > 0).then_some(page_bytes as u64),
-            has_shareable_pages,
-            has_rdma,
+            advertised_flags,
+            working_flags: OnceLock::new(),
+            frees_that_wait: Arc::default(),
             concurrent_managed_access: has(HAS_CONCURRENT_MANAGED_ACCESS)?,
         })))
     }
