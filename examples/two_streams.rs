@@ -4,7 +4,7 @@
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use cupool::{Bytes, MIB, Pool};
+use cupool::{Backing, Bytes, MIB, Pool};
 
 const CHUNKS: usize = 64;
 const CHUNK_LEN: usize = 1 << 18;
@@ -14,7 +14,7 @@ fn main() -> Result<()> {
     let (copy, compute) = (context.new_stream()?, context.new_stream()?);
     let device = Pool::device(&context).budget(128 * MIB).build()?;
     // Far less than passes through it, so its memory is recycled while copies are in flight.
-    let pinned = Pool::pinned(&context).budget(4 * MIB).build()?;
+    let pinned = device.companion(Backing::Pinned).budget(4 * MIB).build()?;
     let staging_lane = pinned.lane(&copy)?;
     let (copy_lane, compute_lane) = (device.lane(&copy)?, device.lane(&compute)?);
 

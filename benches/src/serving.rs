@@ -6,7 +6,7 @@ use std::time::Instant;
 use cupool::cudarc::driver::{CudaStream, result};
 use cupool::driver::RawStream;
 use cupool::slab::Batch;
-use cupool::{Buffer, Builder, Cuda, Driver, GIB, KIB, Lane, MIB, Pool, Slab};
+use cupool::{Backing, Buffer, Builder, Cuda, Driver, GIB, KIB, Lane, MIB, Pool, Slab};
 
 use crate::Result;
 use crate::player::{median, nanoseconds_since};
@@ -63,7 +63,8 @@ fn kernel_writer(stream: &CudaStream) -> Result<impl Fn(&mut Buffer<u8>, usize) 
 pub fn swap() -> Result {
     let context = cupool::context(0)?;
     let (compute, transfer) = (context.new_stream()?, context.new_stream()?);
-    let (device, pinned) = (Pool::device(&context).build()?, Pool::pinned(&context).build()?);
+    let device = Pool::device(&context).build()?;
+    let pinned = device.companion(Backing::Pinned).build()?;
     let lanes = [device.lane(&compute)?, pinned.lane(&transfer)?, device.lane(&transfer)?];
     let blocks = (2 * SWAP_BYTES / BLOCK_BYTES) as u32;
     let slab = |lane| Slab::<u8>::new(lane, blocks, BLOCK_BYTES as usize);
@@ -196,7 +197,8 @@ fn handle_of(stream: &Arc<CudaStream>) -> RawStream {
 /// Sleeping and waking a fixed pool and a growing one, each beside the bare calls on pages of its size.
 pub fn sleep() -> Result {
     let context = cupool::context(0)?;
-    let pinned = Pool::pinned(&context).budget(MODEL_BYTES).fixed().build()?;
+    let pinned =
+        Pool::device(&context).backing(Backing::Pinned).budget(MODEL_BYTES).fixed().build()?;
     let host = pinned.lane(&context.new_stream()?)?;
     for (name, builder) in
         [("fixed", Pool::device(&context).fixed()), ("growing", Pool::device(&context))]

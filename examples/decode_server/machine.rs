@@ -29,8 +29,8 @@ impl<D: Launcher> Machine<D> {
         kernels: Kernels<D>,
         budget_bytes: u64,
     ) -> Result<Self> {
-        let gpu = Pool::builder(driver.clone()).name("GPU").budget(budget_bytes).build()?;
-        let pinned = Pool::builder(driver).name("pinned").backing(Backing::Pinned).build()?;
+        let gpu = Pool::builder(driver).name("GPU").budget(budget_bytes).build()?;
+        let pinned = gpu.companion(Backing::Pinned).name("pinned").build()?;
         let staging = pinned.lane(&compute)?;
         let swap_space =
             Slab::new(&pinned.lane(&transfer)?, (SLOTS * SLOT_BLOCKS) as u32, BLOCK_VALUES)?;

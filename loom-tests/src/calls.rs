@@ -3,7 +3,8 @@
 use std::sync::Arc;
 
 use cupool::driver::{
-    Capabilities, Capture, DriverResult, GraphWatch, Place, RawEvent, RawPage, RawStream,
+    Capabilities, Capture, DriverResult, GraphWatch, Place, RawEvent, RawGraph, RawPage, RawStream,
+    Touch,
 };
 use cupool::{Backing, Driver, DriverError};
 use loom::sync::atomic::Ordering::Relaxed;
@@ -77,6 +78,28 @@ unsafe impl Driver for Device {
         Ok(())
     }
 
+    unsafe fn begin_capture(&self, stream: RawStream, _: usize) -> DriverResult {
+        self.set_capturing(self.number_of(stream), true);
+        Ok(())
+    }
+
+    unsafe fn end_capture(
+        &self,
+        stream: RawStream,
+        _: Option<&mut Vec<Touch>>,
+    ) -> DriverResult<RawGraph> {
+        let number = self.number_of(stream);
+        let mut books = self.books();
+        books.has_crashed |= books.recording[number] > 0;
+        drop(books);
+        self.set_capturing(number, false);
+        Ok(RawGraph(0))
+    }
+
+    unsafe fn destroy_graph(&self, _: RawGraph) -> DriverResult {
+        Ok(())
+    }
+
     unsafe fn stream_id(&self, stream: RawStream) -> DriverResult<u64> {
         Ok(stream.0)
     }
@@ -116,10 +139,12 @@ unsafe impl Driver for Device {
 
     unsafe fn record_event(&self, event: RawEvent, stream: RawStream) -> DriverResult {
         let number = self.number_of(stream);
+        self.books().recording[number] += 1;
         let mark = match self.is_capturing(number) {
             true => Err(number),
             false => Ok(self.0.behind[number].load(Relaxed)),
         };
+        self.books().recording[number] -= 1;
         self.books().events[event.0 as usize] = mark;
         Ok(())
     }

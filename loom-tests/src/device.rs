@@ -48,6 +48,9 @@ pub(crate) struct Books {
     pub is_host: bool,
     /// Until then, asking about capture is no step of loom's, which keeps the other models small.
     has_captured: bool,
+    /// For each stream, the records that are under way. CUDA crashes if a capture ends during one.
+    pub recording: [u32; STREAMS],
+    pub has_crashed: bool,
     /// Events, pages and ranges of addresses that have not been given back.
     pub resources: usize,
     pub bytes_named: u64,
@@ -124,6 +127,16 @@ impl Device {
         let number = if stream == RawStream::LEGACY { 0 } else { stream.0 as usize - 0x100 };
         assert!(number == 0 || self.books().objects[number] > 0, "a destroyed stream is used");
         number
+    }
+
+    /// Whether a lane's capture has ended while an event was being recorded on its stream.
+    pub fn has_crashed(&self) -> bool {
+        self.books().has_crashed
+    }
+
+    pub(crate) fn set_capturing(&self, number: usize, is_capturing: bool) {
+        self.books().has_captured = true;
+        self.0.capturing[number].swap(is_capturing.into(), Relaxed);
     }
 
     pub(crate) fn is_capturing(&self, number: usize) -> bool {
@@ -210,8 +223,7 @@ impl Stream {
 
     /// Begins or ends a capture.
     pub fn set_capturing(&self, is_capturing: bool) {
-        self.device.books().has_captured = true;
-        self.device.0.capturing[self.number].swap(is_capturing.into(), Relaxed);
+        self.device.set_capturing(self.number, is_capturing);
     }
 }
 

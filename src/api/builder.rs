@@ -16,6 +16,7 @@ use crate::error::{Error, OutOfMemory};
 use crate::meter::Recorder;
 use crate::policy::{self, Sizes};
 use crate::pool::{self, Capacities, Config, Event, Handle, Handlers, Origin, Shared};
+use crate::stream::CaptureGate;
 
 /// How long building or waking a child waits for work on the parent's freed memory.
 pub(super) const CHILD_PATIENCE: Duration = Duration::from_secs(10);
@@ -65,6 +66,7 @@ pub struct Builder<D: Driver> {
     handlers: Handlers,
     region: Option<(Range<u64>, Box<dyn Any + Send>)>,
     parent: Option<Handle<D>>,
+    capture_gate: Arc<CaptureGate>,
 }
 
 impl<D: Driver> Builder<D> {
@@ -92,6 +94,7 @@ impl<D: Driver> Builder<D> {
             handlers: Handlers::default(),
             region: None,
             parent: None,
+            capture_gate: Arc::default(),
         }
     }
 
@@ -116,8 +119,14 @@ impl<D: Driver> Builder<D> {
             recorder: parent.config.recorder.clone(),
             handlers: Handlers::clone(handlers),
             parent: Some(parent.clone()),
-            ..Self::new(Ok(parent.driver.clone()))
+            ..Self::beside(parent)
         }
+    }
+
+    /// Default settings, for a pool that may share streams with `other`.
+    pub(super) fn beside(other: &Handle<D>) -> Self {
+        let capture_gate = other.config.capture_gate.clone();
+        Self { capture_gate, ..Self::new(Ok(other.driver.clone())) }
     }
 
     /// The name that errors and dumps give.
@@ -364,7 +373,7 @@ impl<D: Driver> Builder<D> {
             recorder: self.recorder.clone(),
             handlers: Arc::downgrade(&handlers),
             labels: parents.map_or_else(Arc::default, |it| it.labels.clone()),
-            capture_gate: parents.map_or_else(Arc::default, |it| it.capture_gate.clone()),
+            capture_gate: self.capture_gate.clone(),
         };
         if config.checking == Checking::PassThrough
             && (self.fixed || driver.capabilities().synchronous)

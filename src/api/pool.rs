@@ -37,17 +37,20 @@ pub struct Pool<D: Driver = Cuda> {
 }
 
 impl Pool<Cuda> {
-    /// A pool of device memory.
+    /// A pool of device memory. Make further pools for the same streams with [`child`](Self::child) or
+    /// [`companion`](Self::companion).
     pub fn device(context: &Arc<CudaContext>) -> Builder<Cuda> {
         Builder::new(Cuda::new(context))
     }
 
     /// A pool of page-locked host memory, which every context can use.
+    #[deprecated = "a pinned pool shares streams with a device pool: use `pool.companion(Backing::Pinned)`"]
     pub fn pinned(context: &Arc<CudaContext>) -> Builder<Cuda> {
         Self::device(context).backing(Backing::Pinned)
     }
 
-    /// A pool of managed memory, whose budget may exceed the card's memory.
+    /// A pool of managed memory, whose budget may exceed the card's memory. Beside another pool, use that
+    /// one's [`companion`](Self::companion) instead.
     pub fn managed(context: &Arc<CudaContext>) -> Builder<Cuda> {
         Self::device(context).backing(Backing::Managed)
     }
@@ -94,6 +97,27 @@ impl<D: Driver> Pool<D> {
     /// It shares this pool's labels, and starts with its recorder and handlers.
     pub fn child(&self, name: &str, budget_bytes: u64) -> Builder<D> {
         Builder::child_of(self).name(name).budget(budget_bytes)
+    }
+
+    /// A pool with a backing and a budget of its own, for the same streams as this one. A pinned pool is
+    /// the usual case. Neither pool keeps the other alive.
+    ///
+    /// The two share only their [`CaptureGate`]. Unrelated pools should not share a stream: CUDA can
+    /// crash if one ends a capture while the other, on another thread, records an event there.
+    ///
+    /// ```
+    /// use cupool::{Backing, GIB, Pool, sim::Sim};
+    ///
+    /// let sim = Sim::new(GIB);
+    /// let (stream, pool) = (sim.stream(), Pool::builder(sim).build()?);
+    /// let pinned = pool.companion(Backing::Pinned).build()?;
+    /// let mut staging = pinned.lane(&stream)?.alloc_host::<u32>(2)?;
+    /// staging.copy_from(&stream, &pool.lane(&stream)?.alloc_zeros(2)?)?;
+    /// assert_eq!(staging.read()?, [0, 0]);
+    /// # Ok::<(), cupool::Error>(())
+    /// ```
+    pub fn companion(&self, backing: Backing) -> Builder<D> {
+        Builder::beside(&self.handle).backing(backing)
     }
 
     /// Its children that are alive, the oldest first. Each result keeps one alive, with its budget.
@@ -220,7 +244,7 @@ impl<D: Driver> Pool<D> {
         self.handle.locked(|pool| pool::forget_graphs(pool).map(|()| pool.state.graphs().count()))
     }
 
-    /// The gate that it shares with its parents and their children, for captures that no lane runs.
+    /// The gate that it shares with its parents, children and companions, for captures that no lane runs.
     pub fn capture_gate(&self) -> Arc<CaptureGate> {
         self.handle.config.capture_gate.clone()
     }

@@ -8,7 +8,16 @@ use super::retry::while_pending;
 use super::{Lane, Pool};
 use crate::driver::Driver;
 use crate::error::Error;
-use crate::pool::{self, Change};
+use crate::pool::{self, Change, Keep};
+
+/// Gets memory for a pool's contents from a pinned lane. The buffer is new, so no work uses it, and it
+/// comes with its address.
+fn keep_with<D: Driver>(lane: &Lane<D>) -> impl FnOnce(u64) -> Result<Keep, Error> {
+    |bytes| {
+        let buffer = lane.alloc_host::<u8>(bytes as usize)?;
+        Ok((buffer.host_address()?, Box::new(buffer) as _))
+    }
+}
 
 impl<D: Driver> Pool<D> {
     /// Gives the pool's pages back to the driver, and returns their size. Its buffers and graphs keep
@@ -19,8 +28,8 @@ impl<D: Driver> Pool<D> {
     /// discarded, and read as zeros afterwards. Meanwhile allocations, addresses and launches give
     /// [`Error::Asleep`], and drops work. Its children stay awake, and exportable buffers keep their memory.
     ///
-    /// It blocks until the device is idle and the copy is done. Work for an address that was taken
-    /// before must be queued by now, and a graph that the pool does not own must not be launched.
+    /// It blocks until the device is idle and the copy is done. Work for a raw address that was taken
+    /// before must be queued by now.
     ///
     /// ```
     /// use cupool::{Backing, Error, GIB, Pool, sim::Sim};
@@ -28,7 +37,7 @@ impl<D: Driver> Pool<D> {
     /// let sim = Sim::new(GIB);
     /// let stream = sim.stream();
     /// let pool = Pool::builder(sim.clone()).build()?;
-    /// let pinned = Pool::builder(sim.clone()).backing(Backing::Pinned).build()?;
+    /// let pinned = pool.companion(Backing::Pinned).build()?;
     /// let mut weights = pool.lane(&stream)?.alloc::<u32>(2)?;
     /// weights.upload(&stream, &[1, 2])?;
     ///
@@ -43,15 +52,23 @@ impl<D: Driver> Pool<D> {
     /// Unless the pool is awake and of a GPU's `Virtual` pages, or if `keep_in` has no room. The pool is
     /// then as it was. If the driver refuses to take a page back, or to wait for the copy, the pool is
     /// asleep all the same, and has lost nothing.
+    ///
+    /// It is also refused if cudarc could queue work on the pages meanwhile: if any other thread has ever
+    /// passed one of the pool's buffers to cudarc, or while a graph that you captured yourself uses one.
+    /// [`sleep_unchecked`](Self::sleep_unchecked) is for those programs.
     pub fn sleep(&self, keep_in: Option<&Lane<D>>) -> Result<u64, Error> {
-        let keep = keep_in.map(|lane| {
-            |bytes| {
-                let buffer = lane.alloc_host::<u8>(bytes as usize)?;
-                Ok((buffer.host_address()?, Box::new(buffer) as _))
-            }
-        });
-        // SAFETY: the buffer is new, so no work uses it, and it comes with its address.
-        unsafe { self.sleep_in(keep) }
+        // SAFETY: the memory is as `keep_with` says, and the sleep is checked.
+        unsafe { pool::sleep(&self.handle, keep_in.map(keep_with), true) }
+    }
+
+    /// As [`sleep`](Self::sleep), for a program that keeps cudarc's work away from the pool itself.
+    ///
+    /// # Safety
+    /// During this call, no other thread may be inside a cudarc call that takes one of the pool's buffers.
+    /// Until the wake, no graph that you captured yourself with those buffers may be launched.
+    pub unsafe fn sleep_unchecked(&self, keep_in: Option<&Lane<D>>) -> Result<u64, Error> {
+        // SAFETY: the memory is as `keep_with` says, and the rest is the caller's promise.
+        unsafe { self.sleep_in(keep_in.map(keep_with)) }
     }
 
     /// As [`sleep`](Self::sleep), for an adapter whose host brings its own memory. `keep` is asked for a
@@ -59,13 +76,14 @@ impl<D: Driver> Pool<D> {
     ///
     /// # Safety
     /// The bytes must be host memory, which stays valid and is left alone until the owner is dropped.
+    /// The rules of [`sleep_unchecked`](Self::sleep_unchecked) apply too.
     #[doc(hidden)]
     pub unsafe fn sleep_in(
         &self,
         keep: Option<impl FnOnce(u64) -> Result<(u64, Box<dyn Any + Send>), Error>>,
     ) -> Result<u64, Error> {
         // SAFETY: the caller's promise.
-        unsafe { pool::sleep(&self.handle, keep) }
+        unsafe { pool::sleep(&self.handle, keep, false) }
     }
 
     /// Maps new pages at a sleeping pool's addresses, fills them, and frees the pinned buffer. It blocks

@@ -18,6 +18,7 @@ pub(crate) use fork::ForkWatch;
 pub use host::{Host, HostStream};
 pub(crate) use launcher::MAX_ARGUMENTS;
 pub use launcher::{Argument, Launcher};
+pub(crate) use os::current_thread;
 pub(crate) use scope::{Capturing, Event, Executable, OwnStream, Scope, SharedEvent, StreamRef};
 
 pub use crate::error::{DriverError, DriverResult};

@@ -1,6 +1,6 @@
 //! The operating system's virtual memory.
 
-pub(super) use platform::*;
+pub(crate) use platform::*;
 
 /// A page whose first byte is set in this process, and zero in any fork of it.
 pub(super) struct ParentPage(usize);
@@ -57,6 +57,13 @@ mod platform {
         (total, total)
     }
 
+    /// A number above one that no other running thread has.
+    #[inline]
+    pub(crate) fn current_thread() -> u64 {
+        // SAFETY: it only reads the thread's own address.
+        unsafe { libc::pthread_self() as usize as u64 }
+    }
+
     pub(crate) fn reserve(bytes: usize) -> Option<usize> {
         // SAFETY: a new mapping, at an address of the system's choice.
         let start =
@@ -105,6 +112,13 @@ mod platform {
         fn VirtualAlloc(address: usize, bytes: usize, kind: u32, protection: u32) -> usize;
         fn VirtualFree(address: usize, bytes: usize, kind: u32) -> i32;
         fn GlobalMemoryStatusEx(status: *mut [u64; 8]) -> i32;
+        safe fn GetCurrentThreadId() -> u32;
+    }
+
+    /// A number above one that no other running thread has.
+    #[inline]
+    pub(crate) fn current_thread() -> u64 {
+        u64::from(GetCurrentThreadId()) + 2
     }
 
     /// Free and total bytes of RAM.

@@ -116,6 +116,10 @@ impl Graphs {
         self.live.len()
     }
 
+    pub(crate) fn has_foreign(&self) -> bool {
+        self.live.iter().any(|graph| matches!(graph.kind, Kind::Foreign(_)))
+    }
+
     pub(crate) fn new_group(&mut self) -> GraphGroup {
         self.last_number += 1;
         GraphGroup(self.last_number)

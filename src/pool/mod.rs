@@ -32,6 +32,7 @@ mod teardown;
 mod terms;
 mod transfer;
 mod trim;
+mod unseen;
 mod views;
 
 pub use self::config::Event;
@@ -54,5 +55,6 @@ pub(crate) use self::reservation::reserve;
 pub(crate) use self::shared::{
     Core, Failure, Handle, HeldBlock, Lane, Locked, Open, Refusal, Shared, State,
 };
-pub(crate) use self::sleep::{Change, sleep};
+pub(crate) use self::sleep::{Change, Keep, sleep};
 pub(crate) use self::trim::trim;
+pub(crate) use self::unseen::note_cudarc_call;

@@ -6,6 +6,7 @@ use super::children::Children;
 use super::lane_table::LaneTable;
 use super::origin::Origin;
 use super::sleep::Sleep;
+use super::unseen::CudarcCallers;
 use super::{Config, Event, lanes, teardown};
 use crate::backing::{Budget, Changes, Checking, Guards, Memory};
 use crate::block::{Blocks, Records};
@@ -45,6 +46,7 @@ pub(crate) struct Shared<D: Driver> {
     is_frozen: Word,
     /// Set under the lock, from the start of a sleep to the end of the wake.
     is_asleep: AtomicBool,
+    pub(super) cudarc_callers: CudarcCallers,
     /// On host memory a copy runs on the caller's thread. This keeps apart those that no borrow does.
     pub(crate) host_work: Option<Mutex<()>>,
     /// For a driver that a fork does no harm, and that therefore does not notice one.
@@ -194,6 +196,7 @@ impl<D: Driver> Shared<D> {
             peers: Word::default(),
             is_frozen: Word::default(),
             is_asleep: AtomicBool::new(false),
+            cudarc_callers: CudarcCallers::default(),
             host_work: driver.capabilities().synchronous.then(|| Mutex::new(())),
             fork: driver.capabilities().synchronous.then(ForkWatch::new),
             state: Mutex::new(state),

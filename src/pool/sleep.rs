@@ -8,6 +8,7 @@ use std::ops::Range;
 
 use super::origin::{owner_of_pages, return_spare_share};
 use super::reclaim::reclaim_all;
+use super::unseen::refuse_unseen_work;
 use super::{Failure, Handle, Locked, Shared, State};
 use crate::KIB;
 use crate::backing::{Checking, Memory, Page, Supply};
@@ -104,10 +105,12 @@ const BUSY: Error = Error::Invalid("another call is putting the pool to sleep, o
 /// bytes of pinned memory, with no lock held.
 ///
 /// # Safety
-/// That memory must be the pool's to use, for as long as what comes with it lives.
+/// That memory must be the pool's to use, for as long as what comes with it lives. Unless the sleep
+/// `is_checked`, the caller rules out the work that [`refuse_unseen_work`] looks for.
 pub(crate) unsafe fn sleep<D: Driver>(
     pool: &Handle<D>,
     keep: Option<impl FnOnce(u64) -> Result<Keep, Error>>,
+    is_checked: bool,
 ) -> Result<u64, Error> {
     let config = &pool.config;
     if config.memory.physical.supply != Supply::Pages
@@ -118,16 +121,18 @@ pub(crate) unsafe fn sleep<D: Driver>(
             "only a pool of a GPU's `Backing::Virtual` pages can give them back and keep their addresses",
         ));
     }
-    pool.with_state(|state| match pool.check_awake() {
-        Ok(()) => {
-            set_asleep(pool, state, true);
-            Ok(())
+    let check = |pool: &mut Locked<D>| if is_checked { refuse_unseen_work(pool) } else { Ok(()) };
+    pool.locked(|pool| {
+        if let Err(asleep) = pool.shared.check_awake() {
+            return Err(if pool.state.sleep.contents.is_some() { asleep } else { BUSY });
         }
-        Err(asleep) => Err(if state.sleep.contents.is_some() { asleep } else { BUSY }),
-    })??;
+        check(pool).map(|()| set_asleep(pool.shared, pool.state, true))
+    })?;
     let mut change = Change { pool, contents: None };
     await_work(pool)?;
-    let mut contents = pool.locked(|pool| reclaim_all(pool).map(|()| survey(pool)))?;
+    // A copy that was under way on another thread may have added a graph since the first check.
+    let mut contents =
+        pool.locked(|pool| check(pool).and_then(|()| reclaim_all(pool)).map(|()| survey(pool)))?;
     let used_bytes = contents.used.iter().map(|range| range.end - range.start).sum();
     contents.keep = keep.filter(|_| used_bytes > 0).map(|keep| keep(used_bytes)).transpose()?;
     if contents.keep.is_some() {

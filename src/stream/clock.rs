@@ -24,7 +24,7 @@ impl Tick {
     }
 }
 
-/// Keeps the event records of a family of pools apart from the two ends of a capture.
+/// Keeps the event records of a family of pools, and of their companions, apart from the two ends of a capture.
 ///
 /// To fence a stream, a pool checks it for capture and then records an event, and CUDA cannot make
 /// the two one step. So each record passes this gate, and whoever captures can wait until all that

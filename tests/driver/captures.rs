@@ -1,5 +1,7 @@
 //! cudarc's safe copies inside `Lane::capture`, which a graph repeats long after their borrows end.
 
+use std::thread;
+
 use anyhow::Result;
 use cupool::{Backing, Error, Lane, MIB};
 
@@ -10,7 +12,8 @@ scenarios! {
     both: copies_of_memory_that_the_graph_does_not_hold_are_refused,
         a_slice_of_a_pinned_buffer_is_not_held,
         a_copy_past_the_end_of_a_held_buffer_is_refused,
-        copies_of_buffers_and_of_the_graphs_own_allocations_are_kept;
+        copies_of_buffers_and_of_the_graphs_own_allocations_are_kept,
+        an_unchecked_capture_copies_any_memory;
 }
 
 #[track_caller]
@@ -22,8 +25,8 @@ fn assert_refused(lane: &mut Lane, verb: &str, mut body: impl FnMut() -> Result<
     lane.stream().synchronize().unwrap();
 }
 
-fn pinned_lane(device: &Device) -> Lane {
-    device.builder().backing(Backing::Pinned).build().unwrap().lane(&device.stream).unwrap()
+fn pinned_lane(beside: &Lane) -> Lane {
+    beside.pool().companion(Backing::Pinned).build().unwrap().lane(beside.stream()).unwrap()
 }
 
 fn copies_of_memory_that_the_graph_does_not_hold_are_refused(device: &Device) {
@@ -48,7 +51,7 @@ fn copies_of_memory_that_the_graph_does_not_hold_are_refused(device: &Device) {
 fn a_slice_of_a_pinned_buffer_is_not_held(device: &Device) {
     let (mut lane, stream) = (device.lane(), &device.stream);
     let mut x = lane.alloc_zeros::<u8>(100).unwrap();
-    let mut staging = pinned_lane(device).alloc_host::<u8>(100).unwrap();
+    let mut staging = pinned_lane(&lane).alloc_host::<u8>(100).unwrap();
     assert_refused(&mut lane, "reads", || Ok(stream.memcpy_htod(staging.read()?, &mut x)?));
     // Held only for reading, the buffer could be lent to the host while a launch writes it.
     assert_refused(&mut lane, "writes", || {
@@ -60,14 +63,15 @@ fn a_slice_of_a_pinned_buffer_is_not_held(device: &Device) {
 fn a_copy_past_the_end_of_a_held_buffer_is_refused(device: &Device) {
     let (mut lane, stream) = (device.lane(), &device.stream);
     let [x, _neighbour] = [256, 1024].map(|len| lane.alloc_zeros::<u8>(len).unwrap());
-    let mut staging = pinned_lane(device).alloc_host::<u8>(512).unwrap();
+    let mut staging = pinned_lane(&lane).alloc_host::<u8>(512).unwrap();
     assert_refused(&mut lane, "reads 512 B", || Ok(stream.memcpy_dtoh(&x, &mut staging)?));
 }
 
 fn copies_of_buffers_and_of_the_graphs_own_allocations_are_kept(device: &Device) {
     // It lies on several pages.
     const LEN: usize = 5 * MIB as usize;
-    let (mut lane, stream, pinned) = (device.lane(), &device.stream, pinned_lane(device));
+    let (mut lane, stream) = (device.lane(), &device.stream);
+    let pinned = pinned_lane(&lane);
     let [mut input, mut output] = [LEN; 2].map(|len| pinned.alloc_host::<u8>(len).unwrap());
     let mut grown = lane.alloc_growable::<u8>(1, LEN).unwrap();
     grown.grow_to(LEN).unwrap();
@@ -86,4 +90,31 @@ fn copies_of_buffers_and_of_the_graphs_own_allocations_are_kept(device: &Device)
         graph.launch(stream).unwrap();
         assert_eq!(output.read_with(|it| [it[0], it[LEN - 2], it[LEN - 1]]), Ok([value, value, 0]));
     }
+}
+
+fn an_unchecked_capture_copies_any_memory(device: &Device) {
+    let (mut lane, stream) = (device.lane(), &device.stream);
+    let (mut x, mut slice) = (lane.alloc::<u8>(3).unwrap(), stream.alloc_zeros::<u8>(3).unwrap());
+    let body = |_: &mut Lane| anyhow::Ok(stream.memcpy_dtod(&x, &mut slice)?);
+    // SAFETY: the slice outlives the launch, and is used on the same stream.
+    let (graph, ()) = unsafe { lane.capture_unchecked(None, body) }.unwrap();
+    x.upload(stream, &[1, 2, 3]).and_then(|()| graph.launch(stream)).unwrap();
+    assert_eq!(stream.clone_dtoh(&slice).unwrap(), [1, 2, 3]);
+}
+
+/// Loom's models have the schedule that crashes the driver when the two pools are unrelated.
+#[test]
+#[ignore = "needs a GPU"]
+fn gpu_captures_survive_a_companion_that_records_on_their_stream() {
+    let device = Device::open();
+    let mut lane = device.lane();
+    let mut staging = pinned_lane(&lane).alloc::<u8>(256).unwrap();
+    thread::scope(|scope| {
+        let capturer = scope.spawn(|| {
+            (0..20_000).for_each(|_| drop(lane.capture(|_| Ok::<_, Error>(())).unwrap()));
+        });
+        while !capturer.is_finished() {
+            staging.mark(&device.stream).unwrap();
+        }
+    });
 }

@@ -179,7 +179,8 @@ fn gpu_compute_sanitizer_is_clean_and_sees_a_pass_through_overrun() {
 fn gpu_an_engines_step_is_the_simulated_one() {
     let gpu = Gpu::new();
     let lane = |pool: cupool::Builder<_>| pool.build().unwrap().lane(&gpu.stream).unwrap();
-    let (device, host) = (lane(Pool::device(&gpu.context)), lane(Pool::pinned(&gpu.context)));
+    let device = lane(Pool::device(&gpu.context));
+    let host = lane(device.pool().companion(Backing::Pinned));
     assert_eq!(
         crate::tensors::engine_step(&device, &host, &gpu.write_bytes).unwrap(),
         [1, 7, 7, 5]

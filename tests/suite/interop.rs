@@ -4,6 +4,7 @@ use std::fmt::Debug;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use cudarc::cublas::sys::cublasOperation_t::CUBLAS_OP_N;
+use cudarc::cublas::sys::cublasSetWorkspace_v2;
 use cudarc::cublas::{CudaBlas, Gemm, GemmConfig};
 use cudarc::driver::sys::CUresult;
 use cudarc::driver::{DevicePtr, DriverError, ValidAsZeroBits, result};
@@ -74,6 +75,41 @@ fn gpu_cublas_gemm() {
         gemm(rig, f32::from);
         gemm(rig, f16::from_f32);
         gemm(rig, bf16::from_f32);
+    });
+}
+
+/// For long and thin products cuBLAS splits the sum, and may then clear a workspace with a memset.
+#[test]
+#[ignore = "needs a GPU"]
+fn gpu_a_lanes_capture_takes_cublas_with_and_without_a_workspace() {
+    const SHAPES: [[i32; 3]; 5] =
+        [[16, 16, 16], [1, 4096, 2048], [16, 16, 2048], [128, 128, 2048], [2048, 2048, 2048]];
+    gpu::run(|rig| {
+        let (mut lane, stream) = rig.lane(&rig.pool(256 * MIB));
+        let (transa, transb, alpha, beta) = (CUBLAS_OP_N, CUBLAS_OP_N, f16::ONE, f16::ZERO);
+        let mut ones = lane.alloc::<f16>(4096 * 2048).unwrap();
+        ones.upload(&stream, &vec![f16::ONE; ones.len()]).unwrap();
+        for mut workspace in [None, Some(lane.alloc::<u8>(32 * MIB).unwrap())] {
+            let blas = CudaBlas::new(stream.clone()).unwrap();
+            for [m, n, k] in SHAPES {
+                let config =
+                    GemmConfig { transa, transb, m, n, k, alpha, lda: m, ldb: k, beta, ldc: m };
+                let mut product = lane.alloc::<f16>((m * n) as usize).unwrap();
+                // SAFETY: the buffers are large enough, and the graph holds the workspace.
+                let mut multiply = || unsafe {
+                    if let Some(workspace) = &mut workspace {
+                        let address = workspace.address_mut(&stream)?;
+                        cublasSetWorkspace_v2(*blas.handle(), address as _, 32 * MIB).result()?;
+                    }
+                    anyhow::Ok(blas.gemm(config, &ones, &ones, &mut product)?)
+                };
+                multiply().unwrap();
+                let (graph, ()) = lane.capture(|_| multiply()).unwrap();
+                product.zero(&stream).and_then(|()| graph.launch(&stream)).unwrap();
+                let sum = f16::from_f32(k as f32);
+                assert!(product.to_vec(&stream).unwrap().iter().all(|&it| it == sum));
+            }
+        }
     });
 }
 

@@ -3,8 +3,8 @@
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::thread;
 
-use cupool::driver::RawStream;
-use cupool::{Access, Error, Graph, Lane, Pool};
+use cupool::driver::{RawStream, entered};
+use cupool::{Access, Driver, Error, Graph, Lane, Pool};
 
 use crate::host::pinned;
 use crate::replays::heir_of_a_held_read;
@@ -35,6 +35,7 @@ scenarios!(
     a_launch_follows_the_last_owner_of_pages_that_a_buffer_grew_into,
     a_value_that_only_graphs_have_written_is_no_scratch,
     a_body_may_close_the_lane_that_captures,
+    a_fill_by_address_needs_the_graph_to_hold_its_buffer_for_writing,
 );
 
 const BLOCK: usize = 4 * MIB;
@@ -501,4 +502,19 @@ pub fn a_body_may_close_the_lane_that_captures<R: Rig>(rig: &R) {
         (x, gate)
     });
     rig.open(gate);
+}
+
+fn a_fill_by_address_needs_the_graph_to_hold_its_buffer_for_writing<R: Rig>(rig: &R) {
+    let (mut lane, stream) = rig.lane(&rig.pool(2 * MIB));
+    let (mut x, driver) = (rig.filled(&lane, 256, 1), rig.driver());
+    let address = x.address(&stream).unwrap();
+    // SAFETY: the buffer outlives each launch.
+    let fill = || unsafe { driver.fill(address, 256, 2, driver.locate(&stream).0) };
+    let fill = || entered(&driver, fill).map_err(Error::from);
+    let refusal = Some(Error::UnheldMemory { address, bytes: 256, is_written: true });
+    assert_eq!(lane.capture(|_| fill()).err(), refusal);
+    assert_eq!(lane.capture(|_| x.address(&stream).and_then(|_| fill())).err(), refusal);
+    let (graph, ()) = lane.capture(|_| x.address_mut(&stream).and_then(|_| fill())).unwrap();
+    graph.launch(&stream).unwrap();
+    rig.check(&stream, x.as_view(), 2);
 }

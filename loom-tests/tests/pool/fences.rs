@@ -1,8 +1,9 @@
 //! Threads that order streams and graphs at the same time.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
-use cupool::{Backing, Lane};
+use cupool::{Backing, Builder, Error, Lane, Pool};
 use cupool_loom_tests::*;
 
 /// Two threads use one buffer, which has a held write on stream 1.
@@ -253,4 +254,37 @@ fn capture_against_fencing_its_stream() {
         other.join().unwrap();
         assert_whole(&taker);
     });
+}
+
+/// One pool captures a stream, while another thread marks a buffer of a pinned pool there. Says whether
+/// the capture ended during that record.
+fn crashes_beside(device: &Device, pinned: fn(&Pool<Device>) -> Builder<Device>) -> bool {
+    let (pool, stream) = (builder(device, 1).build().unwrap(), device.stream(1));
+    let pinned = pinned(&pool).budget(PAGE as u64).blocks(32).lanes(3).graphs(1).pages(16);
+    let (mut lane, host) =
+        (pool.lane(&stream).unwrap(), pinned.build().unwrap().lane(&stream).unwrap());
+    let mut staging = written(&host, PAGE);
+    let other = spawn(move || (staging.mark(&stream), staging));
+    let graph = lane.capture(|_| Ok::<_, Error>(())).unwrap();
+    other.join().unwrap().0.unwrap();
+    drop(graph);
+    device.has_crashed()
+}
+
+#[test]
+fn a_capture_does_not_end_during_a_companions_record() {
+    explore_device(|device| assert!(!crashes_beside(device, |it| it.companion(Backing::Pinned))));
+}
+
+/// The control for the model above.
+#[test]
+fn a_capture_can_end_during_an_unrelated_pools_record() {
+    static HAS_CRASHED: AtomicBool = AtomicBool::new(false);
+    explore_device(|device| {
+        let unrelated =
+            |it: &Pool<Device>| Pool::builder(it.driver().clone()).backing(Backing::Pinned);
+        // Relaxed, here and below: loom runs its models on the calling thread.
+        HAS_CRASHED.fetch_or(crashes_beside(device, unrelated), Ordering::Relaxed);
+    });
+    assert!(HAS_CRASHED.load(Ordering::Relaxed));
 }

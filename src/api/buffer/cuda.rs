@@ -7,6 +7,7 @@ use std::sync::Arc;
 use cudarc::driver::{CudaStream, DevicePtr, DevicePtrMut, DeviceSlice, HostSlice, SyncOnDrop};
 
 use super::{Buffer, Extent, Growable, HostBuffer, Plain, SharedBuffer, View, ViewMut};
+use crate::pool::note_cudarc_call;
 use crate::{Access, Cuda, DriverError, Error};
 
 #[inline(always)]
@@ -15,7 +16,9 @@ fn hook<'a, T>(
     stream: &'a CudaStream,
     access: Access,
 ) -> (u64, SyncOnDrop<'a>) {
-    match extent.order_once(stream, access) {
+    match note_cudarc_call(extent.lane.core().pool())
+        .and_then(|()| extent.order_once(stream, access))
+    {
         Ok(false) => (extent.address, SyncOnDrop::Sync(None)),
         Ok(true) => (extent.address, wait_afterwards(stream)),
         Err(error) => refuse(error),

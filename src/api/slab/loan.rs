@@ -41,7 +41,7 @@ impl<T, D: Driver> Slab<T, D> {
     /// let sim = Sim::new(1 << 30);
     /// let (compute, transfer) = (sim.stream(), sim.stream());
     /// let pool = Pool::builder(sim.clone()).build()?;
-    /// let pinned = Pool::builder(sim).backing(Backing::Pinned).build()?;
+    /// let pinned = pool.companion(Backing::Pinned).build()?;
     /// let cache = Slab::<u8, _>::new(&pool.lane(&compute)?, 2, 4096)?;
     /// let swap = Slab::<u8, _>::new(&pinned.lane(&transfer)?, 2, 4096)?;
     /// let _lane = pool.lane(&transfer)?;

@@ -36,7 +36,8 @@ impl World {
         let keep_in = wrong_lane.or(self.pinned.as_ref()).filter(|_| rest == Rest::Kept);
         note!(self, "put pool {member} to sleep, {rest:?} in {keep_in:?}");
         let pool = &self.members[member].pool;
-        let result = pool.sleep(keep_in);
+        // SAFETY: the program launches no graph of a pool that is asleep.
+        let result = unsafe { pool.sleep_unchecked(keep_in) };
         self.has_slept = is_possible;
         let is_foreseen = |error| match error {
             Error::Invalid(_) => !is_possible || (keep_in.is_some() && wrong_lane.is_some()),
