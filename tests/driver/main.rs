@@ -2,7 +2,7 @@
 //!
 //! `cargo test --test driver` runs them on the small libcuda in `fake.c`, and needs a C compiler. For a
 //! GPU, add `-- --ignored --test-threads=1`.
-#![cfg(all(target_os = "linux", feature = "std", not(loom), not(miri)))]
+#![cfg(target_os = "linux")]
 
 /// Makes a test of each scenario, on the fake driver alone or on a GPU too.
 macro_rules! scenarios {
