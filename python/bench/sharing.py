@@ -1,7 +1,7 @@
 """Times the sending of tensors to another process, under cupool and under PyTorch's allocators.
 
 A transfer is the sender's pickling, and the receiver's unpickling and dropping of the tensors.
-Prints the rows of docs/python.md: the first transfer and the median of the next five, in ms.
+Prints the rows of docs/python.md: the medians, in ms, of first transfers and of later ones.
 """
 
 import os
@@ -72,22 +72,25 @@ def send(pair: str) -> None:
         data = bytes(ForkingPickler.dumps(tensors))
         return 1e3 * (time.perf_counter() - begun + ask(receiver, data))
 
-    def measure(sizes: list[int]) -> str:
+    def transfer_new(sizes: list[int]) -> list[float]:
         torch.cuda.ipc_collect()
         torch.cuda.empty_cache()
         tensors = [torch.zeros(size, dtype=torch.uint8, device="cuda") for size in sizes]
         torch.cuda.synchronize()
-        first, *later = (transfer(tensors) for _ in range(6))
-        return f"{first:.1f}, {statistics.median(later):.1f}"
+        return [transfer(tensors) for _ in range(3)]
+
+    def measure(sizes: list[int]) -> str:
+        rounds = [transfer_new(sizes) for _ in range(5)]
+        first, later = [it[0] for it in rounds], [ms for it in rounds for ms in it[1:]]
+        return f"{statistics.median(first):.1f}, {statistics.median(later):.1f}"
 
     with start("receive", PAIRS[pair][1]) as receiver:
-        # Each process's first use of sharing has costs of its own.
-        measure([512])
         answer(measure)
 
 
 def main() -> None:
     senders = [start("send", variables, pair) for pair, (variables, _) in PAIRS.items()]
+    # This waits until every process has started, and makes its first use of sharing.
     for sender in senders:
         ask(sender, [512])
     print("| Load | " + " | ".join(PAIRS) + " |")

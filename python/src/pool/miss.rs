@@ -116,8 +116,8 @@ impl<D: Device> FrameworkPool<D> {
             Ok(Attempt::Borrow(.., bytes)) => {
                 self.initial_bytes.min(self.pool.stats().reserved_bytes.saturating_sub(*bytes))
             }
-            // As in PyTorch, it takes a shortage to bring the pool under a fraction that was lowered.
-            Err(_) => self.own_limit_bytes(blocks),
+            // As in the frameworks, a request that fails leaves the cache empty.
+            Err(_) => self.initial_bytes.min(self.own_limit_bytes(blocks)),
         };
         // The request meets the same fault again, or fails for want of the memory.
         _ = blocks.calling(|it| it.pool.trim_to(level_bytes));

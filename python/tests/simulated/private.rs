@@ -207,7 +207,7 @@ fn the_fraction_falls_and_rises_within_the_budget() {
         // What is cached serves requests as before, until one fails.
         assert!(!rig.is_full(&rig.side) && rig.waits() == 0);
         assert!(rig.alloc(&rig.side, LARGE + 4 * MIB).is_err());
-        assert_eq!(rig.pool.stats().unwrap().reserved_bytes, 32 * MIB);
+        assert_eq!(rig.pool.stats().unwrap().reserved_bytes, 10 * MIB);
         assert!(rig.is_full(&rig.side));
         assert_eq!(rig.pool.available_bytes(), Ok(22 * MIB));
         rig.pool.set_fraction(0.0).unwrap();
