@@ -223,14 +223,16 @@ impl Adapter {
 
     #[cold]
     fn open(&self, device: c_int) -> Result<&Arc<AnyPool>> {
+        let runtime = *self.runtime.get().ok_or(NOT_INSTALLED)?;
+        // The first such call asks for the settings, so it must come before their lock.
+        let wants_plain = (runtime.wants_plain)();
         let (plans, slot) = (lock(&self.plans), self.slot(device)?);
         if let Some(pool) = slot.get() {
             return Ok(pool);
         }
         let (mut settings, ordinal) = (plans.settings()?.clone(), device as usize);
-        let runtime = *self.runtime.get().ok_or(NOT_INSTALLED)?;
         // A fixed pool takes all its memory now, so it cannot follow a later change of the setting.
-        if settings.is_fixed && settings.backing.is_none() && (runtime.wants_plain)() {
+        if settings.is_fixed && settings.backing.is_none() && wants_plain {
             settings.backing = Some(Backing::Plain);
         }
         let pool = FrameworkPool::for_pytorch(

@@ -34,8 +34,8 @@ pub(crate) struct Holds {
     pub(crate) users: Vec<User>,
     /// Whether one of them may be a stream of another device.
     pub(crate) may_have_travelled: bool,
-    /// Other streams that were recorded while they were capturing, each with whether it lasts. They
-    /// are users too, unless the block is freed during a capture.
+    /// Streams that were recorded while capturing, and whether each lasts. A free outside a capture
+    /// waits for them, and a free during one does not.
     pub(crate) captured: Vec<(RawStream, bool)>,
 }
 

@@ -45,6 +45,8 @@ pub(crate) struct Blocks<D: Device> {
     pub(crate) quarantine: Quarantine<Allocation<D>, D>,
     /// The wait for the device that a thread is making, if any.
     pub(crate) wait: Option<Wait<D>>,
+    /// How many threads are giving segments back to `cudaFree`, outside the lock.
+    pub(crate) returning: usize,
     /// The drivers of the other devices whose streams have been recorded, by ordinal.
     visitors: FxHashMap<usize, D>,
     pub(crate) private: FxHashMap<PrivateId, PrivatePool<D>>,
@@ -68,6 +70,7 @@ impl<D: Device> Blocks<D> {
             deferred: Vec::new(),
             quarantine: Quarantine::new(),
             wait: None,
+            returning: 0,
             visitors: FxHashMap::default(),
             private: FxHashMap::default(),
             routes: Routes::default(),
@@ -326,8 +329,9 @@ impl<D: Device> Blocks<D> {
         Ok(allocation)
     }
 
-    /// Takes a freed block that other streams have used. As in PyTorch, any of them may be a branch
-    /// of a capture that is under way, and after one it may be running the graph.
+    /// Frees a block that other streams have used. During a capture it is deferred, as in PyTorch.
+    /// Otherwise each stream that was recorded while capturing becomes a user, since it may be
+    /// replaying the graph.
     #[cold]
     fn hold_back(&mut self, mut allocation: Allocation<D>) {
         if self.routes.has_capture() {
@@ -345,8 +349,8 @@ impl<D: Device> Blocks<D> {
     /// Lets a freed block be reused, or puts it where it must wait for its users first.
     #[inline]
     pub(crate) fn give_back(&mut self, mut allocation: Allocation<D>) {
-        if let Some(wait) = &mut self.wait {
-            return wait.park(allocation);
+        if self.wait.is_some() && !self.may_skip_parking(&allocation) {
+            return self.wait.as_mut().expect("it has just been seen").park(allocation);
         }
         let driver = self.pool.driver();
         if let Memory::Lane(block, key) = &allocation.memory {
@@ -369,6 +373,13 @@ impl<D: Device> Blocks<D> {
             Some(holds) if !holds.users.is_empty() => self.put_in_quarantine(allocation),
             _ => self.complete(allocation),
         }
+    }
+
+    /// A wait moves none of a lender's memory, so such a block need not be parked unless it has users.
+    #[cold]
+    fn may_skip_parking(&self, allocation: &Allocation<D>) -> bool {
+        let is_lent = allocation.place().is_some_and(|it| self.private[&it.pool].is_borrowing());
+        is_lent && allocation.holds.is_none()
     }
 
     #[cold]
@@ -456,6 +467,8 @@ impl<D: Device> Blocks<D> {
         match (met.key, &allocation.memory) {
             (Key::Capture(..), Memory::Lane(block, _)) if !is_routed => {
                 result = self.on_lane(met, |lane| block.declare(lane.stream()));
+                // Only the inner pool knows of the graph, so the block must not be reused while parked.
+                allocation.hold();
             }
             (Key::Capture(..), _) if !is_home => {
                 let (captured, use_) =

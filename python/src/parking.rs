@@ -5,10 +5,11 @@
 //! lanes would hold memory that the wait covers mixed with memory that it does not. So such blocks are
 //! *parked* until the waiting thread has taken what it came for, and are then freed as usual.
 //!
-//! A stream may have its own parked block again, as it may any block that it has freed. A thread that
-//! allocates and frees in a loop therefore does not use up the pool during a long wait.
+//! A stream may have its own parked block again for a request of about that size, as it may any block
+//! that it has freed. So a thread that allocates and frees the same sizes in a loop does not grow the
+//! pool during a long wait. Parked blocks are not split or merged, so ever larger sizes do.
 
-use rustc_hash::FxHashMap;
+use std::collections::BTreeMap;
 
 use crate::allocation::{Allocation, Memory};
 use crate::device::Device;
@@ -17,8 +18,9 @@ use crate::private::PrivateId;
 
 /// A wait for the device, from its start until its thread has acted on it.
 pub(crate) struct Wait<D: Device> {
-    /// By the lane that may have them again, and their size. Blocks that no lane may have are under `None`.
-    parked: FxHashMap<Option<(Key, u64)>, Vec<Allocation<D>>>,
+    /// The blocks that their own stream may reuse during the wait, by its id, their size and their address.
+    reusable: BTreeMap<(u64, u64, u64), Allocation<D>>,
+    others: Vec<Allocation<D>>,
     /// The private pools that had no use when it began.
     unused_pools: Vec<PrivateId>,
     /// Whether the device has answered.
@@ -27,7 +29,7 @@ pub(crate) struct Wait<D: Device> {
 
 impl<D: Device> Wait<D> {
     pub(crate) fn new(unused_pools: Vec<PrivateId>) -> Self {
-        Self { parked: FxHashMap::default(), unused_pools, is_over: false }
+        Self { reusable: BTreeMap::new(), others: Vec::new(), unused_pools, is_over: false }
     }
 
     /// The private pools whose free segments are known to have no work queued on them.
@@ -37,26 +39,28 @@ impl<D: Device> Wait<D> {
 
     #[cold]
     pub(crate) fn park(&mut self, allocation: Allocation<D>) {
-        let place = match allocation.memory {
+        match allocation.memory {
             // A capture's block must pass through the inner pool, which ties it to the graph.
-            Memory::Lane(_, key @ Key::Stream(_)) if allocation.holds.is_none() => {
-                Some((key, allocation.size.bytes))
+            Memory::Lane(_, Key::Stream(id)) if allocation.holds.is_none() => {
+                self.reusable.insert((id, allocation.size.bytes, allocation.address), allocation);
             }
-            _ => None,
-        };
-        self.parked.entry(place).or_default().push(allocation);
+            _ => self.others.push(allocation),
+        }
     }
 
-    /// Takes a parked block of just this size, which the lane of `key` has freed.
+    /// Takes the smallest parked block of the lane of `key` that holds `bytes`, and is under twice as large.
     pub(crate) fn unpark(&mut self, key: Key, bytes: u64) -> Option<Allocation<D>> {
-        self.parked.get_mut(&Some((key, bytes)))?.pop()
+        let Key::Stream(id) = key else { return None };
+        let (&best, _) =
+            self.reusable.range((id, bytes, 0)..(id, bytes.saturating_mul(2), 0)).next()?;
+        self.reusable.remove(&best)
     }
 
     pub(crate) fn parked(&self) -> impl Iterator<Item = &Allocation<D>> {
-        self.parked.values().flatten()
+        self.reusable.values().chain(&self.others)
     }
 
     pub(crate) fn into_parked(self) -> impl Iterator<Item = Allocation<D>> {
-        self.parked.into_values().flatten()
+        self.reusable.into_values().chain(self.others)
     }
 }

@@ -11,16 +11,19 @@ use crate::lanes::{Name, rounded, take};
 use crate::ledger::{Action, Event};
 use crate::private::{Borrowed, Holding, Lender, PrivateId, PrivatePool, Segment, Shelf};
 
-/// What private pools have let go of that may run a caller's code. It is dropped outside the lock.
+/// What private pools have let go of that may wait or run a caller's code. It goes to
+/// `FrameworkPool::return_segments`, outside the lock.
 #[derive(Default)]
 pub(crate) struct Released {
-    segments: Vec<Borrowed>,
+    /// The segments from `cudaMalloc`. While there are any, it counts as one of `Blocks::returning`.
+    pub(crate) plain: Vec<Borrowed>,
+    callers: Vec<Borrowed>,
     lenders: Vec<Lender>,
 }
 
 impl Released {
     pub(crate) fn has_segments(&self) -> bool {
-        !self.segments.is_empty()
+        !(self.plain.is_empty() && self.callers.is_empty())
     }
 }
 
@@ -163,7 +166,8 @@ pub(crate) fn release_unused<D: Device>(
                 Holding::Borrowed(borrowed) => {
                     let is_budgeted = borrowed.lender.is_budgeted;
                     count_borrowed(blocks, Action::Return, (id, shelf), range, is_budgeted);
-                    released.segments.push(borrowed);
+                    if is_budgeted { &mut released.plain } else { &mut released.callers }
+                        .push(borrowed);
                 }
             }
         }
@@ -173,5 +177,6 @@ pub(crate) fn release_unused<D: Device>(
             released.lenders.extend(pool.lender);
         }
     }
+    blocks.returning += usize::from(!released.plain.is_empty());
     released
 }

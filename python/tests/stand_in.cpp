@@ -301,6 +301,7 @@ CALL(cuIpcGetMemHandle, char *path, char *address) {
   std::lock_guard lock(mutex);
   auto *range = range_of(address);
   if (!range || range->second.file < 0) return kInvalidValue;
+  std::memset(path, 0, CUDA_IPC_HANDLE_SIZE);
   return std::snprintf(path, CUDA_IPC_HANDLE_SIZE, "/proc/%d/fd/%d", getpid(), range->second.file) < 0;
 }
 CALL(cudaIpcGetMemHandle, char *path, char *address) { return stand_in_cuIpcGetMemHandle(path, address); }

@@ -191,7 +191,13 @@ def test_a_tensor_that_was_sent_keeps_the_pool_awake_until_it_is_dropped(run: Ru
         # An exported page's descriptor would keep its memory.
         assert len(os.listdir("/proc/self/fd")) < files and holds(plain, 2)
         pool.wake()
-        for counter in sent[0], tensor.untyped_storage()._share_cuda_()[4:6]:
+        killed = tensor.untyped_storage()._share_cuda_()[4:6]
+        with raises(ValueError, match="forget_receivers"):
+            pool.sleep(None)
+        cupool.torch.forget_receivers()
+        pool.sleep(bytearray)
+        pool.wake()
+        for counter in sent[0], killed:
             torch.UntypedStorage._release_ipc_counter_cuda(*counter)
         print(holds(tensor, 1))
         del tensor, plain

@@ -71,6 +71,29 @@ def test_the_snapshot_tells_the_truth(
 
 
 @on_any_device
+@pytest.mark.parametrize(
+    "choose",
+    [
+        "os.environ['PYTORCH_ALLOC_CONF'] = 'expandable_segments : False'",
+        "change('expandable_segments:False')",
+    ],
+)
+def test_an_early_choice_outlasts_other_settings(run_script: Run, choose: str) -> None:
+    code = f"""
+        import os, cupool.torch, torch
+        cupool.torch.install(budget_bytes=64 << 20, grow=False)
+        change = torch._C._accelerator_setAllocatorSettings
+        {choose}
+        change("max_split_size_mb:128")
+        # This makes the pool before PyTorch has started CUDA.
+        print("Plain" in cupool.torch.pool(0).dump())
+        settings = torch.cuda.memory._snapshot()["allocator_settings"]
+        print(settings["expandable_segments"], settings["max_split_size"] >> 20)
+    """
+    assert run_script(code).split() == ["True", "False", "128"]
+
+
+@on_any_device
 def test_every_other_setting_is_honoured_or_harmless(compare: Compare) -> None:
     settings = (
         "backend:native,expandable_segments:True,per_process_memory_fraction:0.015625,"

@@ -67,7 +67,7 @@ impl PageChoice {
 /// The ways to build a block for a request, the best first.
 ///
 /// An ordinary pool has one way, since its blocks may lie on pages of any sizes. An even pool has one
-/// for each size of page, and makes only its largest and its smallest so that free pages fit together.
+/// for each size of page. It prefers its largest or its smallest size, so that free pages can be combined.
 /// With 32 MiB pages, for example, a request for 50 MiB gets two new pages. If the budget has only 60 MiB
 /// left, the second choice gives the request 25 pages of 2 MiB.
 pub(super) fn page_choices(

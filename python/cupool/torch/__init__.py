@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     import torch
     from typing_extensions import Unpack
 
-__all__ = ["install", "pool"]
+__all__ = ["forget_receivers", "install", "pool"]
 
 _TOO_LATE = "PyTorch has already used CUDA: call cupool.torch.install() before that"
 
@@ -43,7 +43,8 @@ class _TorchPool(Pool):
         if held := _sent.count(self.device):
             raise ValueError(
                 f"the pool cannot sleep while {held} of its tensors that were sent to another"
-                " process have not been dropped there"
+                " process have not been dropped there. If those processes have ended, call"
+                " cupool.torch.forget_receivers()"
             )
         return super().sleep(keep)
 
@@ -124,6 +125,15 @@ def install(**settings: Unpack[Settings]) -> None:
         _apply(settings)
         _has_chosen = True
         pass_on(_text.to_variable(settings))
+
+
+def forget_receivers(device: torch.device | str | int | None = None) -> None:
+    """Lets the pool of `device` sleep, though tensors that it has sent were never dropped.
+
+    PyTorch does not notice that a receiver was killed, or that a handle was never opened. A
+    receiver that still lives keeps the old memory, and sees none of this process's later writes.
+    """
+    _sent.forget(pool(device).device)
 
 
 def pool(device: torch.device | str | int | None = None) -> Pool:

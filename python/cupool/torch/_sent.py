@@ -48,6 +48,11 @@ def watch() -> None:
     torch.UntypedStorage._share_cuda_ = share_and_note
 
 
+def forget(device: int) -> None:
+    """Stops counting the tensors that have been sent from a device so far."""
+    _counters.pop(device, None)
+
+
 def count(device: int) -> int:
     """How many of the tensors that were sent from a device's pages have not been dropped."""
     held = 0

@@ -5,6 +5,7 @@
 #include <c10/cuda/CUDACachingAllocator.h>
 #include <c10/util/env.h>
 
+#include <atomic>
 #include <string>
 #include <utility>
 
@@ -26,26 +27,37 @@ struct Parsing {
   bool was_parsing = std::exchange(is_parsing, true);
 };
 
+// Whether the user has set `expandable_segments`. PyTorch's flag cannot tell False from unset.
+inline std::atomic<bool> has_chosen_segments = false;
+
+inline void note_text(const std::string &text) {
+  c10::CachingAllocator::ConfigTokenizer tokens(text);
+  for (size_t i = 0; i < tokens.size(); ++i) has_chosen_segments = has_chosen_segments || tokens[i] == "expandable_segments";
+}
+
 // Covers the settings that a program changes at run time.
 inline void watch_parser() {
   auto &hook = AcceleratorAllocatorConfig::getConfigParserHook();
-  if (hook) hook = [parse = hook](const std::string &text) { Parsing parsing; parse(text); };
+  if (hook) hook = [parse = hook](const std::string &text) { Parsing parsing; parse(text), note_text(text); };
 }
 
-// Has PyTorch read its variable, and turns expandable segments on unless that turns them off.
+// Has PyTorch read its variable, and turns expandable segments on unless the user has chosen.
 //
 // cupool's pages are expandable segments in all that a program can see, and PyTorch's own code asks
-// this flag before it registers memory with NCCL. A parse leaves the flag alone if its text does not
-// name it. So parsing the user's text again brings back an explicit False, and all their other settings.
+// this flag before it registers memory with NCCL. The only way to set the flag is a parse, which resets
+// some other settings. So the user's last text is parsed again, which leaves the flag alone.
 //
 // This happens at the first use of CUDA, because a program may set the variable after `import torch`.
 inline void start() {
   [[maybe_unused]] static bool is_started = [] {
     Parsing parsing;
     CUDAAllocatorConfig::instance();
+    // A run-time change may have replaced the variable's text by now. PyTorch prefers the first name.
+    auto variable = c10::utils::get_env("PYTORCH_CUDA_ALLOC_CONF");
+    note_text(variable.value_or(c10::utils::get_env("PYTORCH_ALLOC_CONF").value_or("")));
     // With this variable, torch_memory_saver takes over every tensor through `cudaMalloc`.
     std::string saves_all = c10::utils::get_env("TMS_INIT_ENABLE").value_or("0");
-    if (cupool_torch_maps_pages() && saves_all.find_first_of("1tTyY") == std::string::npos) {
+    if (!has_chosen_segments && cupool_torch_maps_pages() && saves_all.find_first_of("1tTyY") == std::string::npos) {
       std::string text = AcceleratorAllocatorConfig::last_allocator_settings();
       AcceleratorAllocatorConfig::instance().parseArgs("expandable_segments:True");
       AcceleratorAllocatorConfig::instance().parseArgs(text);

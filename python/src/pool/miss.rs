@@ -69,8 +69,8 @@ impl<D: Device> FrameworkPool<D> {
         })
     }
 
-    /// It waits only if the request's stream can have no lane otherwise, or outside PyTorch if much
-    /// memory is stranded.
+    /// Tries to serve a request. It waits first only if no lane can be opened for the request's stream,
+    /// or, outside PyTorch, if much memory is stranded.
     fn first_attempt(&self, request: Request) -> Result<Attempt> {
         let (mut blocks, Request { met, .. }) = (self.lock()?, request);
         let must_wait = request.pool.is_none()
@@ -86,6 +86,9 @@ impl<D: Device> FrameworkPool<D> {
     /// Waits for the device, takes back what unused private pools have free, and tries again.
     fn after_shortage(&self, request: Request, mut error: Error) -> Result<u64> {
         for _ in 0..MOST_WAITS {
+            // Memory that another thread is giving to `cudaFree` is about to be free. A caller's allocator
+            // is not waited for, since it may need Python's lock, or be running on this very thread.
+            drop(self.has_returned.wait_while(self.lock()?, |blocks| blocks.returning > 0));
             let (released, attempt, was_overtaken) =
                 self.after_wait(Purpose::GATHER, |blocks| {
                     let released = segments::release_unused(blocks, |_| true);
@@ -95,7 +98,8 @@ impl<D: Device> FrameworkPool<D> {
                         false => self.attempt_with_all_memory(blocks, request),
                     };
                     let has_parked = blocks.wait.iter().any(|wait| wait.parked().next().is_some());
-                    let was_overtaken = released.has_segments() || has_parked;
+                    let was_overtaken =
+                        released.has_segments() || has_parked || blocks.returning > 0;
                     Ok((released, attempt, was_overtaken))
                 })?;
             self.return_segments(released)?;
@@ -119,7 +123,7 @@ impl<D: Device> FrameworkPool<D> {
             // As in the frameworks, a request that fails leaves the cache empty.
             Err(_) => self.initial_bytes.min(self.own_limit_bytes(blocks)),
         };
-        // The request meets the same fault again, or fails for want of the memory.
+        // A failed trim is ignored: the request then fails with an error of its own.
         _ = blocks.calling(|it| it.pool.trim_to(level_bytes));
         attempt
     }
@@ -132,7 +136,8 @@ impl<D: Device> FrameworkPool<D> {
         };
         let is_budgeted = lender.is_budgeted;
         self.set_aside(bytes, is_budgeted)?;
-        // If the pool has gone or fallen asleep meanwhile, this is dropped after the lock.
+        // This is declared before the guard, so that a segment which cannot be used goes back to its
+        // lender only after the lock is released.
         let mut segment = lender.source.allocate(bytes).map(|address| Borrowed { lender, address });
         let blocks = &mut *self.lock()?;
         blocks.ledger.count_borrowed(bytes, is_budgeted, -1);

@@ -9,7 +9,7 @@ mod wait;
 use std::mem::ManuallyDrop;
 use std::ops::Range;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard, TryLockError};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, TryLockError};
 
 use cupool::driver::{Neighbours, entered};
 use cupool::{Backing, Builder, Driver, MIB, Pool};
@@ -54,6 +54,8 @@ pub struct FrameworkPool<D: Device> {
     cuda_malloc: Option<Lender>,
     /// Held by the one thread that is waiting for the device. It comes before `blocks`.
     waiting: Mutex<()>,
+    /// Signalled, with `blocks`, when `Blocks::returning` falls.
+    has_returned: Condvar,
 }
 
 /// What PyTorch adds to a request.
@@ -135,6 +137,7 @@ impl<D: Device> FrameworkPool<D> {
             initial_bytes: settings.initial_bytes,
             cuda_malloc,
             waiting: Mutex::default(),
+            has_returned: Condvar::new(),
             pool: ManuallyDrop::new(pool),
         })
     }

@@ -34,15 +34,18 @@ impl Purpose {
     pub(super) const TIDY: Self = Self { spares_streams: true, covers_others: false };
 }
 
-/// Ends a wait even if its action panics, since a wait that never ended would park every free.
+/// Ends a wait after an error or a panic too, since a wait that never ended would park every free.
 struct Ending<'a, D: Device>(&'a FrameworkPool<D>);
 
 impl<D: Device> Drop for Ending<'_, D> {
     fn drop(&mut self) {
-        let Ok(mut blocks) = self.0.lock() else { return };
-        let parked = blocks.wait.take().into_iter().flat_map(Wait::into_parked);
-        parked.for_each(|allocation| blocks.give_back(allocation));
+        _ = self.0.lock().map(|mut blocks| end_wait(&mut blocks));
     }
+}
+
+fn end_wait<D: Device>(blocks: &mut Blocks<D>) {
+    let parked = blocks.wait.take().into_iter().flat_map(Wait::into_parked);
+    parked.for_each(|allocation| blocks.give_back(allocation));
 }
 
 impl<D: Device> FrameworkPool<D> {
@@ -53,7 +56,7 @@ impl<D: Device> FrameworkPool<D> {
         purpose: Purpose,
         action: impl FnOnce(&mut Blocks<D>) -> Result<T>,
     ) -> Result<T> {
-        // In a forked child this fails, where the next lock might be held for good.
+        // Fail here in a forked child, where `waiting` may be held by a thread that no longer exists.
         drop(self.lock()?);
         let (_turn, _ending, driver) = (lock(&self.waiting), Ending(self), self.pool.driver());
         let mut blocks = self.lock()?;
@@ -71,12 +74,20 @@ impl<D: Device> FrameworkPool<D> {
         }
         blocks.catch_up();
         blocks.wait.as_mut().expect("only this thread ends it").is_over = true;
-        action(blocks)
+        let output = action(blocks);
+        // The lock is still held, so no thread can take a parked block from a pool that has fallen asleep.
+        end_wait(blocks);
+        output
     }
 
     /// Returns segments to their lenders, and lets the inner pool have their room. No lock is held.
-    pub(super) fn return_segments(&self, released: Released) -> Result {
+    pub(super) fn return_segments(&self, mut released: Released) -> Result {
         let has_segments = released.has_segments();
+        if !released.plain.is_empty() {
+            released.plain.clear();
+            self.lock()?.returning -= 1;
+            self.has_returned.notify_all();
+        }
         drop(released);
         if has_segments { self.apply_limit(&*self.lock()?) } else { Ok(()) }
     }
@@ -131,7 +142,8 @@ impl<D: Device> FrameworkPool<D> {
         let mut blocks = self.lock()?;
         blocks.end_deferrals();
         blocks.poll();
-        // Another thread's wait may have parked blocks of the pool, and this wait comes after it.
+        // Another thread's wait may have parked blocks of the pool. This thread's wait queues behind
+        // that one, and so finds them freed.
         if !checkpoint::must_wait(&blocks, checkpoint) && blocks.wait.is_none() {
             return checkpoint::restore(&mut blocks, checkpoint);
         }

@@ -156,8 +156,8 @@ impl Mirror {
         })?)
     }
 
-    /// Takes a holder off each page in `range`, and unmaps those that have no other. No work is queued
-    /// on those.
+    /// Takes a holder off each page in `range`, and unmaps those that have no other. The caller
+    /// guarantees that no queued work uses a page that this unmaps.
     fn let_go(&self, state: &mut State, range: Range<u64>) {
         let mut unheld = Vec::new();
         for (&start, page) in state.pages.range_mut(range) {

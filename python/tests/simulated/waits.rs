@@ -1,9 +1,12 @@
 //! When the pool waits for the device, and what other threads can do meanwhile.
 
-use cupool_capi::ffi::Config;
-use cupool_python::PrivateId;
+use std::sync::{Arc, Barrier};
 
-use crate::rig::{BUDGET, LARGE, MIB, Rig, tight};
+use cupool::sim::{CaptureMode, Sim};
+use cupool_capi::ffi::Config;
+use cupool_python::{FrameworkPool, PrivateId, Source};
+
+use crate::rig::{BUDGET, LARGE, MIB, PLAIN, Rig, settings, source, tight};
 
 /// Runs `meanwhile` while another thread is inside the first wait that `waiter` makes.
 fn during_wait(rig: &Rig, waiter: impl FnOnce() + Send, meanwhile: impl FnOnce()) {
@@ -104,5 +107,78 @@ fn a_graph_that_is_deleted_during_a_wait_keeps_a_fixed_pools_memory_until_the_ne
             rig.release(PrivateId(1, 0), graph);
         });
         assert!(!rig.is_full(&rig.side));
+    });
+}
+
+#[test]
+fn falling_sizes_and_plain_tensors_reuse_their_memory_during_a_wait() {
+    Rig::run(Config::default(), |rig| {
+        assert!(!rig.is_full(&rig.side));
+        let churn = || {
+            for bytes in (0..100).map(|step| LARGE - 512 * step) {
+                rig.free(rig.filled(&rig.main, bytes, 1));
+                // SAFETY: the default stream is always alive.
+                rig.free(unsafe { rig.pool.alloc_routed(bytes as usize, 0, PLAIN) }.unwrap());
+            }
+        };
+        during_wait(rig, || rig.pool.trim(0).unwrap(), churn);
+        assert!(rig.pool.stats().unwrap().peak_reserved_bytes <= 3 * LARGE);
+    });
+}
+
+#[test]
+fn a_block_that_a_graph_holds_is_not_reused_during_a_wait() {
+    Rig::run_as_cupy(Config::default(), |rig| {
+        let (input, stream) = (rig.filled(&rig.main, 4 * MIB, 7), rig.sim.stream());
+        rig.main.synchronize();
+        stream.begin_capture(CaptureMode::Relaxed);
+        stream.check(input, 4 * MIB, 7);
+        rig.record(input, &stream);
+        let graph = stream.end_capture().unwrap();
+        assert!(!rig.is_full(&rig.side));
+        let replace = || {
+            rig.free(input);
+            assert_ne!(rig.filled(&rig.main, 4 * MIB, 9), input);
+        };
+        during_wait(rig, || rig.pool.trim(0).unwrap(), replace);
+        graph.launch(&rig.main);
+    });
+}
+
+#[test]
+fn a_shortage_gets_the_segments_that_another_thread_is_giving_back() {
+    /// Its first free begins before the test's next allocation, and ends after that has been refused.
+    struct Late(Arc<dyn Source>, Barrier, std::sync::Once);
+
+    impl Source for Late {
+        fn allocate(&self, bytes: u64) -> Option<u64> {
+            let address = self.0.allocate(bytes);
+            if address.is_none() {
+                self.2.call_once(|| _ = self.1.wait());
+            }
+            address
+        }
+
+        fn free(&self, address: u64) {
+            if !self.2.is_completed() {
+                (0..2).for_each(|_| _ = self.1.wait());
+                // Gives a shortage that does not wait for this free the time to fail.
+                std::thread::sleep(std::time::Duration::from_millis(200));
+            }
+            self.0.free(address);
+        }
+    }
+
+    let sim = Sim::new(1 << 30);
+    let late = Arc::new(Late(source(&sim).unwrap(), Barrier::new(2), std::sync::Once::new()));
+    let pool =
+        FrameworkPool::for_pytorch(sim, &settings(Config::default()), None, late.clone()).unwrap();
+    // SAFETY: the default stream is always alive.
+    let alloc = || unsafe { pool.alloc_routed(700 << 20, 0, PLAIN) };
+    pool.free(alloc().unwrap()).unwrap();
+    std::thread::scope(|scope| {
+        scope.spawn(|| pool.empty_cache(PrivateId::NONE).unwrap());
+        late.1.wait();
+        alloc().unwrap();
     });
 }
