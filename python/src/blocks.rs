@@ -349,8 +349,9 @@ impl<D: Device> Blocks<D> {
     /// Lets a freed block be reused, or puts it where it must wait for its users first.
     #[inline]
     pub(crate) fn give_back(&mut self, mut allocation: Allocation<D>) {
-        if self.wait.is_some() && !self.may_skip_parking(&allocation) {
-            return self.wait.as_mut().expect("it has just been seen").park(allocation);
+        let must_park = self.wait.is_some() && !self.may_skip_parking(&allocation);
+        if let Some(wait) = self.wait.as_mut().filter(|_| must_park) {
+            return wait.park(allocation);
         }
         let driver = self.pool.driver();
         if let Memory::Lane(block, key) = &allocation.memory {
