@@ -61,7 +61,28 @@ mod policy;
 mod pool;
 
 #[cfg(feature = "std")]
+mod reclaim;
+
+#[cfg(feature = "std")]
+mod capture;
+
+#[cfg(feature = "std")]
+mod order;
+
+#[cfg(feature = "std")]
+mod gather;
+
+#[cfg(feature = "std")]
+mod miss;
+
+#[cfg(feature = "std")]
+mod family;
+
+#[cfg(feature = "std")]
 mod inspect;
+
+#[cfg(feature = "std")]
+mod lifetime;
 
 #[cfg(feature = "std")]
 mod api;
@@ -84,6 +105,7 @@ pub use {
     graph::GraphGroup,
     inspect::{BlockInfo, BlockState, Dump, Holder},
     meter::{Action, Label, Record, Recorder, Stats},
+    policy::Heuristic,
     pool::Event,
     stream::CaptureGate,
 };

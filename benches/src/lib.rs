@@ -2,6 +2,7 @@
 
 pub mod contestants;
 pub mod device;
+pub mod heuristics;
 pub mod measure;
 pub mod micro;
 pub mod player;

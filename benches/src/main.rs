@@ -9,11 +9,12 @@ use cupool_bench::device::{Gpu, Simulated};
 use cupool_bench::measure::Match;
 use cupool_bench::report::Results;
 use cupool_bench::workload::{TRACES, Workload};
-use cupool_bench::{Result, micro, scaling, serving};
+use cupool_bench::{Result, heuristics, micro, scaling, serving};
 
 const USAGE: &str = "\
 usage: cupool-bench cupool|driver|simulated TRACES_DIR MEASURE...   print result rows
        cupool-bench serving                                         the same, for swaps and sleep
+       cupool-bench heuristics TRACES_DIR [HEURISTIC...]            print what each heuristic earns
        cupool-bench prepare TRACES_DIR EVENTS_DIR                   write the peers' input
        cupool-bench report FILE                                     make tables of result rows
        cupool-bench scaling LIVE_BLOCKS OPERATIONS                  see scaling.sh
@@ -90,6 +91,7 @@ fn run(arguments: &[&str]) -> Result {
             compete::<Cupool<Simulated>>(&Simulated::default(), traces, measures)
         }
         ["serving"] => serving::swap().and_then(|()| serving::sleep()),
+        ["heuristics", traces, ref names @ ..] => heuristics::run(Path::new(traces), names),
         ["prepare", traces, events] => prepare(traces, Path::new(events)),
         ["report", file] => report(file),
         ["scaling", live, operations] => scaling::run(live.parse()?, operations.parse()?),

@@ -13,9 +13,11 @@ use crate::backing::{self, Checking, Setup, Supply, Traits};
 use crate::block::ALIGN;
 use crate::driver::{Backing, Cuda, Driver, Scope};
 use crate::error::{Error, OutOfMemory};
+use crate::family;
+use crate::lifetime;
 use crate::meter::Recorder;
-use crate::policy::{self, Sizes};
-use crate::pool::{self, Capacities, Config, Event, Handle, Handlers, Origin, Shared};
+use crate::policy::{self, Heuristic, Heuristics, Sizes};
+use crate::pool::{Capacities, Config, Event, Handle, Handlers, Origin, Shared};
 use crate::stream::CaptureGate;
 
 /// How long building or waking a child waits for work on the parent's freed memory.
@@ -59,7 +61,7 @@ pub struct Builder<D: Driver> {
     take_from_lanes: bool,
     open_to_peers: bool,
     host_access: bool,
-    is_thrifty: bool,
+    heuristics: Heuristics,
     has_even_pages: bool,
     checking: Checking,
     recorder: Option<Arc<Recorder>>,
@@ -87,7 +89,7 @@ impl<D: Driver> Builder<D> {
             take_from_lanes: true,
             open_to_peers: false,
             host_access: true,
-            is_thrifty: true,
+            heuristics: Heuristics::default(),
             has_even_pages: false,
             checking: Checking::Off,
             recorder: None,
@@ -228,7 +230,13 @@ impl<D: Driver> Builder<D> {
     /// view. It is for an adapter whose fences pass only at a wait for the device.
     #[doc(hidden)]
     pub fn thrifty(self, is_thrifty: bool) -> Self {
-        Self { is_thrifty, ..self }
+        if is_thrifty { self } else { self.without(Heuristic::Sweep).without(Heuristic::Ceiling) }
+    }
+
+    /// Switches a heuristic off, for the benchmark that shows what each one earns.
+    #[doc(hidden)]
+    pub fn without(self, heuristic: Heuristic) -> Self {
+        Self { heuristics: self.heuristics.without(heuristic), ..self }
     }
 
     /// With `true`, each buffer that is not growable lies on pages of one size. It is for an adapter
@@ -360,10 +368,10 @@ impl<D: Driver> Builder<D> {
             },
             budget_bytes,
             // A budget says how much a pool may have. On the host, each use of a view costs page faults.
-            has_ceiling: self.is_thrifty
+            has_ceiling: self.heuristics.has(Heuristic::Ceiling)
                 && matches!(self.budget, Budget::Device)
                 && !driver.capabilities().synchronous,
-            may_sweep: self.is_thrifty,
+            heuristics: self.heuristics,
             sizes: Sizes { step_bytes, page_bytes, adapts_pages: self.page_bytes.is_none() },
             capacities: Capacities { lanes: self.lanes, graphs: self.graphs },
             may_steal: self.take_from_lanes,
@@ -384,7 +392,7 @@ impl<D: Driver> Builder<D> {
         }
         let origin = match (self.parent.take(), self.region.take()) {
             (Some(parent), _) => while_pending(&parent, CHILD_PATIENCE, |pool| {
-                pool::lend(pool, &config.name, budget_bytes, parent_is_fixed)
+                family::lend(pool, &config.name, budget_bytes, parent_is_fixed)
             })?,
             (None, Some((range, owner))) => {
                 Origin::Region(range.start..range.start + budget_bytes, owner)
@@ -392,8 +400,10 @@ impl<D: Driver> Builder<D> {
             (None, None) => Origin::Driver,
         };
         let handle = Shared::create(driver, config, unit_bytes, origin)?;
-        handle.locked(|pool| pool::start(pool, reserve_bytes, self.fixed))?;
-        pool::announce(&handle)?;
+        while_pending(&handle, Duration::ZERO, |pool| {
+            lifetime::start(pool, reserve_bytes, self.fixed)
+        })?;
+        family::announce(&handle)?;
         Ok(Pool { handlers, handle })
     }
 

@@ -1,10 +1,10 @@
 //! Graphs that the pool owns.
 
 use super::Lane;
+use crate::capture::{CaptureAttempt, OwnedGraph};
 use crate::driver::{Cuda, Driver};
 use crate::error::Error;
 use crate::graph::GraphGroup;
-use crate::pool::{CaptureAttempt, OwnedGraph};
 
 /// A CUDA graph from [`Lane::capture`](crate::Lane::capture).
 ///

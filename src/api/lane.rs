@@ -17,9 +17,13 @@ use crate::error::Error;
 use crate::graph::GraphGroup;
 use crate::inspect::lane_stats;
 use crate::lane::Taken;
+use crate::lifetime;
 use crate::meter::{Label, Stats};
-use crate::policy::Pace;
-use crate::pool::{self, Handlers, HeldBlock, Open, Placement, Shared, Target, Wanted};
+use crate::miss::{self, Miss, Placement, Wanted};
+use crate::order::Target;
+use crate::policy::{Heuristic, Pace};
+use crate::pool::{self, Handlers, HeldBlock, Open, Shared};
+use crate::reclaim;
 use crate::sync::Word;
 
 /// The largest alignment that can be asked for.
@@ -75,7 +79,7 @@ pub(super) fn bytes_of(count: usize, element_bytes: usize) -> Result<u64, Error>
 
 impl<D: Driver> Lane<D> {
     pub(super) fn open(pool: &Pool<D>, stream: &Arc<D::Stream>) -> Result<Self, Error> {
-        let open = pool.handle.locked(|pool| pool::open_lane(pool, stream))?;
+        let open = pool.handle.locked(|pool| lifetime::open_lane(pool, stream))?;
         let history = Arc::new(History {
             start: lane_stats(open.lane().core()),
             pace: Mutex::default(),
@@ -242,13 +246,13 @@ impl<D: Driver> Lane<D> {
         if bytes == 0 && !matches!(placement, Placement::Growable { .. }) {
             return Ok(self.open.take_empty(align));
         }
-        let mut takes_over = false;
+        let mut is_returning = false;
         while placement == Placement::Heap && self.may_use_heap() {
             let taken = self.take_from_heap(bytes, align, effort);
             if let Some(block) = taken.block {
                 return Ok(block);
             } else if !taken.should_retry {
-                takes_over = taken.should_take_over;
+                is_returning = taken.should_take_over;
                 break;
             }
             // A miss of its own would send the other threads to theirs in turn, without end.
@@ -256,8 +260,10 @@ impl<D: Driver> Lane<D> {
         }
         let Effort::Wait(limit) = effort else { return Err(Error::WouldBlock) };
         let wanted =
-            Wanted { bytes, align, placement, label: self.label, group: self.group, takes_over };
-        persist(self.lane().core(), bytes, limit, |pool| pool::serve(pool, &self.open, &wanted))
+            Wanted { bytes, align, placement, label: self.label, group: self.group, is_returning };
+        persist(self.lane().core(), bytes, limit, |pool| {
+            miss::serve(&mut Miss::begin(pool)?, &self.open, &wanted)
+        })
     }
 
     /// Allocates from the lane's own heap, and keeps its quarantine moving.
@@ -268,15 +274,17 @@ impl<D: Driver> Lane<D> {
         if !first.should_reclaim {
             return first;
         }
-        let (shared, batch) = (self.open.pool(), pool::reclaim_own(self.open.lane()));
+        let (shared, batch) = (self.open.pool(), reclaim::reclaim_own(self.open.lane()));
         let taken = if first.block.is_some() { first } else { take() };
         let pace = || self.history.pace.try_lock().ok();
         let hole = pace().and_then(|mut pace| pace.note_batch(batch, shared.config.sizes));
         if let Some(hole) = hole
             && may_wait
+            && shared.config.heuristics.has(Heuristic::Pace)
             && taken.block.is_some()
         {
-            let added = shared.locked(|pool| pool::lengthen(pool, &self.open, hole));
+            let added =
+                shared.locked(|pool| miss::lengthen(&mut Miss::begin(pool)?, &self.open, hole));
             if let Some(mut pace) = pace() {
                 pace.note_lengthening(added.unwrap_or(false));
             }
@@ -297,7 +305,7 @@ impl<D: Driver> Lane<D> {
     /// do not draw on it.
     pub fn reserve(&self, bytes: u64) -> Result<(), Error> {
         while_pending(self.open.pool(), Duration::ZERO, |pool| {
-            pool::reserve(pool, &self.open, bytes)
+            miss::reserve(&mut Miss::begin(pool)?, &self.open, bytes)
         })
     }
 

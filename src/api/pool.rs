@@ -1,18 +1,24 @@
 //! The handle of a pool.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use cudarc::driver::CudaContext;
 
+use super::retry::while_pending;
 use super::{Buffer, Builder, Lane, region};
 use crate::backing::Checking;
 use crate::driver::{Backing, Cuda, Driver, Host, HostStream};
 use crate::error::Error;
+use crate::family;
 use crate::graph::GraphGroup;
 use crate::inspect::{self, Dump};
+use crate::lifetime;
 use crate::meter::{Label, Stats};
+use crate::miss::{self, Miss};
 use crate::policy::Aim;
-use crate::pool::{self, Core, Handle, Handlers, HeldBlock};
+use crate::pool::{Core, Handle, Handlers, HeldBlock, Holdings};
+use crate::reclaim;
 use crate::stream::CaptureGate;
 use crate::sync::{Watch, lock};
 
@@ -184,8 +190,8 @@ impl<D: Driver> Pool<D> {
     }
 
     fn trim_with(&self, level_bytes: u64, aim: Aim) -> Result<u64, Error> {
-        self.handle.locked(|pool| {
-            pool::trim(pool, level_bytes, aim)?;
+        while_pending(&self.handle, Duration::ZERO, |pool| {
+            miss::trim(&mut Miss::of(pool), level_bytes, aim)?;
             pool.shared.streams.retire_unused(pool.scope)?;
             Ok(pool.state.memory().budget().changes().trimmed_bytes)
         })
@@ -194,7 +200,7 @@ impl<D: Driver> Pool<D> {
     /// Takes back every freed block whose streams and graphs are done with it, without waiting.
     /// Misses do this as needed, so call it for current statistics, or for checking mode's findings.
     pub fn reclaim(&self) -> Result<(), Error> {
-        self.handle.locked(pool::reclaim_and_report)
+        self.handle.locked(reclaim::reclaim_and_report)
     }
 
     /// Its figures.
@@ -241,7 +247,10 @@ impl<D: Driver> Pool<D> {
     /// How many graphs hold its memory. The driver reports the end of a graph that the pool does not
     /// own from a thread of its own, so such a graph can count for a moment after it is gone and idle.
     pub fn live_graphs(&self) -> Result<usize, Error> {
-        self.handle.locked(|pool| pool::forget_graphs(pool).map(|()| pool.state.graphs().count()))
+        self.handle.locked(|pool| {
+            let (holdings, graphs) = &mut Holdings::with_graphs(pool);
+            reclaim::forget_graphs(holdings, graphs).map(|()| graphs.count())
+        })
     }
 
     /// The gate that it shares with its parents, children and companions, for captures that no lane runs.
@@ -252,7 +261,7 @@ impl<D: Driver> Pool<D> {
     /// Lets the device of `peer` use the pool's memory, present and future. Children that are built
     /// afterwards inherit this. For a child of a fixed pool, it covers all of the parent.
     pub fn enable_peer(&self, peer: &D) -> Result<(), Error> {
-        pool::enable_peer(&self.handle, peer)
+        family::enable_peer(&self.handle, peer)
     }
 
     /// Whether this process is a fork of the one that built the pool. There, every call that would
@@ -269,7 +278,7 @@ impl<D: Driver> Pool<D> {
     /// No more work that uses the pool's memory may be queued on the stream, and its lanes may
     /// only be dropped.
     pub unsafe fn forget_stream(&self, stream: &D::Stream) -> Result<(), Error> {
-        self.handle.locked(|pool| pool::forget_stream(pool, stream))
+        self.handle.locked(|pool| lifetime::forget_stream(pool, stream))
     }
 
     /// Turns an address from [`Buffer::into_address`] back into a buffer, of as many `T` as fit.

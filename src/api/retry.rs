@@ -3,10 +3,10 @@
 use std::time::{Duration, Instant};
 
 use crate::driver::Driver;
-use crate::error::Error;
+use crate::error::{Error, Failure};
 use crate::inspect::explain;
 use crate::meter::Action;
-use crate::pool::{Core, Failure, Locked, Shared};
+use crate::pool::{Core, Locked, Shared};
 use crate::sync::{Counted, pause};
 
 /// Makes an attempt under the pool's lock, and more for up to `limit` while its memory is only pending.

@@ -8,7 +8,8 @@ use super::retry::while_pending;
 use super::{Lane, Pool};
 use crate::driver::Driver;
 use crate::error::Error;
-use crate::pool::{self, Change, Keep};
+use crate::family::{self, Change};
+use crate::pool::{self, Keep};
 
 /// Gets memory for a pool's contents from a pinned lane. The buffer is new, so no work uses it, and it
 /// comes with its address.
@@ -58,7 +59,7 @@ impl<D: Driver> Pool<D> {
     /// [`sleep_unchecked`](Self::sleep_unchecked) is for those programs.
     pub fn sleep(&self, keep_in: Option<&Lane<D>>) -> Result<u64, Error> {
         // SAFETY: the memory is as `keep_with` says, and the sleep is checked.
-        unsafe { pool::sleep(&self.handle, keep_in.map(keep_with), true) }
+        unsafe { family::sleep(&self.handle, keep_in.map(keep_with), true) }
     }
 
     /// As [`sleep`](Self::sleep), for a program that keeps cudarc's work away from the pool itself.
@@ -83,7 +84,7 @@ impl<D: Driver> Pool<D> {
         keep: Option<impl FnOnce(u64) -> Result<(u64, Box<dyn Any + Send>), Error>>,
     ) -> Result<u64, Error> {
         // SAFETY: the caller's promise.
-        unsafe { pool::sleep(&self.handle, keep, false) }
+        unsafe { family::sleep(&self.handle, keep, false) }
     }
 
     /// Maps new pages at a sleeping pool's addresses, fills them, and frees the pinned buffer. It blocks
@@ -94,8 +95,8 @@ impl<D: Driver> Pool<D> {
     /// that parent is. After any error the pool is still asleep, has lost nothing, and can be woken later.
     pub fn wake(&self) -> Result<(), Error> {
         let Some(mut change) = Change::wake(&self.handle)? else { return Ok(()) };
-        pool::regain_share(&self.handle, |parent, bytes, number| {
-            while_pending(parent, CHILD_PATIENCE, |parent| pool::lend_again(parent, number, bytes))
+        family::regain_share(&self.handle, |parent, attempt| {
+            while_pending(parent, CHILD_PATIENCE, attempt)
         })?;
         let owner = pool::owner_of_pages(&self.handle)?;
         while_pending(&owner, Duration::ZERO, |owner| change.restore(owner))

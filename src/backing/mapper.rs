@@ -5,7 +5,7 @@ use std::ops::Range;
 use super::{Page, PageTable};
 use crate::GIB;
 use crate::driver::{Driver, DriverError, DriverResult};
-use crate::error::{Error, reserved_vec};
+use crate::error::{Error, Failure, reserved_vec};
 
 /// Reserves `bytes` of addresses, and blames `setting` if there are not so many.
 pub(super) fn reserve(
@@ -98,8 +98,8 @@ impl Mapper {
         driver: &impl Driver,
         mut bytes: u64,
         (mut page_bytes, least_bytes): (u64, u64),
-        check_count: impl Fn(usize) -> Result<(), Error>,
-    ) -> Result<(), Error> {
+        check_count: impl Fn(usize) -> Result<(), Failure>,
+    ) -> Result<(), Failure> {
         self.run.clear();
         check_count(bytes.div_ceil(page_bytes) as usize)?;
         while bytes > 0 {

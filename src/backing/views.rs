@@ -11,7 +11,7 @@ use super::mapper::{self, Mapper};
 use super::{PageTable, Presence};
 use crate::block::BlockId;
 use crate::driver::{Driver, DriverResult, Scope};
-use crate::error::{Error, reserved_vec};
+use crate::error::{Error, Failure, Table, reserved_vec};
 use crate::graph::ScratchOwner;
 use crate::stream::{Awaited, Fence, FenceContext, Progress};
 
@@ -185,15 +185,14 @@ impl Views {
         &self.live[self.position_of(address)]
     }
 
-    fn check_room(&self, count: usize, most: usize) -> Result<(), Error> {
-        let full = Error::Capacity { setting: "pages", capacity: self.capacity as u32 };
-        if count > most { Err(full) } else { Ok(()) }
+    fn check_room(count: usize, most: usize) -> Result<(), Failure> {
+        if count > most { Err(Failure::Full(Table::Views)) } else { Ok(()) }
     }
 
     /// Fails unless there are entries for a layout's new pages.
-    pub(crate) fn check_layout(&self, layout: &[Alias]) -> Result<(), Error> {
+    pub(crate) fn check_layout(&self, layout: &[Alias]) -> Result<(), Failure> {
         let new = layout.iter().filter(|alias| !alias.is_open).count();
-        self.check_room(self.aliases.len() + new, self.capacity)
+        Self::check_room(self.aliases.len() + new, self.capacity)
     }
 
     /// Adds an idle view with no pages, and with room for `bytes` at a multiple of `align`.
@@ -204,9 +203,9 @@ impl Views {
         bytes: u64,
         align: u64,
         setting: &'static str,
-    ) -> Result<usize, Error> {
+    ) -> Result<usize, Failure> {
         let count = self.live.len() + self.idle.len() + self.retired.len();
-        self.check_room(count + 1, most_views(self.capacity))?;
+        Self::check_room(count + 1, most_views(self.capacity))?;
         let base = mapper::reserve(driver, bytes, setting)?;
         self.made += 1;
         self.idle.push(View {
@@ -282,7 +281,7 @@ impl Views {
         (scope, streams): FenceContext<D>,
         (mapper, pages): (&Mapper, &PageTable),
         layout: &mut [Alias],
-    ) -> Result<(u64, u64), Error> {
+    ) -> Result<(u64, u64), Failure> {
         let new = || layout.iter().filter(|alias| !alias.is_open);
         let (count, bytes) = (new().count(), new().map(|alias| alias.bytes).sum());
         let (start, end) =

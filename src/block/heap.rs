@@ -144,6 +144,12 @@ impl BlockHeap {
         found.map(|it| (it, self.hole(it.index)))
     }
 
+    /// The free end or the largest other free block, whichever is larger.
+    pub(crate) fn largest_hole(&self, least_bytes: u64) -> Option<Hole> {
+        let largest = self.largest_first(least_bytes, None).next().map(|(_, hole)| hole);
+        self.tail().into_iter().chain(largest).max_by_key(|(_, range)| range.end - range.start)
+    }
+
     /// The records of the gaps between its addresses. They change only under the pool's lock.
     pub(crate) fn gaps(&self, from: Option<BlockId>) -> impl Iterator<Item = BlockId> {
         self.heap.gaps_from(self.records.indexed(), from.map(|gap| gap.0)).map(BlockId)

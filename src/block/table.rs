@@ -216,7 +216,6 @@ pub(crate) struct Blocks {
     records: Table<Record>,
     uses: Table<Uses>,
     free: List,
-    capacity: u32,
     /// How many records are off the free list, for statistics.
     taken: Word,
 }
@@ -226,7 +225,7 @@ impl Blocks {
         let count = (capacity + 1).min(MAX_NODES / STEPS_PER_RECORD);
         let tables = Table::new(count).zip(Table::new(count));
         let (records, uses) = tables.ok_or(NO_HOST_MEMORY)?;
-        let blocks = Self { records, uses, free: List::new(), capacity, taken: Word::default() };
+        let blocks = Self { records, uses, free: List::new(), taken: Word::default() };
         blocks.append(1);
         // Being tracked keeps an empty buffer off the warm path.
         blocks.record(BlockId::EMPTY).set_tracked(true);
@@ -263,11 +262,6 @@ impl Blocks {
         self.taken.get()
     }
 
-    /// The error for when no record is left.
-    pub(crate) fn exhausted(&self) -> Error {
-        Error::Capacity { setting: "blocks", capacity: self.capacity }
-    }
-
     fn append(&self, count: u32) -> Range<u32> {
         self.records.append(count, |_| Record::default());
         self.uses.append(count, |_| Uses::default())
@@ -297,10 +291,10 @@ impl Blocks {
     }
 
     /// A block that is in no heap, with no addresses yet: a dedicated one, or a view.
-    pub(crate) fn take_apart(&self) -> Result<OwnedBlock, Error> {
-        let block = OwnedBlock(BlockId(self.take_index(true).ok_or(self.exhausted())?));
+    pub(crate) fn take_apart(&self) -> Option<OwnedBlock> {
+        let block = OwnedBlock(BlockId(self.take_index(true)?));
         self.set_range_apart(block.0, 0..0);
-        Ok(block)
+        Some(block)
     }
 
     pub(crate) fn set_range_apart(&self, block: BlockId, range: Range<u64>) {

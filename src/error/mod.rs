@@ -1,11 +1,13 @@
 //! What can go wrong. Making an error uses no host allocation, and printing one needs no driver.
 
 mod driver;
+mod failure;
 mod text;
 
 use std::fmt;
 
 pub use self::driver::{DriverError, DriverResult};
+pub(crate) use self::failure::{Cause, Failure, Refusal, Table};
 pub use self::text::{Bytes, Name};
 
 pub(crate) const NO_HOST_MEMORY: Error =

@@ -9,11 +9,10 @@ use super::{BlockInfo, BlockState, Dump};
 use crate::backing::Supply;
 use crate::block::{BlockId, Flags, SLICE, Walk};
 use crate::driver::Driver;
-use crate::error::{Error, Limit, Name, OutOfMemory, Pages};
+use crate::error::{Cause, Error, Failure, Limit, Name, OutOfMemory, Pages, Refusal};
 use crate::lane::{Class, LaneId};
 use crate::meter::Stats;
-use crate::policy::Cause;
-use crate::pool::{Core, Failure, Refusal, Role, Shared, State};
+use crate::pool::{Core, Role, Shared, State};
 use crate::sync::lock;
 
 fn complete<D: Driver>(shared: &Shared<D>, stats: Stats) -> Stats {
@@ -205,6 +204,7 @@ fn largest_holder<D: Driver>(shared: &Shared<D>, state: &State<D>) -> (Name, u64
 pub(crate) fn explain<D: Driver>(shared: &Shared<D>, state: &State<D>, failure: Failure) -> Error {
     let Refusal { requested_bytes, needed_bytes, cause } = match failure {
         Failure::Error(error) => return error,
+        Failure::Full(table) => return shared.config.capacity_error(table),
         Failure::Refused(refusal) => refusal,
     };
     // Unfinished memory is asked about again and again, and no holder is to blame for it.

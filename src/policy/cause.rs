@@ -2,21 +2,7 @@
 
 use super::FreeMap;
 use crate::backing::{Budget, Supply};
-
-/// Why a request was refused.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Cause {
-    /// There would be enough, if the work on so many bytes had finished.
-    Unfinished(u64),
-    /// There would be enough, if the driver gave what the budget allows.
-    Device,
-    /// There would be enough, if a capture did not keep the pool from the driver.
-    Capture,
-    /// The request is larger than the whole budget.
-    Oversized,
-    /// There are too few free bytes, or they are in pieces.
-    NoRoom,
-}
+use crate::error::Cause;
 
 /// Why `bytes` could not be had from this supply, going by the last map.
 pub(crate) fn cause(bytes: u64, map: &FreeMap, budget: &Budget, supply: Supply) -> Cause {

@@ -7,6 +7,7 @@
 
 mod cause;
 mod growth;
+mod heuristics;
 mod history;
 mod map;
 mod pages;
@@ -16,7 +17,9 @@ mod request;
 mod tests;
 mod views;
 
-pub(crate) use self::cause::{Cause, cause};
+pub(crate) use self::cause::cause;
+pub use self::heuristics::Heuristic;
+pub(crate) use self::heuristics::Heuristics;
 pub(crate) use self::history::{Activity, Allowance, Demand, Pace, Weight};
 pub(crate) use self::map::{FreeMap, Piece, Source};
 pub(crate) use self::pages::{Aim, page_bytes_for, to_release};

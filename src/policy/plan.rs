@@ -40,6 +40,11 @@ pub(crate) enum Plan {
     Map {
         sizes: RangeInclusive<u64>,
     },
+    /// Map free pages of these sizes at the end of a growable block, which is this address.
+    Lengthen {
+        at: u64,
+        sizes: RangeInclusive<u64>,
+    },
     /// Allocate a segment of `bytes`, or of `least_bytes` if the driver has no more.
     Segment {
         bytes: u64,
@@ -68,7 +73,10 @@ pub(crate) fn plan(request: &Request, map: &FreeMap, terms: &Terms) -> Plan {
             .map(|span| take(request, span, terms))
             .or_else(|| under_pressure(request, map, terms)),
         (Goal::Hole(_), _) => with_room(request, map, terms),
-        (Goal::Pages { .. }, _) => pages(request, map, terms),
+        (Goal::Pages { at }, _) => pages(request, map, terms).map(|plan| match plan {
+            Plan::Map { sizes } => Plan::Lengthen { at, sizes },
+            other => other,
+        }),
         (Goal::Run, _) => {
             let fits = map.spans().iter().filter(|span| span.bytes() >= request.bytes);
             fits.min_by_key(|span| span.bytes())
@@ -182,6 +190,10 @@ fn take(request: &Request, span: &Span, terms: &Terms) -> Plan {
 
 /// Serves a request from unowned memory or other lanes' surplus, or else by growth.
 fn with_room(request: &Request, map: &FreeMap, terms: &Terms) -> Option<Plan> {
+    if request.is_returning {
+        let afresh = Request { is_returning: false, reach: Reach::Near, ..*request };
+        return Some(if terms.may_take_over { Plan::TakeOver } else { Plan::Look(afresh) });
+    }
     if should_take_over(request, map, terms) {
         return sweep(request, terms)
             .filter(|_| request.reach == Reach::Near)

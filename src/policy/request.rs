@@ -57,6 +57,8 @@ pub(crate) struct Request {
     pub(crate) depth: u64,
     /// Whether the lane has yet to be offered all that other lanes have left.
     pub(crate) may_take_over: bool,
+    /// Whether the lane is beginning a turn, and should take over even if its own heap has a hole.
+    pub(crate) is_returning: bool,
     /// Whether a view may serve it while the budget still has room.
     pub(crate) spares_growth: bool,
     /// The graph or group whose scratch lane it is for.
@@ -81,6 +83,7 @@ impl Request {
             steals_first: false,
             depth: 1,
             may_take_over: true,
+            is_returning: false,
             spares_growth: false,
             scratch: None,
             is_contiguous: false,
@@ -91,6 +94,10 @@ impl Request {
 
     pub(crate) fn hole(bytes: u64, align: u64, sizes: Sizes) -> Self {
         Self { align, steals_first: true, ..Self::new(Goal::Hole(sizes.class_of(bytes)), bytes) }
+    }
+
+    pub(crate) fn returning(self, is_returning: bool) -> Self {
+        if is_returning { Self { is_returning, reach: Reach::Surplus, ..self } } else { self }
     }
 
     pub(super) fn optional(self) -> Self {
@@ -121,6 +128,9 @@ impl Request {
     /// Where a search that began with this request goes on, when a plan made at `reach` has failed.
     pub(crate) fn after_failure(self, reach: Reach) -> Self {
         match reach {
+            _ if self.is_returning => {
+                Self { is_returning: false, reach: Reach::Near, ..self }.after_failure(reach)
+            }
             Reach::Surplus | Reach::AllSurplus => Self { steals_first: false, ..self },
             _ if self.reach == Reach::Idle || self.is_optional => self,
             _ => Self { reach: Reach::Finished, ..self },

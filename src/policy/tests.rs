@@ -125,8 +125,10 @@ impl Scene {
                 format!("create {} after {}", bytes / PAGE, page(anchor.start))
             }
             Plan::Grow { bytes, .. } => format!("create {} for a view", bytes / PAGE),
-            Plan::Map { .. } if last.reach == Reach::Busy => "wait for a view".into(),
-            Plan::Map { .. } => "view".into(),
+            Plan::Map { .. } | Plan::Lengthen { .. } if last.reach == Reach::Busy => {
+                "wait for a view".into()
+            }
+            Plan::Map { .. } | Plan::Lengthen { .. } => "view".into(),
             Plan::Segment { least_bytes, .. } => format!("allocate {}", least_bytes / PAGE),
             Plan::Release { level_bytes } => format!("release down to {}", level_bytes / PAGE),
             Plan::Refuse => format!("{:?}", cause(request.bytes, &map, &self.budget, self.supply)),

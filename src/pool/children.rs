@@ -19,12 +19,12 @@ struct Child<D: Driver> {
 pub(crate) struct Children<D: Driver> {
     list: Vec<Child<D>>,
     /// The regions of children that were dropped asleep, when the driver had no pages to put back.
-    pub(super) lost: Vec<Range<u64>>,
+    pub(crate) lost: Vec<Range<u64>>,
     last_number: u64,
 }
 
 impl<D: Driver> Children<D> {
-    pub(super) fn new() -> Self {
+    pub(crate) fn new() -> Self {
         Self { list: Vec::new(), lost: Vec::new(), last_number: 0 }
     }
 
@@ -44,11 +44,11 @@ impl<D: Driver> Children<D> {
     }
 
     /// The parts of the pool's memory that are not its own to use.
-    pub(super) fn regions(&self) -> impl Iterator<Item = Range<u64>> {
+    pub(crate) fn regions(&self) -> impl Iterator<Item = Range<u64>> {
         self.list.iter().flat_map(|child| &child.region).chain(&self.lost).cloned()
     }
 
-    pub(super) fn add(&mut self, name: &str, bytes: u64, region: Option<Range<u64>>) -> u64 {
+    pub(crate) fn add(&mut self, name: &str, bytes: u64, region: Option<Range<u64>>) -> u64 {
         self.last_number += 1;
         let number = self.last_number;
         self.list.push(Child { number, name: name.into(), bytes, region, pool: None });
@@ -60,17 +60,17 @@ impl<D: Driver> Children<D> {
         found.expect("a child is listed until its share is dropped")
     }
 
-    pub(super) fn set_pool(&mut self, number: u64, pool: Watch<Shared<D>>) {
+    pub(crate) fn set_pool(&mut self, number: u64, pool: Watch<Shared<D>>) {
         self.get(number).pool = Some(pool);
     }
 
     /// What a child has of the budget, which changes as it sleeps and wakes.
-    pub(super) fn bytes_of(&mut self, number: u64) -> &mut u64 {
+    pub(crate) fn bytes_of(&mut self, number: u64) -> &mut u64 {
         &mut self.get(number).bytes
     }
 
     /// Forgets a child that has gone, unless it has left `kept_bytes` to its graphs.
-    pub(super) fn remove(&mut self, number: u64, kept_bytes: u64) {
+    pub(crate) fn remove(&mut self, number: u64, kept_bytes: u64) {
         let child = self.get(number);
         (child.bytes, child.pool) = (kept_bytes, None);
         self.list.retain(|child| child.number != number || kept_bytes > 0);

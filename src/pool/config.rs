@@ -3,9 +3,9 @@
 use std::sync::{Arc, Weak};
 
 use crate::backing::{Checking, Setup};
-use crate::error::OutOfMemory;
+use crate::error::{Error, OutOfMemory, Table};
 use crate::meter::{Labels, Recorder};
-use crate::policy::Sizes;
+use crate::policy::{Heuristics, Sizes};
 use crate::stream::CaptureGate;
 use crate::sync::Mutex;
 
@@ -44,8 +44,7 @@ pub(crate) struct Config {
     pub(crate) budget_bytes: u64,
     /// Whether it uses views to keep near what it needs, and not only once its budget is spent.
     pub(crate) has_ceiling: bool,
-    /// Whether open lanes lose their surplus before the budget is spent.
-    pub(crate) may_sweep: bool,
+    pub(crate) heuristics: Heuristics,
     pub(crate) sizes: Sizes,
     pub(crate) capacities: Capacities,
     pub(crate) may_steal: bool,
@@ -59,6 +58,16 @@ pub(crate) struct Config {
 }
 
 impl Config {
+    /// The error for a full table, which names the setting that sizes the table.
+    pub(crate) fn capacity_error(&self, table: Table) -> Error {
+        match table {
+            Table::Blocks => Error::Capacity { setting: "blocks", capacity: self.memory.blocks },
+            Table::Pages | Table::Views => {
+                Error::Capacity { setting: "pages", capacity: self.memory.pages }
+            }
+        }
+    }
+
     /// Whether a lane may reuse a freed block while its own stream still has work queued on it. That
     /// is safe only if the next user is the same stream. So it is false if the host may touch the
     /// memory, or if a checking mode fills it from a stream of its own.

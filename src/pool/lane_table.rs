@@ -1,9 +1,11 @@
 //! What the pool's lock guards of each lane: its role, its stream, and the memory that it has.
 
+use super::Config;
+use crate::driver::Driver;
 use crate::error::{Error, reserved_vec};
 use crate::graph::ScratchOwner;
-use crate::lane::LaneId;
-use crate::policy::Activity;
+use crate::lane::{Heaps, LaneCore, LaneId, PoolOfLanes};
+use crate::policy::{Activity, Demand, Heuristic, Weight};
 use crate::stream::StreamId;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -48,7 +50,7 @@ pub(crate) struct LaneTable {
 }
 
 impl LaneTable {
-    pub(super) fn new(capacity: u32) -> Result<Self, Error> {
+    pub(crate) fn new(capacity: u32) -> Result<Self, Error> {
         let capacity = capacity as usize;
         let (entries, ordinary) = (reserved_vec(capacity)?, reserved_vec(capacity)?);
         Ok(Self {
@@ -74,12 +76,12 @@ impl LaneTable {
     }
 
     /// The positions in `ordinary`, from the last, so that a loop over them may vacate its lane.
-    pub(super) fn positions(&self) -> impl Iterator<Item = usize> + use<> {
+    pub(crate) fn positions(&self) -> impl Iterator<Item = usize> + use<> {
         (0..self.ordinary.len()).rev()
     }
 
     /// The scratch lanes of one owner, or of all.
-    pub(super) fn scratch(
+    pub(crate) fn scratch(
         &self,
         owner: Option<ScratchOwner>,
     ) -> &[(ScratchOwner, StreamId, LaneId)] {
@@ -98,11 +100,11 @@ impl LaneTable {
     }
 
     /// The open and closed lanes of a stream.
-    pub(super) fn on_stream(&self, stream: StreamId) -> impl Iterator<Item = LaneId> {
+    pub(crate) fn on_stream(&self, stream: StreamId) -> impl Iterator<Item = LaneId> {
         self.ordinary.iter().copied().filter(move |&lane| self.stream(lane) == stream)
     }
 
-    pub(super) fn find(&self, role: Role, stream: StreamId) -> Option<LaneId> {
+    pub(crate) fn find(&self, role: Role, stream: StreamId) -> Option<LaneId> {
         match role {
             Role::Scratch(owner) => {
                 self.scratch(Some(owner)).iter().find(|it| it.1 == stream).map(|it| it.2)
@@ -112,12 +114,12 @@ impl LaneTable {
     }
 
     /// A vacant lane, which the caller must occupy.
-    pub(super) fn take_vacant(&mut self) -> Option<LaneId> {
+    pub(crate) fn take_vacant(&mut self) -> Option<LaneId> {
         self.vacant.pop()
     }
 
     /// Fills the entry of a vacant lane, or of one that is new.
-    pub(super) fn occupy(
+    pub(crate) fn occupy(
         &mut self,
         lane: LaneId,
         role: Role,
@@ -147,17 +149,17 @@ impl LaneTable {
         }
     }
 
-    pub(super) fn vacate(&mut self, lane: LaneId) {
+    pub(crate) fn vacate(&mut self, lane: LaneId) {
         self.entries[lane.0 as usize] = None;
         self.ordinary.iter().rposition(|&it| it == lane).map(|it| self.ordinary.remove(it));
         self.vacant.push(lane);
     }
 
-    pub(super) fn open(&mut self, lane: LaneId) {
+    pub(crate) fn open(&mut self, lane: LaneId) {
         self.entry_mut(lane).role = Role::Open;
     }
 
-    pub(super) fn close(&mut self, lane: LaneId) {
+    pub(crate) fn close(&mut self, lane: LaneId) {
         if let Role::Scratch(owner) = self.entry(lane).role {
             let first = self.scratch.partition_point(|it| it.0 < owner);
             self.scratch[first..]
@@ -172,7 +174,7 @@ impl LaneTable {
     }
 
     #[inline]
-    pub(super) fn stream(&self, lane: LaneId) -> StreamId {
+    pub(crate) fn stream(&self, lane: LaneId) -> StreamId {
         self.entry(lane).stream
     }
 
@@ -180,71 +182,94 @@ impl LaneTable {
         self.entry(lane).heap_bytes
     }
 
+    /// Changes a lane's heaps under its claim, and keeps the lane's entry in step.
+    pub(crate) fn edit<D: Driver, R>(
+        &mut self,
+        core: &LaneCore<D, impl PoolOfLanes<D>>,
+        change: impl FnOnce(&mut Heaps) -> R,
+    ) -> R {
+        core.edit(|heaps| {
+            let result = change(heaps);
+            self.set_heaps(core.id(), heaps.owned_bytes(), heaps.used_bytes());
+            result
+        })
+    }
+
     /// Notes what a lane's heaps own, and what of that is not free.
-    pub(super) fn set_heaps(&mut self, lane: LaneId, heap_bytes: u64, used_bytes: u64) {
+    pub(crate) fn set_heaps(&mut self, lane: LaneId, heap_bytes: u64, used_bytes: u64) {
         let entry = self.entry_mut(lane);
         (entry.heap_bytes, entry.used_bytes) = (heap_bytes, used_bytes);
     }
 
-    pub(super) fn used_bytes(&self, lane: LaneId) -> u64 {
+    pub(crate) fn used_bytes(&self, lane: LaneId) -> u64 {
         self.entry(lane).used_bytes
     }
 
     /// What its heaps must own, for it to have a reservation of `bytes`.
-    pub(super) fn heap_bytes_for(&self, lane: LaneId, bytes: u64) -> u64 {
+    pub(crate) fn heap_bytes_for(&self, lane: LaneId, bytes: u64) -> u64 {
         if bytes == 0 { 0 } else { bytes + self.entry(lane).growable_bytes }
     }
 
     /// What its heaps must go on owning.
-    pub(super) fn reservation_bytes(&self, lane: LaneId) -> u64 {
+    pub(crate) fn reservation_bytes(&self, lane: LaneId) -> u64 {
         self.heap_bytes_for(lane, self.entry(lane).reservation_bytes)
     }
 
-    pub(super) fn count_growable(&mut self, lane: LaneId, change: i64) {
+    pub(crate) fn count_growable(&mut self, lane: LaneId, change: i64) {
         let entry = self.entry_mut(lane);
         entry.growable_bytes = entry.growable_bytes.wrapping_add_signed(change);
     }
 
-    pub(super) fn set_reservation_bytes(&mut self, lane: LaneId, bytes: u64) {
+    pub(crate) fn set_reservation_bytes(&mut self, lane: LaneId, bytes: u64) {
         self.entry_mut(lane).reservation_bytes = bytes;
     }
 
     /// What other lanes may steal from this one.
-    pub(super) fn spare_bytes(&self, lane: LaneId) -> u64 {
+    pub(crate) fn spare_bytes(&self, lane: LaneId) -> u64 {
         self.heap_bytes(lane).saturating_sub(self.reservation_bytes(lane))
     }
 
     /// What of that was free, when the pool last looked.
-    pub(super) fn surplus_bytes(&self, lane: LaneId) -> u64 {
+    pub(crate) fn surplus_bytes(&self, lane: LaneId) -> u64 {
         self.spare_bytes(lane).min(self.heap_bytes(lane) - self.used_bytes(lane))
     }
 
     /// Changes the number of a lane's blocks outside the heaps, and the size of the dedicated ones.
     /// Returns that size.
-    pub(super) fn count_apart(&mut self, lane: LaneId, blocks: i32, bytes: i64) -> u64 {
+    pub(crate) fn count_apart(&mut self, lane: LaneId, blocks: i32, bytes: i64) -> u64 {
         let entry = self.entry_mut(lane);
         entry.blocks_apart = entry.blocks_apart.wrapping_add_signed(blocks);
         entry.dedicated_bytes = entry.dedicated_bytes.wrapping_add_signed(bytes);
         entry.dedicated_bytes
     }
 
-    pub(super) fn has_no_memory(&self, lane: LaneId) -> bool {
+    pub(crate) fn has_no_memory(&self, lane: LaneId) -> bool {
         self.heap_bytes(lane) == 0 && self.entry(lane).blocks_apart == 0
     }
 
-    pub(super) fn returned_before(&self, lane: LaneId) -> u64 {
+    pub(crate) fn returned_before(&self, lane: LaneId) -> u64 {
         self.entry(lane).returned_before
     }
 
-    pub(super) fn is_concurrent(&self, lane: LaneId) -> bool {
+    pub(crate) fn keeps_memory(&self, lane: LaneId) -> bool {
         self.entry(lane).activity.is_concurrent()
     }
 
-    pub(super) fn activity(&self, lane: LaneId) -> &Activity {
+    pub(crate) fn takes_over(&self, lane: LaneId, demand: &Demand, config: &Config) -> bool {
+        let activity = self.activity(lane);
+        config.heuristics.has(Heuristic::Sweep)
+            && config.heuristics.has(Heuristic::TakeOver)
+            && (demand.is_calm() || !config.heuristics.has(Heuristic::Calm))
+            && self.role(lane) == Some(Role::Open)
+            && !activity.is_concurrent()
+            && activity.weight(demand, config.sizes) == Weight::Heavy
+    }
+
+    pub(crate) fn activity(&self, lane: LaneId) -> &Activity {
         &self.entry(lane).activity
     }
 
-    pub(super) fn activity_mut(&mut self, lane: LaneId) -> &mut Activity {
+    pub(crate) fn activity_mut(&mut self, lane: LaneId) -> &mut Activity {
         &mut self.entry_mut(lane).activity
     }
 }

@@ -2,24 +2,17 @@
 
 use std::sync::Arc;
 
-use super::children::Children;
-use super::lane_table::LaneTable;
-use super::origin::Origin;
-use super::sleep::Sleep;
-use super::unseen::CudarcCallers;
-use super::{Config, Event, lanes, teardown};
+use super::{Children, Config, Event, LaneTable, Origin, Sleep};
 use crate::backing::{Budget, Changes, Checking, Guards, Memory};
 use crate::block::{Blocks, Records};
-use crate::driver::{self, Driver, DriverError, ForkWatch, Place, Scope};
+use crate::driver::{self, Driver, ForkWatch, Place, Scope};
 use crate::error::{Error, NO_HOST_MEMORY};
 use crate::graph::{GraphGroup, Graphs, Launches};
-use crate::lane::{Held, LaneCore, LaneId, LaneRef, OpenLane, PoolOfLanes};
+use crate::lane::{Held, LaneCore, LaneId, LaneRef, OpenLane};
 use crate::meter::{LaneCounters, PoolCounters};
-use crate::policy::{self, Cause, Demand, FreeMap, Layout};
-use crate::stream::{FenceContext, Streams};
-use crate::sync::{
-    AtomicBool, Counted, Kept, Mutex, MutexGuard, Ordering, Table, Teardown, Word, lock,
-};
+use crate::policy::{self, Demand, FreeMap, Layout};
+use crate::stream::{Fence, StreamId, Streams};
+use crate::sync::{AtomicBool, Counted, Kept, Mutex, MutexGuard, Ordering, Table, Word, lock};
 
 /// One reference to a pool. Each `Pool`, `Lane`, `Graph` and child has one, and so has each buffer
 /// of a closed lane.
@@ -37,7 +30,7 @@ pub(crate) struct Shared<D: Driver> {
     pub(crate) blocks: Arc<Blocks>,
     pub(crate) records: Records,
     pub(crate) counters: PoolCounters,
-    cores: Table<Core<D>>,
+    pub(crate) cores: Table<Core<D>>,
     launches: Mutex<Launches<D>>,
     /// How many owned captures it takes part in. A stale value costs such a capture an error.
     owned_captures: Word,
@@ -46,28 +39,30 @@ pub(crate) struct Shared<D: Driver> {
     is_frozen: Word,
     /// Set under the lock, from the start of a sleep to the end of the wake.
     is_asleep: AtomicBool,
-    pub(super) cudarc_callers: CudarcCallers,
+    /// Which threads have passed the pool's buffers to cudarc. See `family/unseen.rs`.
+    pub(crate) cudarc_callers: Word,
     /// On host memory a copy runs on the caller's thread. This keeps apart those that no borrow does.
     pub(crate) host_work: Option<Mutex<()>>,
     /// For a driver that a fork does no harm, and that therefore does not notice one.
     fork: Option<ForkWatch>,
-    state: Mutex<State<D>>,
+    /// Only the teardown locks this itself. Everything else goes through `locked` or `with_state`.
+    pub(crate) state: Mutex<State<D>>,
 }
 
 /// The parts that the pool's lock guards.
 pub(crate) struct State<D: Driver> {
-    pub(super) memory: Memory,
-    pub(super) lanes: LaneTable,
-    pub(super) graphs: Graphs,
-    pub(super) children: Children<D>,
-    pub(super) guards: Guards,
-    pub(super) demand: Demand,
-    pub(super) map: FreeMap,
-    pub(super) layout: Layout,
-    pub(super) origin: Origin<D>,
-    pub(super) sleep: Sleep,
+    pub(crate) memory: Memory,
+    pub(crate) lanes: LaneTable,
+    pub(crate) graphs: Graphs,
+    pub(crate) children: Children<D>,
+    pub(crate) guards: Guards,
+    pub(crate) demand: Demand,
+    pub(crate) map: FreeMap,
+    pub(crate) layout: Layout,
+    pub(crate) origin: Origin<D>,
+    pub(crate) sleep: Sleep,
     /// Events of other contexts that the driver has refused to destroy, each with its context.
-    pub(super) stray_events: Vec<(D, Option<driver::Event>)>,
+    pub(crate) stray_events: Vec<(D, Option<driver::Event>)>,
 }
 
 /// Later layers may look at the state. They change it only through this folder's operations.
@@ -113,50 +108,6 @@ pub(crate) struct Locked<'a, D: Driver> {
     pub(crate) state: &'a mut State<D>,
 }
 
-impl<'a, D: Driver> Locked<'a, D> {
-    /// What it takes to ask about fences.
-    pub(super) fn fence_context(&self) -> FenceContext<'a, D> {
-        (self.scope, &self.shared.streams)
-    }
-}
-
-/// A request for which the pool found no memory.
-#[derive(Clone, Copy)]
-pub(crate) struct Refusal {
-    /// What the error should name, and what that takes with its rounding.
-    pub(crate) requested_bytes: u64,
-    pub(crate) needed_bytes: u64,
-    pub(crate) cause: Cause,
-}
-
-/// Why an operation under the lock failed. A refusal becomes an error once figures are added to it.
-pub(crate) enum Failure {
-    Refused(Refusal),
-    Error(Error),
-}
-
-impl Failure {
-    pub(super) fn refused(bytes: u64, cause: Cause) -> Self {
-        Self::Refused(Refusal { requested_bytes: bytes, needed_bytes: bytes, cause })
-    }
-
-    pub(super) fn is_unfinished(&self) -> bool {
-        matches!(self, Self::Refused(Refusal { cause: Cause::Unfinished(_), .. }))
-    }
-}
-
-impl From<Error> for Failure {
-    fn from(error: Error) -> Self {
-        Self::Error(error)
-    }
-}
-
-impl From<DriverError> for Failure {
-    fn from(error: DriverError) -> Self {
-        Self::Error(error.into())
-    }
-}
-
 impl<D: Driver> Shared<D> {
     pub(crate) fn create(
         driver: D,
@@ -196,7 +147,7 @@ impl<D: Driver> Shared<D> {
             peers: Word::default(),
             is_frozen: Word::default(),
             is_asleep: AtomicBool::new(false),
-            cudarc_callers: CudarcCallers::default(),
+            cudarc_callers: Word::default(),
             host_work: driver.capabilities().synchronous.then(|| Mutex::new(())),
             fork: driver.capabilities().synchronous.then(ForkWatch::new),
             state: Mutex::new(state),
@@ -217,12 +168,27 @@ impl<D: Driver> Shared<D> {
         self.cores().iter().map(Core::counters)
     }
 
+    /// Starts a lane's peaks afresh, once the pool's own peaks have taken them in.
+    pub(crate) fn restart_peaks(&self, core: &Core<D>) {
+        self.counters.keep_peaks(self.lane_counters());
+        core.edit(|_| core.counters().reset_peaks());
+    }
+
+    /// The fence behind all that the lanes of a stream have freed so far.
+    pub(crate) fn fence_behind(&self, stream: StreamId) -> Fence {
+        if self.config.reuses_in_stream_order() {
+            self.streams.fence(stream)
+        } else {
+            Fence::PASSED
+        }
+    }
+
     /// Its lock is taken after the pool's, and before a stream's.
     pub(crate) fn launches(&self) -> MutexGuard<'_, Launches<D>> {
         lock(&self.launches)
     }
 
-    pub(super) fn try_launches(&self) -> Option<MutexGuard<'_, Launches<D>>> {
+    pub(crate) fn try_launches(&self) -> Option<MutexGuard<'_, Launches<D>>> {
         self.launches.try_lock().ok()
     }
 
@@ -231,7 +197,7 @@ impl<D: Driver> Shared<D> {
         if self.is_asleep.load(Ordering::Acquire) { Err(Error::Asleep) } else { Ok(()) }
     }
 
-    pub(super) fn set_asleep(&self, is_asleep: bool) {
+    pub(crate) fn set_asleep(&self, is_asleep: bool) {
         // Release: pairs with `check_awake`.
         self.is_asleep.store(is_asleep, Ordering::Release);
     }
@@ -244,7 +210,7 @@ impl<D: Driver> Shared<D> {
             || self.check_awake().is_err()
     }
 
-    pub(super) fn count_owned_captures(&self, change: i64) {
+    pub(crate) fn count_owned_captures(&self, change: i64) {
         self.owned_captures.add(change.cast_unsigned());
     }
 
@@ -252,13 +218,13 @@ impl<D: Driver> Shared<D> {
         self.is_frozen.get() != 0
     }
 
-    pub(super) fn peers(&self) -> u64 {
+    pub(crate) fn peers(&self) -> u64 {
         self.peers.get()
     }
 
     /// Fails unless a stream in that place can use the pool's memory.
     #[inline]
-    pub(super) fn check_reach(&self, place: Place) -> Result<(), Error> {
+    pub(crate) fn check_reach(&self, place: Place) -> Result<(), Error> {
         let is_peer = |device| self.peers() & 1u64.checked_shl(device).unwrap_or(0) != 0;
         match place {
             Place::OtherDevice(device) if !self.config.is_host_visible && !is_peer(device) => {
@@ -271,7 +237,9 @@ impl<D: Driver> Shared<D> {
     /// A forked child must keep off the pool's locks, since their holders did not come along.
     #[inline]
     pub(crate) fn check_not_forked(&self) -> Result<(), Error> {
-        if self.is_forked() { Err(Error::Forked) } else { Ok(()) }
+        let is_forked =
+            self.fork.as_ref().is_some_and(ForkWatch::has_forked) || self.driver.forked();
+        if is_forked { Err(Error::Forked) } else { Ok(()) }
     }
 
     /// Runs `work`, which calls no driver, under the lock.
@@ -330,35 +298,5 @@ impl<D: Driver> Counted<Shared<D>> {
             }
         }
         result
-    }
-}
-
-impl<D: Driver> PoolOfLanes<D> for Shared<D> {
-    fn lanes(&self) -> &Table<Core<D>> {
-        &self.cores
-    }
-
-    #[inline]
-    fn is_forked(&self) -> bool {
-        self.fork.as_ref().is_some_and(ForkWatch::has_forked) || self.driver.forked()
-    }
-
-    fn lane_closed(this: &Counted<Self>, lane: LaneId) {
-        // This step needs no driver, so it cannot fail. What the next cannot do, a later miss does.
-        _ = this.with_state(|state| state.lanes.close(lane));
-        _ = this.locked(lanes::tidy_up);
-    }
-}
-
-impl<D: Driver> Teardown for Shared<D> {
-    type Report = Result<(), Error>;
-
-    fn tear_down(this: &Counted<Self>) -> (Self::Report, bool) {
-        // Its streams and context call the driver when they are dropped, which a forked child must not do.
-        if this.is_forked() {
-            (Err(Error::Forked), false)
-        } else {
-            (teardown::run(this, &this.state), true)
-        }
     }
 }

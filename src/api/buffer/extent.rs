@@ -7,7 +7,8 @@ use super::{Plain, has_invalid_patterns};
 use crate::block::{Access, BlockId, End, Intent};
 use crate::driver::{Capture, Driver, DriverResult, RawStream};
 use crate::error::Error;
-use crate::pool::{self, Lane, Target, Use};
+use crate::order::{self, Target, Use};
+use crate::pool::Lane;
 use crate::sync::{MutexGuard, lock};
 
 pub(crate) struct Extent<'a, T, D: Driver> {
@@ -105,7 +106,7 @@ impl<'a, T, D: Driver> Extent<'a, T, D> {
     /// Orders `stream` for a use. Says whether it must be synchronised once the work is queued.
     #[inline(always)]
     pub(super) fn order_once(&self, stream: &D::Stream, access: Access) -> Result<bool, Error> {
-        pool::order_once(
+        order::order_once(
             self.lane,
             self.block,
             stream,
@@ -125,11 +126,11 @@ impl<'a, T, D: Driver> Extent<'a, T, D> {
 
     /// The caller has the right to write these elements.
     pub(super) fn mark(&self, target: &mut Target<D>) -> Result<(), Error> {
-        pool::mark(self.lane, self.block, target, self.is_whole)
+        order::mark(self.lane, self.block, target, self.is_whole)
     }
 
     pub(super) fn is_ready(&self) -> Result<bool, Error> {
-        pool::is_ready(self.lane, self.block, Access::Read, self.is_whole)
+        order::is_ready(self.lane, self.block, Access::Read, self.is_whole)
     }
 
     #[inline(always)]
@@ -138,7 +139,7 @@ impl<'a, T, D: Driver> Extent<'a, T, D> {
         stream: &D::Stream,
         access: Option<Access>,
     ) -> Result<u64, Error> {
-        pool::order_once(self.lane, self.block, stream, self.intent(access, End::Unseen))
+        order::order_once(self.lane, self.block, stream, self.intent(access, End::Unseen))
             .map(|_| self.address)
     }
 

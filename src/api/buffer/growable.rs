@@ -7,7 +7,7 @@ use crate::Error;
 use crate::api::lane::bytes_of;
 use crate::api::retry::persist;
 use crate::driver::{Cuda, Driver};
-use crate::pool;
+use crate::miss::{self, Miss};
 
 /// A buffer that can grow to a maximum, keeping its address and contents. It comes from
 /// [`Lane::alloc_growable`](crate::Lane::alloc_growable).
@@ -69,7 +69,7 @@ impl<T, D: Driver> Growable<T, D> {
             let bytes = bytes_of(len, size_of::<T>())?;
             self.buffer.block.with_block(|lane, block| {
                 persist(lane.core(), bytes, Duration::ZERO, |pool| {
-                    pool::grow(pool, lane, block, bytes)
+                    miss::grow(&mut Miss::of(pool), lane, block, bytes)
                 })
             })?;
             self.buffer.len = len;

@@ -6,7 +6,7 @@ use std::sync::OnceLock;
 use super::mirror::Mirror;
 use super::{Buffer, Extent, Plain};
 use crate::driver::{Addressable, Cuda, Driver};
-use crate::pool::{give_to_host, lend_to_host, try_give_to_host, wait_for_host};
+use crate::order::{give_to_host, lend_to_host, try_give_to_host, wait_for_host};
 use crate::{Access, Error};
 
 /// A buffer of pinned, managed or ordinary host memory. It has no `Deref`: the host's access is a

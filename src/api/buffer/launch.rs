@@ -8,7 +8,7 @@ use cudarc::driver::{
 
 use super::{Buffer, Extent, Growable, HostBuffer, SharedBuffer, View, ViewMut};
 use crate::driver::{Argument, Launcher, MAX_ARGUMENTS, Scope};
-use crate::pool::{Target, Use};
+use crate::order::{Target, Use};
 use crate::{Access, Cuda, Error};
 
 enum Entry<'a, D: Launcher> {

@@ -98,7 +98,7 @@ macro_rules! reading_methods {
         /// Queues a move of managed memory to the device, or with `to_host` to the host. This is
         /// only a hint, and a graph has no node for it, so during a capture it does nothing.
         pub fn prefetch(&self, stream: &D::Stream, to_host: bool) -> Result<(), $crate::Error> {
-            let (extent, target) = (self.extent(), &mut $crate::pool::Target::new(stream));
+            let (extent, target) = (self.extent(), &mut $crate::order::Target::new(stream));
             if !extent.lane.pool().config.memory.physical.migrates {
                 return Err($crate::Error::Invalid("only managed memory can be prefetched"));
             }
@@ -153,7 +153,7 @@ macro_rules! writing_methods {
         /// While the storage has other owners or parts, a use by address cannot be ended so, since
         /// another thread may have yet to queue its work. During a capture this does nothing.
         pub fn mark(&mut self, stream: &D::Stream) -> Result<(), $crate::Error> {
-            self.extent_mut().mark(&mut $crate::pool::Target::new(stream))
+            self.extent_mut().mark(&mut $crate::order::Target::new(stream))
         }
 
         /// Queues a fill with zeros.
@@ -181,7 +181,7 @@ macro_rules! writing_methods {
         {
             let extent = self.extent_mut();
             $crate::api::buffer::extent::same_length(from.len(), extent.len)?;
-            let target = &mut $crate::pool::Target::new(stream);
+            let target = &mut $crate::order::Target::new(stream);
             extent.refuse_capture(target)?;
             // SAFETY: the borrow is exclusive, and both ranges have this size.
             extent.queue(target, $crate::Access::Write, None, |driver, stream| unsafe {
@@ -209,7 +209,7 @@ macro_rules! writing_methods {
                 driver.copy(to.address, from.address, to.bytes(), stream)
             };
             to.queue(
-                &mut $crate::pool::Target::new(stream),
+                &mut $crate::order::Target::new(stream),
                 $crate::Access::Write,
                 Some(from),
                 copy,

@@ -33,7 +33,8 @@ use crate::driver::{Cuda, Driver};
 use crate::error::Error;
 use crate::lane::RawHeld;
 use crate::meter::Label;
-use crate::pool::{HeldBlock, Shared, close_conflicts};
+use crate::order::close_conflicts;
+use crate::pool::{HeldBlock, Shared};
 
 pub(super) fn check_host_visible<D: Driver>(shared: &Shared<D>) -> Result<(), Error> {
     let reason = "the host cannot reach device memory: copy it, or use a pinned or managed pool";

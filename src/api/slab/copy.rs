@@ -6,7 +6,7 @@ use arrayvec::ArrayVec;
 
 use super::{Batch, Slab, Storage};
 use crate::driver::{Driver, DriverResult, MAX_BATCH, RangeCopy, RawStream};
-use crate::pool::Target;
+use crate::order::Target;
 use crate::{Access, Error, Plain};
 
 impl<T: Plain, D: Driver> Slab<T, D> {

@@ -7,7 +7,7 @@ use std::thread::{self, ThreadId};
 use super::{Batch, SharedBlock, Slab, Storage};
 use crate::api::buffer::take_turns;
 use crate::driver::{Cuda, Driver, Place, RawStream, Scope};
-use crate::pool::{self, Target};
+use crate::order::{self, Target};
 use crate::stream::{StreamId, Tick};
 use crate::sync::Word;
 use crate::{Error, Plain};
@@ -79,7 +79,7 @@ impl<T, D: Driver> Slab<T, D> {
             return Err(Error::Invalid("a block is of another slab"));
         }
         let extent = self.0.extent();
-        let borrower = pool::lend_to_stream(extent.lane, extent.block, stream)?;
+        let borrower = order::lend_to_stream(extent.lane, extent.block, stream)?;
         self.0.borrowers.insert(borrower);
         let is_per_thread = extent.lane.driver().locate(stream).0 == RawStream::PER_THREAD;
         let loan = Loan {
@@ -151,7 +151,7 @@ impl<T, D: Driver> Loan<T, D> {
     pub fn is_ready(&mut self) -> Result<bool, Error> {
         let (end, shared) = (self.close(), self.slab.pool());
         shared.check_not_forked()?;
-        pool::has_finished(shared, self.borrower, end)
+        order::has_finished(shared, self.borrower, end)
     }
 
     /// Queues a copy into each of its blocks, in order, from those of a loan to the same stream, and
@@ -190,7 +190,7 @@ impl<T, D: Driver> Loan<T, D> {
     /// If the slab's stream is capturing. The loan then keeps its blocks.
     pub fn recall(&mut self) -> Result<Batch, Error> {
         let (end, extent) = (self.close(), self.slab.extent());
-        pool::recall(extent.lane, extent.block, self.borrower, end)?;
+        order::recall(extent.lane, extent.block, self.borrower, end)?;
         Ok(std::mem::take(&mut self.own))
     }
 }

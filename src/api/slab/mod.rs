@@ -15,7 +15,8 @@ use self::pending::Pending;
 pub use self::tokens::{Batch, Block, SharedBlock};
 use super::buffer::Extent;
 use crate::driver::{Cuda, Driver, Launcher, Scope};
-use crate::pool::{Shared, add_borrowers};
+use crate::order::add_borrowers;
+use crate::pool::Shared;
 use crate::stream::{Awaited, SharedSet};
 use crate::{Access, Buffer, Error, KernelArg, Lane, Launch, Plain, View, ViewMut};
 

@@ -12,7 +12,7 @@ use super::{Alias, Budget, Page, PageTable, Presence, Run, Supply, Traits, Views
 use crate::arena::Joins;
 use crate::block::{ALIGN, BlockId};
 use crate::driver::{Driver, OwnStream, RawStream, Scope, StreamRef};
-use crate::error::{Error, reserved_vec};
+use crate::error::{Error, Failure, Table, reserved_vec};
 use crate::stream::{Awaited, Fence, FenceContext, StreamId, Streams};
 
 /// What does not change about a pool's memory.
@@ -160,21 +160,15 @@ impl Memory {
     }
 
     /// Fails unless the list of unowned memory has room for one more step of a miss.
-    pub(crate) fn check_runs(&self) -> Result<(), Error> {
-        let capacity = self.setup.blocks;
-        if self.unowned.has_room() {
-            Ok(())
-        } else {
-            Err(Error::Capacity { setting: "blocks", capacity })
-        }
+    pub(crate) fn check_runs(&self) -> Result<(), Failure> {
+        if self.unowned.has_room() { Ok(()) } else { Err(Failure::Full(Table::Blocks)) }
     }
 
     /// A check that there are entries for so many more pages or resources.
-    fn entry_check(&self) -> impl Fn(usize) -> Result<(), Error> + use<> {
+    fn entry_check(&self) -> impl Fn(usize) -> Result<(), Failure> + use<> {
         let (used, capacity, runs) = (self.entries_used(), self.setup.pages, self.check_runs());
-        move |count| match used + count > capacity as usize {
-            true => Err(Error::Capacity { setting: "pages", capacity }),
-            false => runs,
+        move |count| {
+            if used + count > capacity as usize { Err(Failure::Full(Table::Pages)) } else { runs }
         }
     }
 
@@ -229,7 +223,7 @@ impl Memory {
         start: u64,
         bytes: u64,
         page_bytes: u64,
-    ) -> Result<bool, Error> {
+    ) -> Result<bool, Failure> {
         // An earlier attempt at this address may have failed to undo its mappings.
         self.release_resources(scope)?;
         let driver = scope.driver();
@@ -255,7 +249,7 @@ impl Memory {
             self.budget.keep_unusable(page.bytes);
             self.resources.push(Resource::page(page));
         }
-        if !error.is_driver_out_of_memory() {
+        if !matches!(error, Failure::Error(error) if error.is_driver_out_of_memory()) {
             return Err(error);
         }
         // A driver that has refused a large page may still have almost as much in small ones.
@@ -271,7 +265,7 @@ impl Memory {
         bytes: u64,
         align: u64,
         setting: &'static str,
-    ) -> Result<usize, Error> {
+    ) -> Result<usize, Failure> {
         // Its last page may reach past the block's end.
         let unit_bytes = self.budget.unit_bytes();
         let bytes = bytes.min(self.budget.limit_bytes().max(self.budget.reserved_bytes()))
@@ -285,7 +279,7 @@ impl Memory {
         &mut self,
         context: FenceContext<D>,
         layout: &mut [Alias],
-    ) -> Result<(), Error> {
+    ) -> Result<(), Failure> {
         let (pages, bytes) = self.views.map(context, (&self.mapper, &self.pages), layout)?;
         self.budget.count_moves(pages, bytes);
         Ok(())
@@ -307,7 +301,7 @@ impl Memory {
         bytes: u64,
         least_bytes: u64,
         stream: Option<(StreamRef, StreamId)>,
-    ) -> Result<Option<Range<u64>>, Error> {
+    ) -> Result<Option<Range<u64>>, Failure> {
         let (traits, in_order) =
             (self.setup.traits, stream.filter(|_| self.setup.traits.is_stream_ordered));
         let address = match self.allocate(scope, traits, bytes, in_order.map(|it| it.0))? {
@@ -340,7 +334,7 @@ impl Memory {
         traits: Traits,
         bytes: u64,
         stream: Option<StreamRef>,
-    ) -> Result<Option<u64>, Error> {
+    ) -> Result<Option<u64>, Failure> {
         self.entry_check()(1)?;
         match segments::allocate(scope, traits, bytes, stream.unwrap_or(self.own_stream())) {
             Err(error) if Error::from(error).is_driver_out_of_memory() => Ok(None),
@@ -362,7 +356,7 @@ impl Memory {
         block: BlockId,
         traits: Traits,
         asked_bytes: u64,
-    ) -> Result<Option<u64>, Error> {
+    ) -> Result<Option<u64>, Failure> {
         let Some(address) = self.allocate(scope, traits, asked_bytes, None)? else {
             self.budget.set_obtainable(0);
             return Ok(None);

@@ -1,0 +1,252 @@
+//! Giving a pool's pages back to the driver while its buffers and graphs keep their addresses.
+//!
+//! A thread never holds two pools' locks, and a child's budget or pages are an ancestor's. So each
+//! direction takes several holds of a lock. A [`Change`] keeps other threads' changes out meanwhile.
+
+use std::ops::Range;
+
+use super::lending::return_spare_share;
+use super::unseen::refuse_unseen_work;
+use crate::KIB;
+use crate::backing::{Checking, Memory, Page, Supply};
+use crate::driver::{Driver, DriverResult, RawStream, Scope};
+use crate::error::{Cause, Error, Failure};
+use crate::lane::Class;
+use crate::pool::{Contents, Handle, Holdings, Keep, Locked, Shared, State, owner_of_pages};
+use crate::reclaim::Reclaimer;
+use crate::sync::pause;
+
+/// A smaller hole is copied with its neighbours, which takes less time than one more call.
+const LEAST_HOLE_BYTES: u64 = 256 * KIB;
+
+/// A pool that is falling asleep or waking. Dropping it leaves the pool asleep if it has contents to
+/// restore, and awake if not.
+pub(crate) struct Change<'a, D: Driver> {
+    pool: &'a Handle<D>,
+    contents: Option<Contents>,
+}
+
+impl<D: Driver> Drop for Change<'_, D> {
+    fn drop(&mut self) {
+        _ = self.pool.with_state(|state| {
+            set_asleep(self.pool, state, self.contents.is_some());
+            state.sleep.is_surveyed = self.contents.is_some();
+            state.sleep.contents = self.contents.take();
+        });
+    }
+}
+
+fn set_asleep<D: Driver>(shared: &Shared<D>, state: &State<D>, is_asleep: bool) {
+    shared.cores().iter().for_each(|core| core.set_asleep(is_asleep));
+    // This comes second, so that a thread which finds the pool awake can use every buffer.
+    shared.set_asleep(is_asleep);
+    state.lanes.open_lanes().for_each(|lane| shared.core(lane).enter_slow_path());
+}
+
+const BUSY: Error = Error::Invalid("another call is putting the pool to sleep, or waking it");
+
+/// Puts a pool to sleep, and returns the bytes that the driver got back. `keep` is asked for so many
+/// bytes of pinned memory, with no lock held.
+///
+/// # Safety
+/// That memory must be the pool's to use, for as long as what comes with it lives. Unless the sleep
+/// `is_checked`, the caller rules out the work that [`refuse_unseen_work`] looks for.
+pub(crate) unsafe fn sleep<D: Driver>(
+    pool: &Handle<D>,
+    keep: Option<impl FnOnce(u64) -> Result<Keep, Error>>,
+    is_checked: bool,
+) -> Result<u64, Error> {
+    let config = &pool.config;
+    if config.memory.physical.supply != Supply::Pages
+        || config.is_host_visible
+        || config.checking == Checking::PassThrough
+    {
+        return Err(Error::Invalid(
+            "only a pool of a GPU's `Backing::Virtual` pages can give them back and keep their addresses",
+        ));
+    }
+    let check = |pool: &mut Locked<D>| {
+        let (mut holdings, graphs) = Holdings::with_graphs(pool);
+        if is_checked { refuse_unseen_work(&mut holdings, graphs) } else { Ok(()) }
+    };
+    pool.locked(|pool| {
+        if let Err(asleep) = pool.shared.check_awake() {
+            return Err(if pool.state.sleep.contents.is_some() { asleep } else { BUSY });
+        }
+        check(pool).map(|()| set_asleep(pool.shared, pool.state, true))
+    })?;
+    let mut change = Change { pool, contents: None };
+    await_work(pool)?;
+    // A copy that was under way on another thread may have added a graph since the first check.
+    let mut contents = pool.locked(|pool| {
+        check(pool)?;
+        let (mut holdings, mut reclaimer) = Reclaimer::of(pool);
+        reclaimer.reclaim_all(&mut holdings).map(|()| survey(pool))
+    })?;
+    let used_bytes = contents.used.iter().map(|range| range.end - range.start).sum();
+    contents.keep = keep.filter(|_| used_bytes > 0).map(|keep| keep(used_bytes)).transpose()?;
+    if contents.keep.is_some() {
+        // SAFETY: the pages stay mapped, nothing else uses them, and the caller's promise covers `kept`.
+        let copied = transfer(pool, &mut contents, |driver, stream, address, bytes, kept| unsafe {
+            kept.map_or(Ok(()), |kept| driver.copy(kept, address, bytes, stream))
+        });
+        if let Err(error) = copied {
+            // No use may begin under copies that are still running, so the pool then stays asleep.
+            contents.is_in_place = true;
+            change.contents = contents.busy.is_some().then_some(contents);
+            return Err(error);
+        }
+    }
+    change.contents = Some(contents);
+    change.evict()
+}
+
+/// Blocks until no work can touch the memory of a pool that refuses all new uses.
+fn await_work<D: Driver>(pool: &Handle<D>) -> Result<(), Error> {
+    let (scope, mut round) = (Scope::enter(&pool.driver)?, 0);
+    // A graph may have been launched in another context, which a wait for the device leaves out.
+    while pool.cores().iter().any(|core| core.has_workers())
+        || pool.launches().is_any_running(&scope)?
+    {
+        pause(round);
+        round += 1;
+    }
+    pool.streams.wait_for_device(&scope)
+}
+
+fn survey<D: Driver>(pool: &mut Locked<D>) -> Contents {
+    pool.state.sleep.is_surveyed = true;
+    let State { memory, children, .. } = &*pool.state;
+    let runs = memory.pages().all().chunk_by(|one, next| one.range().end == next.range().start);
+    let ranges = without(runs.map(Page::extent).collect(), children.regions().collect());
+    let mut holes: Vec<_> = memory.unowned().runs().iter().map(|run| run.start..run.end).collect();
+    for core in pool.shared.cores() {
+        let heaps = core.heaps();
+        for heap in Class::BOTH.map(|class| heaps.heap(class)) {
+            let binned = heap.largest_first(LEAST_HOLE_BYTES, None).map(|(_, hole)| hole);
+            holes.extend(heap.tail().into_iter().chain(binned).map(|(_, range)| range));
+        }
+    }
+    let used = without(ranges.clone(), holes);
+    Contents { used, ranges, keep: None, busy: None, is_in_place: false }
+}
+
+/// What is left of `ranges`, which are in order, once `holes` are cut out.
+fn without(ranges: Vec<Range<u64>>, mut holes: Vec<Range<u64>>) -> Vec<Range<u64>> {
+    holes.retain(|hole| !hole.is_empty());
+    holes.sort_by_key(|hole| hole.start);
+    let mut left = Vec::new();
+    for mut range in ranges {
+        let first = holes.partition_point(|hole| hole.end <= range.start);
+        for hole in holes[first..].iter().take_while(|hole| hole.start < range.end) {
+            left.push(range.start..hole.start);
+            range.start = hole.end;
+        }
+        left.push(range);
+    }
+    left.retain(|range| !range.is_empty());
+    left
+}
+
+/// Has `queue` queue work on each used range, given its address, its size and its place in `keep`.
+/// Then waits for that work.
+fn transfer<D: Driver>(
+    pool: &Handle<D>,
+    contents: &mut Contents,
+    queue: impl Fn(&D, RawStream, u64, u64, Option<u64>) -> DriverResult,
+) -> Result<(), Error> {
+    let stream = pool.locked(|pool| pool.state.memory.open_own_stream(pool.scope))?;
+    let (_scope, mut kept) = (Scope::enter(&pool.driver)?, contents.keep.as_ref().map(|it| it.0));
+    contents.busy = Some(stream);
+    let queued = contents.used.iter().try_for_each(|range| {
+        let (bytes, place) = (range.end - range.start, kept);
+        kept = kept.map(|address| address + bytes);
+        queue(&pool.driver, stream, range.start, bytes, place)
+    });
+    queued.map_err(Error::from).and(contents.finish(&pool.driver))
+}
+
+impl<'a, D: Driver> Change<'a, D> {
+    /// Begins to wake a pool, unless it is awake.
+    pub(crate) fn wake(pool: &'a Handle<D>) -> Result<Option<Self>, Error> {
+        let contents = pool.with_state(|state| match state.sleep.contents.take() {
+            None if pool.check_awake().is_err() => Err(BUSY),
+            contents => Ok(contents),
+        })??;
+        Ok(contents.map(|contents| Self { pool, contents: Some(contents) }))
+    }
+
+    fn ranges(&self) -> &[Range<u64>] {
+        self.contents.as_ref().map_or(&[], |contents| &contents.ranges)
+    }
+
+    fn absent_bytes(&self, memory: &Memory) -> u64 {
+        self.ranges().iter().map(|range| memory.absent_bytes_in(range)).sum()
+    }
+
+    /// Gives the pool's pages to the driver, and its budget to its parent. Returns the pages' size.
+    pub(crate) fn evict(&mut self) -> Result<u64, Error> {
+        let Some(contents) = self.contents.as_mut().filter(|it| !it.is_in_place) else {
+            return Ok(0);
+        };
+        contents.finish(&self.pool.driver)?;
+        let (owner, mut bytes) = (owner_of_pages(self.pool)?, 0);
+        let evicted = owner.locked(|owner| {
+            let memory = &mut owner.state.memory;
+            // SAFETY: the pool refuses every use, and all earlier work has been waited for.
+            let evicted =
+                self.ranges().iter().try_for_each(|it| unsafe { memory.evict(owner.scope, it) });
+            bytes = self.absent_bytes(memory);
+            Ok(evicted?)
+        });
+        if owner.pointer() != self.pool.pointer() {
+            self.pool.with_state(|state| state.sleep.evicted_bytes = bytes)?;
+        }
+        return_spare_share(self.pool, bytes)?;
+        evicted.map(|()| bytes)
+    }
+
+    /// Maps new pages for the pool. `owner` is [`owner_of_pages`].
+    pub(crate) fn restore(&self, owner: &mut Locked<D>) -> Result<(), Failure> {
+        let memory = &mut owner.state.memory;
+        let bytes = self.absent_bytes(memory);
+        match self.ranges().iter().try_for_each(|range| memory.restore(owner.scope, range)) {
+            Err(error) if Error::from(error).is_driver_out_of_memory() => {
+                Err(Failure::refused(bytes, Cause::Device))
+            }
+            restored => Ok(restored?),
+        }
+    }
+
+    /// Fills the new pages, after which the pool is awake.
+    pub(crate) fn refill(&mut self) -> Result<(), Error> {
+        let Some(contents) = &mut self.contents else { return Ok(()) };
+        contents.finish(&self.pool.driver)?;
+        if contents.is_in_place {
+            self.contents = None;
+            return Ok(());
+        }
+        // SAFETY: the pages are mapped, nothing else uses them, and `keep` still holds its memory.
+        transfer(self.pool, contents, |driver, stream, address, bytes, kept| unsafe {
+            match kept {
+                Some(kept) => driver.copy(address, kept, bytes, stream),
+                None => driver.fill(address, bytes, 0, stream),
+            }
+        })?;
+        let has_lost_guards =
+            contents.keep.is_none() && self.pool.config.checking == Checking::Guards;
+        self.pool.locked(|pool| {
+            let State { guards, memory, sleep, .. } = &mut *pool.state;
+            if has_lost_guards {
+                let queue = (pool.scope, memory.own_stream());
+                guards
+                    .rewrite(queue, &pool.shared.blocks)
+                    .inspect_err(|_| contents.busy = Some(queue.1.raw()))?;
+            }
+            sleep.evicted_bytes = 0;
+            Ok(())
+        })?;
+        self.contents = None;
+        Ok(())
+    }
+}

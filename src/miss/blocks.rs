@@ -1,0 +1,251 @@
+//! An allocation that the warm path could not serve.
+
+use super::context::{Miss, Outcome, Search};
+use super::remedies::Remedies;
+use super::search::search;
+use super::step::{Found, step};
+use super::{dedicated, growable};
+use crate::arena::{Heap, Shortage};
+use crate::backing::{Checking, Layout, Supply};
+use crate::block::{BlockId, OwnedBlock};
+use crate::capture::{self, Captured};
+use crate::driver::Driver;
+use crate::error::{Cause, Error, Failure, Table};
+use crate::gather::Recipient;
+use crate::graph::{GraphGroup, ScratchOwner};
+use crate::lane::LaneId;
+use crate::policy::Request;
+use crate::pool::{HeldBlock, Holdings, Lane, Open, Role};
+
+/// Where a block's memory comes from.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Placement {
+    Heap,
+    Exportable,
+    Growable { max_bytes: u64 },
+}
+
+/// The buffer that the caller has asked for.
+pub(crate) struct Wanted {
+    pub(crate) bytes: u64,
+    /// At least [`ALIGN`](crate::block::ALIGN).
+    pub(crate) align: u64,
+    pub(crate) placement: Placement,
+    pub(crate) label: u64,
+    pub(crate) group: Option<GraphGroup>,
+    /// See [`Request::is_returning`].
+    pub(crate) is_returning: bool,
+}
+
+/// Finds a block for a lane's buffer.
+pub(crate) fn serve<'a, D: Driver>(
+    miss: &mut Miss<'a, D>,
+    open: &'a Open<D>,
+    wanted: &Wanted,
+) -> Result<HeldBlock<D>, Failure> {
+    let (lane, shared) = (open.lane(), miss.holdings.shared);
+    lane.counters().count_miss();
+    open.while_served(|| {
+        let served = find_block(miss, lane, wanted).map(|(owner, block, address)| {
+            HeldBlock::new(shared.core(owner), block, address, wanted.bytes, wanted.label)
+        });
+        miss.finish(lane);
+        served
+    })
+}
+
+/// Returns the lane that the block belongs to, the block, and the address of its buffer.
+fn find_block<'a, D: Driver>(
+    miss: &mut Miss<'a, D>,
+    lane: Lane<'a, D>,
+    wanted: &Wanted,
+) -> Result<(LaneId, OwnedBlock, u64), Failure> {
+    let (shared, &Wanted { bytes, align, placement, .. }) = (miss.holdings.shared, wanted);
+    let recipient = Recipient::of(miss.holdings.scope, lane)?;
+    miss.reclaimer.reclaim(&mut miss.holdings)?;
+    let captured = match recipient.queue {
+        None => capture::join(&mut miss.holdings, miss.reclaimer.graphs, lane, wanted.group)?,
+        Some(_) => None,
+    };
+    miss.reclaimer.collect_one(&mut miss.holdings, lane.id())?;
+    if placement == Placement::Heap && shared.config.checking != Checking::PassThrough {
+        return from_heap(miss, recipient, lane, captured, wanted);
+    }
+    miss.reclaimer.guards.take_overrun()?;
+    check_placement(&miss.holdings, placement)?;
+    let (block, address) = match placement {
+        Placement::Growable { max_bytes } => {
+            growable::allocate(miss, recipient, lane.id(), bytes, max_bytes)?
+        }
+        _ => dedicated::allocate(
+            miss,
+            recipient,
+            lane.id(),
+            (bytes, align),
+            placement == Placement::Exportable,
+        )?,
+    };
+    Ok((lane.id(), block, address))
+}
+
+/// Refuses a growable or a dedicated block that this pool cannot have.
+fn check_placement(holdings: &Holdings<impl Driver>, placement: Placement) -> Result<(), Error> {
+    let supply = holdings.memory.supply();
+    Err(Error::Invalid(match placement {
+        _ if supply == Supply::Nothing => {
+            "a fixed or frozen pool never asks the driver for memory, as exportable and growable buffers must"
+        }
+        Placement::Growable { .. } if supply != Supply::Pages => {
+            "a growable buffer needs `Backing::Virtual`"
+        }
+        Placement::Exportable if holdings.shared.config.is_host_visible => {
+            "only device memory can be exported"
+        }
+        _ => return Ok(()),
+    }))
+}
+
+/// A block from the lane's own heap, or during a capture from the graph's scratch lane.
+fn from_heap<'a, D: Driver>(
+    miss: &mut Miss<'a, D>,
+    recipient: Recipient<'a>,
+    lane: Lane<D>,
+    captured: Option<Captured>,
+    wanted: &Wanted,
+) -> Result<(LaneId, OwnedBlock, u64), Failure> {
+    let (shared, config) = (miss.holdings.shared, &miss.holdings.shared.config);
+    let scratch = captured.filter(|captured| !captured.is_lasting);
+    let find = |it: Captured| miss.holdings.lanes.find(Role::Scratch(it.owner), lane.stream_id());
+    if let Some(scratch) = scratch.and_then(find) {
+        miss.reclaimer.collect_one(&mut miss.holdings, scratch)?;
+    }
+    miss.reclaimer.guards.take_overrun()?;
+
+    let layout = Layout::new(config.checking, wanted.bytes, wanted.align);
+    let request = Request::hole(layout.block_bytes(), wanted.align, config.sizes);
+    let (owner, block) = match scratch {
+        Some(captured) => from_scratch(miss, recipient, lane, captured, request)?,
+        None => {
+            // A view costs a miss at each use, which lanes keep their memory to avoid.
+            let spares_growth = config.has_ceiling && !miss.holdings.lanes.keeps_memory(lane.id());
+            let request = Request { spares_growth, ..request }.returning(wanted.is_returning);
+            (lane.id(), allocate(miss, (recipient, request), lane.id(), Remedies::ALL)?)
+        }
+    };
+    let Miss { holdings, reclaimer, .. } = miss;
+    let queue = (holdings.scope, holdings.memory.own_stream());
+    match reclaimer.guards.write(queue, &shared.blocks, &block, &layout) {
+        Ok(address) => {
+            if let Some(captured) = captured {
+                capture::note_allocation(holdings, reclaimer.graphs, owner, block.id(), captured);
+            }
+            Ok((owner, block, address))
+        }
+        Err(error) => {
+            holdings.merge(owner, block);
+            Err(error.into())
+        }
+    }
+}
+
+/// A block for a capture, and its lane.
+///
+/// A graph keeps the addresses that it was captured with, so a capture allocates from a scratch
+/// lane, whose memory nobody else gets until the graph is gone.
+fn from_scratch<'a, D: Driver>(
+    miss: &mut Miss<'a, D>,
+    recipient: Recipient<'a>,
+    lane: Lane<D>,
+    captured: Captured,
+    request: Request,
+) -> Result<(LaneId, OwnedBlock), Failure> {
+    lane.enter_slow_path();
+    let Miss { holdings, reclaimer, .. } = miss;
+    let early =
+        capture::reuse_early_block(holdings, reclaimer.graphs, lane.id(), captured, &request);
+    if let Some(block) = early {
+        return Ok((lane.id(), block));
+    }
+    let scratch =
+        holdings.find_or_occupy(Role::Scratch(captured.owner), lane.stream(), lane.stream_id())?;
+    let is_group = matches!(captured.owner, ScratchOwner::Group { .. });
+    let is_contiguous = is_group && holdings.memory.supply() == Supply::Pages;
+    let for_scratch = Request {
+        scratch: Some(captured.owner),
+        is_contiguous,
+        steals_first: !is_contiguous,
+        ..request
+    };
+    // The lane's reservation is out of the scratch lane's reach, so the lane itself is asked next.
+    let has_reservation = holdings.lanes.reservation_bytes(lane.id()) > 0;
+    let remedies = if has_reservation { Remedies::NO_WAIT } else { Remedies::ALL };
+    match allocate(miss, (recipient, for_scratch), scratch, remedies) {
+        Err(Failure::Refused(_)) if has_reservation => {
+            Ok((lane.id(), allocate(miss, (recipient, request), lane.id(), Remedies::ALL)?))
+        }
+        block => Ok((scratch, block?)),
+    }
+}
+
+/// Allocates from a lane's heap, after a search for the memory if need be.
+pub(super) fn allocate<'a, D: Driver>(
+    miss: &mut Miss<'a, D>,
+    (recipient, request): (Recipient<'a>, Request),
+    lane: LaneId,
+    remedies: Remedies,
+) -> Result<OwnedBlock, Failure> {
+    let (shared, Request { bytes, align, .. }) = (miss.holdings.shared, request);
+    // No heap is asked for more than a budget can be, which guard zones could make it.
+    if bytes > shared.config.budget_bytes {
+        return Err(Failure::refused(bytes, Cause::Oversized));
+    }
+    let class = shared.config.sizes.class_of(bytes);
+    let place = |hole: Option<BlockId>| {
+        let mut heaps = shared.core(lane).heaps();
+        heaps.stock(bytes, Heap::RANGE_SPARES, true);
+        match heaps.allocate(bytes, align, hole) {
+            Ok(block) => Ok(Outcome::Done(block)),
+            Err(Shortage::Bytes) => Ok(Outcome::Failed),
+            Err(Shortage::Nodes) => Err(Failure::Full(Table::Blocks)),
+        }
+    };
+    let attempt = |miss: &mut Miss<'a, D>, search: &mut Search<'a, D>| {
+        // An earlier step may have added to the heap, by a take-over or by reclaiming.
+        if !search.request.is_returning
+            && let done @ Outcome::Done(_) = place(None)?
+        {
+            return Ok(done);
+        }
+        step(miss, search)?.and_then(|found| match found {
+            Found::View(block) => Ok(Outcome::Done(block)),
+            Found::Range(range) => {
+                place(miss.holdings.grant((lane, class), &range)?.or(miss.map.own_block(&range)))
+            }
+        })
+    };
+    let recipient = Recipient { lane: Some(lane), class: Some(class), ..recipient };
+    search(miss, (recipient, request), remedies, attempt)
+}
+
+/// Adds a hole to a lane's heap, if that costs other lanes nothing. They must be free to steal it back.
+/// Says whether the heap has grown.
+pub(crate) fn lengthen<'a, D: Driver>(
+    miss: &mut Miss<'a, D>,
+    open: &'a Open<D>,
+    hole: Request,
+) -> Result<bool, Error> {
+    let (lane, config) = (open.lane(), &miss.holdings.shared.config);
+    let recipient = Recipient::of(miss.holdings.scope, lane)?;
+    let heap_bytes = miss.holdings.lanes.heap_bytes(lane.id());
+    if config.reuses_in_stream_order() && config.may_steal && recipient.queue.is_some() {
+        lane.counters().count_miss();
+        open.while_served(|| {
+            // A request that needs the memory will meet a real failure again.
+            if let Ok(block) = allocate(miss, (recipient, hole), lane.id(), Remedies::NONE) {
+                miss.holdings.merge(lane.id(), block);
+            }
+            miss.finish(lane);
+        });
+    }
+    Ok(miss.holdings.lanes.heap_bytes(lane.id()) > heap_bytes)
+}

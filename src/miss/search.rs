@@ -1,0 +1,73 @@
+//! The one retry loop of a miss.
+
+use super::context::{Miss, Outcome, Search};
+use super::remedies::Remedies;
+use super::terms::supply_for;
+use crate::driver::Driver;
+use crate::error::{Cause, Failure};
+use crate::gather::Recipient;
+use crate::policy::{self, Request};
+
+/// How many plans may fail, with no other lane to blame, before a search gives up.
+const MOST_FAILED_PLANS: u32 = 6;
+
+/// Repeats `attempt` until it has served the request, or has failed in a way that no remedy cures.
+///
+/// The loop ends. A request's reach and depth only widen between failures, growth is bounded by the
+/// budget, failed plans are counted, lanes that outrun the search are paused, and each remedy is used once.
+pub(super) fn search<'a, D: Driver, R>(
+    miss: &mut Miss<'a, D>,
+    (asker, request): (Recipient<'a>, Request),
+    mut remedies: Remedies,
+    mut attempt: impl FnMut(&mut Miss<'a, D>, &mut Search<'a, D>) -> Result<Outcome<R>, Failure>,
+) -> Result<R, Failure> {
+    let search = &mut Search::new(miss.holdings.shared, asker, request);
+    let result = loop {
+        if search.request.reach.is_exhaustive() {
+            search.rivals.watch(miss.holdings.lanes);
+        }
+        let failure = match attempt(miss, search) {
+            Ok(Outcome::Done(found)) => break Ok(found),
+            Ok(Outcome::Next(request)) => {
+                search.request = request;
+                continue;
+            }
+            Ok(outcome) => match judge(miss, search, matches!(outcome, Outcome::Refused)) {
+                Some(refusal) => refusal,
+                None => continue,
+            },
+            Err(failure) => failure,
+        };
+        if let Err(failure) = remedies.apply(miss, search, failure) {
+            break Err(failure);
+        }
+    };
+    search.sweep.finish(&mut miss.holdings, &search.recipient, &search.first);
+    if let Some(lane) = search.recipient.heap().filter(|_| result.is_ok() && search.has_stolen) {
+        miss.holdings.shared.core(lane.0).counters().count_steal();
+    }
+    result
+}
+
+/// Decides what a refusal or a failed plan means. Returns the refusal if it is final, and otherwise
+/// readies the search for another attempt.
+fn judge<D: Driver>(miss: &Miss<D>, search: &mut Search<D>, is_refused: bool) -> Option<Failure> {
+    let Search { request, first, rivals, .. } = search;
+    let (lanes, budget) = (&*miss.holdings.lanes, miss.holdings.memory.budget());
+    let supply = supply_for(&miss.holdings, &search.recipient);
+    let cause = policy::cause(request.bytes, miss.map, budget, supply);
+    // A map sees the lanes one after another, so a refusal is believed only if no other lane has
+    // allocated meanwhile. But callers ask about unfinished memory again and again, and that must not
+    // hold the other lanes up.
+    let was_outrun = rivals.have_allocated(lanes);
+    let is_believed = !was_outrun || matches!(cause, Cause::Unfinished(_));
+    search.failed_plans += u32::from(!was_outrun);
+    if (is_refused && is_believed) || search.failed_plans > MOST_FAILED_PLANS {
+        return Some(Failure::refused(request.bytes, cause));
+    }
+    if request.reach.is_exhaustive() {
+        rivals.pause(lanes);
+    }
+    *request = first.after_failure(request.reach);
+    None
+}

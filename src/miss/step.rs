@@ -1,0 +1,177 @@
+//! One step of a search: look at the free memory, ask the policy for a plan, and carry the plan out.
+
+use std::ops::{Range, RangeInclusive};
+
+use super::context::{Miss, Outcome, Search};
+use super::terms::{has_other_lanes, needed_bytes, takes_turns, terms};
+use crate::block::OwnedBlock;
+use crate::driver::Driver;
+use crate::error::{Error, Failure};
+use crate::gather::{self, Recipient, Transfer};
+use crate::lane::Class;
+use crate::policy::{self, Goal, Heuristic, Plan, Reach, Request};
+
+/// What a step has found.
+pub(super) enum Found {
+    /// Memory that is safe for the recipient's stream, and is either unowned or in the recipient's
+    /// heap already. For a growable block it is the new addresses.
+    Range(Range<u64>),
+    View(OwnedBlock),
+}
+
+pub(super) fn step<'a, D: Driver>(
+    miss: &mut Miss<'a, D>,
+    search: &mut Search<'a, D>,
+) -> Result<Outcome<Found>, Failure> {
+    look(miss, search)?;
+    let plan = policy::plan(&search.request, miss.map, &terms(miss, search));
+    match &plan {
+        Plan::Take(range) => miss.demand.note_take(miss.map.is_foreign(range)),
+        Plan::TakeOver => miss.demand.note_take(true),
+        _ => {}
+    }
+    let outcome = carry_out(miss, search, &plan)?;
+    if let Plan::Extend { anchor: Range { end: at, .. }, bytes, .. } | Plan::Grow { at, bytes, .. } =
+        plan
+        && takes_turns(&miss.holdings, &search.recipient)
+        && search.request.goal != Goal::Hole(Class::Small)
+        && !search.request.is_contiguous
+        && !matches!(outcome, Outcome::Failed)
+    {
+        miss.demand.note_growth(at + bytes);
+    }
+    Ok(outcome)
+}
+
+/// Fills the map with the free memory within the request's reach, and tells the demand what it shows.
+fn look<D: Driver>(miss: &mut Miss<D>, search: &mut Search<D>) -> Result<(), Error> {
+    let Miss { holdings, reclaimer, demand, map, .. } = miss;
+    let (Search { recipient, request, sweep, .. }, config) = (search, &holdings.shared.config);
+    recipient.lane.inspect(|&lane| holdings.lanes.activity_mut(lane).note_miss(request.bytes));
+    match request.reach {
+        Reach::Surplus | Reach::AllSurplus => {
+            if sweep.begin(holdings) {
+                let is_victim = |lanes: &_, lane| gather::is_victim(config, lanes, recipient, lane);
+                reclaimer.collect_ordinary(holdings, is_victim)?;
+            }
+            sweep.run(holdings, demand, recipient, request)?;
+        }
+        // A deeper map, and a map of busy memory, follow one for which the blocks have been collected.
+        Reach::Near | Reach::Busy => {}
+        Reach::Finished | Reach::Idle if request.depth > 1 => {}
+        Reach::Idle if recipient.lane.is_none() => reclaimer.reclaim_all(holdings)?,
+        Reach::Finished | Reach::Idle => reclaimer.collect_ordinary(holdings, |_, _| true)?,
+    }
+    gather::survey(holdings, map, recipient, request)?;
+    if request.reach == Reach::Near {
+        demand.note_look(map.unfinished_bytes() == 0);
+    }
+    // What the other lanes use is known only after a sweep. A request that cannot fit is no demand.
+    let is_known = request.reach != Reach::Near || !has_other_lanes(holdings.lanes, recipient);
+    let may_fit = request.bytes <= map.free_bytes() + holdings.memory.budget().room_bytes();
+    if is_known && may_fit && !request.reach.is_exhaustive() {
+        demand.note_needed(needed_bytes(holdings, recipient) + request.bytes);
+    }
+    Ok(())
+}
+
+fn carry_out<'a, D: Driver>(
+    miss: &mut Miss<'a, D>,
+    search: &mut Search<'a, D>,
+    plan: &Plan,
+) -> Result<Outcome<Found>, Failure> {
+    let (Miss { holdings, map, layout, .. }, Search { recipient, request, .. }) = (miss, &*search);
+    let (context @ (scope, _), sizes) = (holdings.fence_context(), holdings.shared.config.sizes);
+    let (Recipient { stream, queue, .. }, again) = (*recipient, Outcome::Next(*request));
+    let lane = || recipient.lane.expect("only a lane asks for this");
+    let transfer = &mut Transfer::new(holdings, map, *recipient, request.reach == Reach::Busy);
+    let found = |found: Option<Found>| found.map_or(Outcome::Failed, Outcome::Done);
+
+    let outcome = match *plan {
+        Plan::Take(ref range) => {
+            found(transfer.secure(range, true)?.then(|| Found::Range(range.clone())))
+        }
+        Plan::TakeOver => {
+            gather::take_over(transfer.holdings, recipient)?;
+            Outcome::Next(Request { may_take_over: false, is_returning: false, ..*request })
+        }
+        Plan::Extend { ref anchor, bytes, page_bytes } => {
+            let is_added = transfer.secure(anchor, true)?
+                && transfer.holdings.memory.add_pages(scope, anchor.end, bytes, page_bytes)?;
+            let range = anchor.start..anchor.end + bytes;
+            let share = match request.scratch {
+                Some(_) => policy::first_share(request, range, sizes),
+                None => range,
+            };
+            found(is_added.then_some(Found::Range(share)))
+        }
+        Plan::Grow { at, bytes, page_bytes } => {
+            let is_added = transfer.holdings.memory.add_pages(scope, at, bytes, page_bytes)?;
+            if is_added { again } else { Outcome::Failed }
+        }
+        Plan::Lengthen { at, ref sizes } => {
+            let range = at..at + request.bytes;
+            let is_mapped = gather::lengthen_view(transfer, layout, lane(), range.clone(), sizes)?;
+            found(is_mapped.then_some(Found::Range(range)))
+        }
+        Plan::Map { ref sizes } => {
+            let position = view_to_change(transfer, request, sizes)?;
+            found(
+                gather::make_view(transfer, layout, (lane(), request), position, sizes)?
+                    .map(Found::View),
+            )
+        }
+        Plan::Reuse(position) => {
+            let (position, any_size) = (Some(position), &(0..=u64::MAX));
+            found(
+                gather::make_view(transfer, layout, (lane(), request), position, any_size)?
+                    .map(Found::View),
+            )
+        }
+        Plan::Segment { bytes, least_bytes } => {
+            let added = transfer.holdings.memory.add_segment(
+                context,
+                bytes,
+                least_bytes,
+                queue.zip(stream),
+            )?;
+            found(added.map(|segment| Found::Range(policy::first_share(request, segment, sizes))))
+        }
+        Plan::Release { level_bytes } => {
+            if gather::make_room(transfer.holdings, transfer.map, level_bytes)? {
+                again
+            } else {
+                Outcome::Failed
+            }
+        }
+        Plan::Shrink { page_bytes, then } => {
+            let heir = recipient.lane.filter(|_| request.scratch.is_none());
+            gather::shrink_pages(transfer.holdings, transfer.map, page_bytes, heir)?;
+            Outcome::Next(then)
+        }
+        Plan::Look(then) => Outcome::Next(then),
+        Plan::StartOver => Outcome::Failed,
+        Plan::Refuse => Outcome::Refused,
+    };
+    if let Outcome::Done(Found::View(_)) = outcome {
+        let allocations = transfer.holdings.shared.core(lane()).handed_out();
+        transfer.holdings.lanes.activity_mut(lane()).note_view(allocations);
+    }
+    let is_all_new = matches!(plan, Plan::Extend { anchor, .. } if anchor.is_empty());
+    search.has_stolen = transfer.has_stolen() || (search.sweep.has_stolen() && !is_all_new);
+    Ok(outcome)
+}
+
+/// The idle view that is best changed for a request, if any is better than a new one.
+fn view_to_change<D: Driver>(
+    Transfer { holdings, map, .. }: &Transfer<D>,
+    request: &Request,
+    sizes: &RangeInclusive<u64>,
+) -> Result<Option<usize>, Error> {
+    let ((scope, streams), config) = (holdings.fence_context(), &holdings.shared.config);
+    let (views, has_passed) = (holdings.memory.views(), |fence| streams.has_passed(fence));
+    streams.poll(scope, views.awaited(has_passed))?;
+    let position =
+        policy::view_to_change(request, map, views, (config.sizes.page_bytes, sizes), has_passed);
+    Ok(position.filter(|_| config.heuristics.has(Heuristic::Mending)))
+}

@@ -1,0 +1,66 @@
+//! Ordering a stream that borrows part of a slab's block. The slab itself keeps track of its work.
+
+use super::ends::Use;
+use super::ordering::{Target, track};
+use crate::block::{Access, BlockId, Flags};
+use crate::driver::{Driver, Scope, StreamRef};
+use crate::error::Error;
+use crate::pool::Lane;
+use crate::stream::{StreamId, StreamSet, Tick, User, Waiter};
+
+/// Puts a stream behind all uses of the block so far, without ordering later ones after it.
+pub(crate) fn lend_to_stream<D: Driver>(
+    lane: Lane<D>,
+    block: BlockId,
+    object: &D::Stream,
+) -> Result<StreamId, Error> {
+    let (shared, home) = (lane.core().pool(), lane.stream_id());
+    shared.check_not_forked()?;
+    lane.check_awake()?;
+    let stream = StreamRef::local(&shared.driver, object)?;
+    let waiter = Waiter::local(stream, shared.streams.identify(object, stream.raw(), home));
+    let (borrower, uses) =
+        (waiter.user.fenced_by().ok_or(Error::UnknownStream)?, shared.blocks.uses(block));
+    if !shared.driver.is_eager(object) {
+        return Err(Error::Capturing);
+    }
+    track(lane, block, false);
+    let earlier = uses.conflicts(Some(Access::Write), waiter.user);
+    let end_of = |stream| uses.end_of(stream, Access::Write);
+    shared.streams.put_behind(&shared.driver, &waiter, earlier, end_of)?;
+    if uses.conflicts_with_owned(Access::Write) {
+        shared.launches().put_behind(&shared.driver, &waiter, block, Access::Write)?;
+    }
+    Ok(borrower)
+}
+
+/// Puts the lane's stream, and so every later use of the block, behind a borrower's work up to `end`.
+pub(crate) fn recall<D: Driver>(
+    lane: Lane<D>,
+    block: BlockId,
+    borrower: StreamId,
+    end: Tick,
+) -> Result<(), Error> {
+    let (shared, home) = (lane.core().pool(), &**lane.stream());
+    shared.check_not_forked()?;
+    if shared.streams.has_passed(shared.streams.fence_at(borrower, end)) {
+        return Ok(());
+    } else if !shared.driver.is_eager(home) {
+        return Err(Error::Capturing);
+    }
+    let waiter = Waiter::local(StreamRef::locate(&shared.driver, home).0, User::Unknown);
+    shared.streams.put_behind(&shared.driver, &waiter, borrower.into(), |_| end)?;
+    let target = &mut Target::new(home);
+    let scope = Scope::enter(&shared.driver)?;
+    Use::begin(lane, block, target, Access::Write, false)?.end(target, Some(&scope))
+}
+
+/// Has later uses of a block, and its reuse, wait for what these streams have queued so far.
+pub(crate) fn add_borrowers<D: Driver>(lane: Lane<D>, block: BlockId, borrowers: StreamSet) {
+    let (shared, uses) = (lane.core().pool(), lane.core().pool().blocks.uses(block));
+    track(lane, block, false);
+    let now = shared.streams.now();
+    shared.streams.members(borrowers).for_each(|it| uses.add(Access::Write, it, Some(now)));
+    uses.insert(Flags::OTHER_STREAM);
+    shared.blocks.record(block).note_eager_use();
+}

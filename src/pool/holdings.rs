@@ -1,0 +1,192 @@
+//! A pool's memory and its lanes, and the moves of memory between a lane and the unowned list.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use super::{Core, LaneTable, Locked, Role, Shared, State};
+use crate::backing::{Memory, Rest, Run};
+use crate::block::{BlockId, OwnedBlock, SLICE};
+use crate::driver::{Driver, Scope};
+use crate::error::{Error, Failure, Table};
+use crate::graph::Graphs;
+use crate::lane::{Class, Heaps, LaneId};
+use crate::stream::{Fence, FenceContext, StreamId};
+use crate::sync::Counted;
+
+/// Clearing a vacated lane's peaks means reading all lanes' counters, so a pool with more lanes than
+/// this leaves them. Its own peaks, which add up its lanes', are upper bounds in any case.
+const MOST_LANES_FOR_EXACT_PEAKS: usize = 64;
+
+/// The part of a locked pool that says who has which memory.
+pub(crate) struct Holdings<'a, D: Driver> {
+    pub(crate) shared: &'a Counted<Shared<D>>,
+    pub(crate) scope: &'a Scope<'a, D>,
+    pub(crate) memory: &'a mut Memory,
+    pub(crate) lanes: &'a mut LaneTable,
+}
+
+impl<'a, D: Driver> Holdings<'a, D> {
+    /// Borrows the holdings of a pool, together with its graphs.
+    pub(crate) fn with_graphs(pool: &'a mut Locked<D>) -> (Self, &'a mut Graphs) {
+        let State { memory, lanes, graphs, .. } = &mut *pool.state;
+        (Self { shared: pool.shared, scope: pool.scope, memory, lanes }, graphs)
+    }
+
+    /// What it takes to ask about fences.
+    pub(crate) fn fence_context(&self) -> FenceContext<'a, D> {
+        (self.scope, &self.shared.streams)
+    }
+
+    /// Changes a lane's heaps under its claim.
+    pub(crate) fn edit<R>(&mut self, lane: LaneId, change: impl FnOnce(&mut Heaps) -> R) -> R {
+        self.lanes.edit(self.shared.core(lane), change)
+    }
+
+    /// Frees a block that nothing but its lane's stream may still be using.
+    pub(crate) fn merge(&mut self, lane: LaneId, block: OwnedBlock) {
+        let records = self.shared.core(lane).records();
+        self.edit(lane, |heaps| heaps.merge(records, block));
+    }
+
+    /// The fence behind all that a lane has freed so far.
+    pub(crate) fn fence_behind(&self, lane: LaneId) -> Fence {
+        self.shared.fence_behind(self.lanes.stream(lane))
+    }
+
+    /// Makes a heap's free blocks of at least `least_bytes` unowned, the largest first, and at most a
+    /// slice of them. `most_bytes` says how much of a hole of some size may go, which is its upper part.
+    /// Returns their fence, if any went.
+    pub(crate) fn disown(
+        &mut self,
+        (lane, class): (LaneId, Class),
+        least_bytes: u64,
+        mut most_bytes: impl FnMut(u64, &Memory) -> u64,
+    ) -> Option<Fence> {
+        let (Self { shared, memory, lanes, .. }, mut fence) = (self, None);
+        let stream = lanes.stream(lane);
+        lanes.edit(shared.core(lane), |heaps| {
+            let heap = heaps.heap_mut(class);
+            for _ in 0..SLICE {
+                let Some((block, range)) = heap.largest_hole(least_bytes) else { break };
+                let range = range.end - most_bytes(range.end - range.start, memory)..range.end;
+                if range.end - range.start < least_bytes
+                    || !memory.unowned().has_room()
+                    || heap.remove_free(block, range.clone()).is_err()
+                {
+                    break;
+                }
+                // The fence is made under the claim, so that it is later than the last use of the bytes.
+                let fence = *fence.get_or_insert_with(|| shared.fence_behind(stream));
+                memory.add_unowned(range, fence, Some(lane.0));
+            }
+        });
+        fence
+    }
+
+    /// Makes a lane's free blocks unowned. If that list is crowded, the holes between its blocks stay.
+    pub(crate) fn strip(&mut self, lane: LaneId) {
+        let is_empty = self.lanes.used_bytes(lane) == 0;
+        let most_bytes = |bytes, memory: &Memory| {
+            if is_empty || !memory.unowned().is_crowded() { bytes } else { 0 }
+        };
+        for class in Class::BOTH {
+            while self.lanes.heap_bytes(lane) > self.lanes.used_bytes(lane)
+                && self.disown((lane, class), 1, most_bytes).is_some()
+            {}
+        }
+    }
+
+    /// Gives a heap the unowned memory in `range`, which must be safe for the lane's stream. Returns
+    /// the free block that holds the last of that memory.
+    pub(crate) fn grant(
+        &mut self,
+        (lane, class): (LaneId, Class),
+        range: &Range<u64>,
+    ) -> Result<Option<BlockId>, Failure> {
+        let mut block = None;
+        while let Some(run) = self.memory.unowned().within(range).first() {
+            let (pages, runs) = (self.memory.pages(), self.memory.unowned().within(range));
+            // Runs that touch go in one piece, which takes fewer records.
+            let touch = |one: &Run, next: &Run| one.end == next.start && pages.joins(one.end);
+            let runs = runs.chunk_by(touch).next().unwrap_or_default();
+            let part = range.start.max(run.start)..range.end.min(runs[runs.len() - 1].end);
+            if part.start > run.start && part.end < run.end {
+                self.memory.check_runs()?;
+            }
+            let joins = pages.joins_of(&part);
+            let added = self.edit(lane, |heaps| heaps.heap_mut(class).add(part.clone(), joins));
+            block = Some(added.map_err(|_| Failure::Full(Table::Blocks))?);
+            self.memory.remove_unowned(&part);
+        }
+        Ok(block)
+    }
+
+    /// Gives up the block of a view, which has no parts any more.
+    pub(crate) fn end_view(&mut self, lane: LaneId, block: OwnedBlock, rest: Rest) {
+        let record = self.shared.blocks.record(block.id());
+        if self.memory.views_mut().end(record.range().start, rest) {
+            self.lanes.count_growable(lane, -record.bytes().cast_signed());
+        }
+        self.lanes.count_apart(lane, -1, 0);
+        self.shared.blocks.return_apart(block);
+    }
+
+    /// Sets the addresses of a dedicated block, and counts their size as the lane's.
+    pub(crate) fn set_dedicated_range(&mut self, lane: LaneId, block: BlockId, range: Range<u64>) {
+        let blocks = &self.shared.blocks;
+        let change = (range.end - range.start).wrapping_sub(blocks.record(block).bytes());
+        let dedicated_bytes = self.lanes.count_apart(lane, 0, change.cast_signed());
+        self.shared.core(lane).counters().set_dedicated_bytes(dedicated_bytes);
+        blocks.set_range_apart(block, range);
+    }
+
+    /// Gives up a dedicated block that nothing uses. The next reclaim returns its memory to the driver.
+    pub(crate) fn end_dedicated(&mut self, lane: LaneId, block: OwnedBlock) {
+        self.memory.abandon(block.id());
+        self.set_dedicated_range(lane, block.id(), 0..0);
+        self.lanes.count_apart(lane, -1, 0);
+        self.shared.blocks.untrack(block.id());
+        self.shared.blocks.return_apart(block);
+    }
+
+    /// A lane with this role, which is not `Open`, on this stream.
+    pub(crate) fn find_or_occupy(
+        &mut self,
+        role: Role,
+        stream: &Arc<D::Stream>,
+        id: StreamId,
+    ) -> Result<LaneId, Error> {
+        if let Some(lane) = self.lanes.find(role, id) {
+            return Ok(lane);
+        }
+        let (shared, config) = (self.shared, &self.shared.config);
+        let (small_bytes, recorder) = (config.sizes.small_bytes(), config.recorder.as_ref());
+        let add = || Core::add(shared, &shared.driver, &shared.blocks, small_bytes, recorder);
+        let full = Error::Capacity { setting: "lanes", capacity: config.capacities.lanes };
+        let core = shared.core(self.lanes.take_vacant().or_else(add).ok_or(full)?);
+        core.bind(Some((stream.clone(), id))).expect("a vacant lane has no buffer");
+        core.set_exempt(config.reuses_in_stream_order().then_some(id));
+        shared.streams.count_lanes(id, 1);
+        self.lanes.occupy(core.id(), role, id, core.heaps().returned());
+        core.counters().set_scratch(matches!(role, Role::Scratch(_)));
+        Ok(core.id())
+    }
+
+    /// Makes a closed lane vacant if it has no memory and no buffer. Says whether it did.
+    pub(crate) fn vacate_if_empty(&mut self, lane: LaneId) -> Result<bool, Error> {
+        let (shared, core) = (self.shared, self.shared.core(lane));
+        let unbound = self.lanes.has_no_memory(lane).then(|| core.bind(None).ok());
+        let Some(object) = unbound.flatten() else { return Ok(false) };
+        core.edit(Heaps::return_spares);
+        if shared.cores().len() <= MOST_LANES_FOR_EXACT_PEAKS {
+            shared.restart_peaks(core);
+        }
+        let stream = self.lanes.stream(lane);
+        self.lanes.vacate(lane);
+        shared.streams.count_lanes(stream, -1);
+        // The pool may hold another object for this stream, so fence it while this one lives.
+        let retired = shared.streams.retire(self.scope, stream, false);
+        drop(object);
+        retired.map(|_| true)
+    }
+}
