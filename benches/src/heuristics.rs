@@ -12,12 +12,14 @@ use fastrand::Rng;
 
 use crate::Result;
 use crate::contestants::Lanes;
-use crate::device::LATE_CALLS;
 use crate::player::Player;
 use crate::workload::Workload;
 
 /// The passes that warm a pool up, and the passes that are then counted.
 const PASSES: usize = 10;
+
+/// The footprint on late streams is erratic, so it is averaged over these lags.
+const LAGS: [usize; 8] = [2, 3, 4, 6, 8, 10, 12, 16];
 
 /// A pool's settings: the defaults, or the defaults without one heuristic.
 #[derive(Clone, Copy)]
@@ -58,20 +60,20 @@ impl Run {
     }
 }
 
-/// Replays a trace. If the streams are `late`, their work finishes 2,048 events after it was queued.
-fn replay(builder: Builder<Sim>, workload: &Workload, passes: usize, late: bool) -> Result<Run> {
+/// Replays a trace. With a `lag`, the streams finish their work so many times 256 events late.
+fn replay(builder: Builder<Sim>, workload: &Workload, passes: usize, lag: usize) -> Result<Run> {
     let (pool, mut gates) = (builder.build()?, VecDeque::new());
     let streams: Vec<_> = (0..workload.streams).map(|_| pool.driver().stream()).collect();
     let mut player = Player::new(Lanes::new(&pool, &streams)?, workload);
     let mut keep_late = |stream: usize| {
         gates.push_back(streams[stream].hold());
-        if gates.len() > LATE_CALLS {
+        if gates.len() > lag {
             gates.pop_front();
             pool.driver().run_unheld();
         }
         Ok(())
     };
-    let run = Run::of(&pool, passes, || match late {
+    let run = Run::of(&pool, passes, || match lag > 0 {
         true => player.time_each(&mut keep_late).map(drop),
         false => player.pass().map(drop),
     });
@@ -80,12 +82,12 @@ fn replay(builder: Builder<Sim>, workload: &Workload, passes: usize, late: bool)
     run
 }
 
-/// One thread serves requests of eight buffers, of under `most_bytes` each, on each stream in turn.
-fn turns(variant: Variant, streams: usize, most_bytes: u64) -> Result<Run> {
-    let ((pool, lanes), mut random) = (variant.lanes(streams)?, Rng::with_seed(1));
+/// One thread serves requests of eight buffers, of up to 1 GiB in all, on each of 16 streams in turn.
+fn turns(variant: Variant) -> Result<Run> {
+    let ((pool, lanes), mut random) = (variant.lanes(16)?, Rng::with_seed(1));
     Run::of(&pool, 100, || {
         for lane in &lanes {
-            let buffers = (0..8).map(|_| lane.alloc::<u8>(random.u64(1..most_bytes) as usize));
+            let buffers = (0..8).map(|_| lane.alloc::<u8>(random.u64(1..128 * MIB) as usize));
             buffers.collect::<std::result::Result<Vec<_>, _>>()?;
         }
         Ok(())
@@ -105,17 +107,17 @@ fn churn(lanes: &[Lane<Sim>]) -> Result {
     Ok(())
 }
 
-/// Each of two threads replays a trace on its own lane.
-fn threads(variant: Variant, workload: &Workload) -> Result<Run> {
-    let pool = variant.builder().build()?;
-    let player = || -> Result<_> {
-        Ok(Player::new(Lanes::new(&pool, &[pool.driver().stream()])?, workload))
-    };
-    let (mut first, mut second) = (player()?, player()?);
-    Run::of(&pool, PASSES, || {
+/// Sixteen threads allocate at the same time, each on its own lane and one buffer of 64 MiB at a time.
+fn threads(variant: Variant) -> Result<Run> {
+    let (pool, lanes) = variant.lanes(16)?;
+    let work =
+        |lane: &Lane<Sim>| (0..100_000).try_for_each(|_| lane.alloc::<u8>(64 << 20).map(drop));
+    Run::of(&pool, 1, || {
         std::thread::scope(|scope| {
-            let other = scope.spawn(|| second.pass());
-            first.pass().and(other.join().map_err(|_| "a thread panicked")?).map(drop)
+            let threads: Vec<_> = lanes.iter().map(|lane| scope.spawn(|| work(lane))).collect();
+            threads
+                .into_iter()
+                .try_for_each(|it| Ok(it.join().map_err(|_| "a thread panicked")??))
         })
     })
 }
@@ -144,7 +146,7 @@ fn figures(
         let run = |it: &Workload| {
             let builder =
                 budget(it.peak_live_bytes).into_iter().fold(variant.builder(), Builder::budget);
-            replay(builder, it, passes, false).map(|run| (run, it.peak_live_bytes))
+            replay(builder, it, passes, 0).map(|run| (run, it.peak_live_bytes))
         };
         workloads.iter().map(run).collect::<Result<Vec<_>>>()
     };
@@ -155,7 +157,11 @@ fn figures(
     let (repeated, varied) = (each(traces, PASSES, |_| None)?, each(fresh, 1, |_| None)?);
     let tight = each(traces, PASSES, |live_bytes| Some(live_bytes / 100 * 103))?;
     let several = traces.iter().position(|it| it.streams > 1).ok_or("no trace has two streams")?;
-    let late = replay(variant.builder(), &traces[several], PASSES, true)?;
+    let late_run = |lag| {
+        replay(variant.builder(), &traces[several], PASSES, lag)
+            .map(|run| (run, traces[several].peak_live_bytes))
+    };
+    let late = LAGS.into_iter().map(late_run).collect::<Result<Vec<_>>>()?;
     let (pool, lanes) = variant.lanes(8)?;
     let alternating = Run::of(&pool, PASSES, || churn(&lanes))?;
     Ok(vec![
@@ -164,12 +170,11 @@ fn figures(
         ("fresh: page moves", moves(&varied).to_string()),
         ("tight: page moves", moves(&tight).to_string()),
         ("four-streams: misses", format!("{:.1}", repeated[several].0.misses())),
-        ("late: held", format!("{:.2}", late.footprint(traces[several].peak_live_bytes))),
-        ("late: misses", format!("{:.1}", late.misses())),
-        ("16 in turn: held", format!("{:.2}", turns(variant, 16, 128 * MIB)?.footprint(GIB))),
-        ("16 light: misses", format!("{:.1}", turns(variant, 16, 256 * KIB)?.misses())),
+        ("late: held", format!("{:.2}", footprint(&late))),
+        ("late: misses", format!("{:.1}", geometric_mean(late.iter().map(|it| it.0.misses())))),
+        ("16 in turn: held", format!("{:.2}", turns(variant)?.footprint(GIB))),
         ("8 alternating: misses", format!("{:.1}", alternating.misses())),
-        ("2 threads: misses", format!("{:.1}", threads(variant, &traces[0])?.misses())),
+        ("16 threads: misses", format!("{:.1}", threads(variant)?.misses())),
         ("pipeline: events", format!("{:.0}", pipeline(variant)?)),
     ])
 }

@@ -89,7 +89,7 @@ impl<D: Driver> Builder<D> {
             take_from_lanes: true,
             open_to_peers: false,
             host_access: true,
-            heuristics: Heuristics::default(),
+            heuristics: Heuristics::ALL,
             has_even_pages: false,
             checking: Checking::Off,
             recorder: None,
@@ -230,7 +230,11 @@ impl<D: Driver> Builder<D> {
     /// view. It is for an adapter whose fences pass only at a wait for the device.
     #[doc(hidden)]
     pub fn thrifty(self, is_thrifty: bool) -> Self {
-        if is_thrifty { self } else { self.without(Heuristic::Sweep).without(Heuristic::Ceiling) }
+        if is_thrifty {
+            self
+        } else {
+            self.without(Heuristic::Sweep).without(Heuristic::TakeOver).without(Heuristic::Ceiling)
+        }
     }
 
     /// Switches a heuristic off, for the benchmark that shows what each one earns.
@@ -371,8 +375,12 @@ impl<D: Driver> Builder<D> {
             has_ceiling: self.heuristics.has(Heuristic::Ceiling)
                 && matches!(self.budget, Budget::Device)
                 && !driver.capabilities().synchronous,
-            heuristics: self.heuristics,
-            sizes: Sizes { step_bytes, page_bytes, adapts_pages: self.page_bytes.is_none() },
+            sizes: Sizes {
+                step_bytes,
+                page_bytes,
+                adapts_pages: self.page_bytes.is_none(),
+                heuristics: self.heuristics,
+            },
             capacities: Capacities { lanes: self.lanes, graphs: self.graphs },
             may_steal: self.take_from_lanes,
             checking: self.checking,

@@ -21,7 +21,7 @@ use crate::lifetime;
 use crate::meter::{Label, Stats};
 use crate::miss::{self, Miss, Placement, Wanted};
 use crate::order::Target;
-use crate::policy::{Heuristic, Pace};
+use crate::policy::Pace;
 use crate::pool::{self, Handlers, HeldBlock, Open, Shared};
 use crate::reclaim;
 use crate::sync::Word;
@@ -246,13 +246,13 @@ impl<D: Driver> Lane<D> {
         if bytes == 0 && !matches!(placement, Placement::Growable { .. }) {
             return Ok(self.open.take_empty(align));
         }
-        let mut is_returning = false;
+        let mut begins_turn = false;
         while placement == Placement::Heap && self.may_use_heap() {
             let taken = self.take_from_heap(bytes, align, effort);
             if let Some(block) = taken.block {
                 return Ok(block);
             } else if !taken.should_retry {
-                is_returning = taken.should_take_over;
+                begins_turn = taken.begins_turn;
                 break;
             }
             // A miss of its own would send the other threads to theirs in turn, without end.
@@ -260,7 +260,7 @@ impl<D: Driver> Lane<D> {
         }
         let Effort::Wait(limit) = effort else { return Err(Error::WouldBlock) };
         let wanted =
-            Wanted { bytes, align, placement, label: self.label, group: self.group, is_returning };
+            Wanted { bytes, align, placement, label: self.label, group: self.group, begins_turn };
         persist(self.lane().core(), bytes, limit, |pool| {
             miss::serve(&mut Miss::begin(pool)?, &self.open, &wanted)
         })
@@ -280,7 +280,6 @@ impl<D: Driver> Lane<D> {
         let hole = pace().and_then(|mut pace| pace.note_batch(batch, shared.config.sizes));
         if let Some(hole) = hole
             && may_wait
-            && shared.config.heuristics.has(Heuristic::Pace)
             && taken.block.is_some()
         {
             let added =

@@ -42,10 +42,7 @@ pub(super) fn persist<D: Driver, R>(
 ) -> Result<R, Error> {
     let handler = || core.pool().config.handlers.upgrade()?.on_out_of_memory.clone();
     loop {
-        core.count_missing(1);
-        let result = while_pending(core.pool(), limit, &mut attempt);
-        core.count_missing(-1);
-        match result {
+        match core.while_missing(bytes, || while_pending(core.pool(), limit, &mut attempt)) {
             Err(Error::OutOfMemory(figures))
                 if handler().is_some_and(|handler| handler(&figures)) => {}
             Err(

@@ -26,11 +26,12 @@ pub(crate) type Hole = (BlockId, Range<u64>);
 pub(crate) struct BlockHeap {
     records: Records,
     heap: Heap,
+    is_small: bool,
 }
 
 impl BlockHeap {
-    pub(crate) fn new(records: &Records) -> Self {
-        Self { records: records.clone(), heap: Heap::new() }
+    pub(crate) fn new(records: &Records, is_small: bool) -> Self {
+        Self { records: records.clone(), heap: Heap::new(), is_small }
     }
 
     /// The bytes that it owns, free or not.
@@ -79,6 +80,7 @@ impl BlockHeap {
         while !self.heap.has_spares(nodes, count)
             && let Some(index) = table.take_index(may_block)
         {
+            self.records.get(BlockId(index)).set_in_small_heap(self.is_small);
             self.heap.give_spare(nodes, index);
         }
     }

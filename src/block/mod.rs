@@ -10,7 +10,7 @@ mod uses;
 
 pub(crate) use self::heap::{BlockHeap, Hole, SLICE, Walk};
 pub(crate) use self::lists::{BlockList, BlockQueue, BlockStack};
-pub(crate) use self::table::{BlockId, Blocks, OwnedBlock, Records};
+pub(crate) use self::table::{BlockId, Blocks, OwnedBlock, Record, Records};
 pub use self::uses::Access;
 pub(crate) use self::uses::{End, Flags, GraphId, Intent, Uses};
 

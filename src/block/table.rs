@@ -59,6 +59,7 @@ pub(crate) struct Record {
     link: Link,
     is_tracked: AtomicBool,
     has_eager_use: AtomicBool,
+    is_in_small_heap: AtomicBool,
     requested_bytes: Word,
     label: Word,
 }
@@ -117,6 +118,19 @@ impl Record {
     pub(crate) fn set_tracked(&self, is_tracked: bool) {
         // Release: pairs with `is_tracked`.
         self.is_tracked.store(is_tracked, Ordering::Release);
+    }
+
+    /// Which of its lane's two heaps the record belongs to. A heap sets this when it takes the record as
+    /// a spare, so an allocation writes nothing for it.
+    #[inline(always)]
+    pub(crate) fn is_in_small_heap(&self) -> bool {
+        // Relaxed: it is written and read under the lane's claim, which orders both.
+        self.is_in_small_heap.load(Ordering::Relaxed)
+    }
+
+    pub(super) fn set_in_small_heap(&self, is_in_small_heap: bool) {
+        // Relaxed: see `is_in_small_heap`.
+        self.is_in_small_heap.store(is_in_small_heap, Ordering::Relaxed);
     }
 
     /// Whether the block has been used outside a capture, and so may hold a value to keep.
@@ -294,6 +308,7 @@ impl Blocks {
     pub(crate) fn take_apart(&self) -> Option<OwnedBlock> {
         let block = OwnedBlock(BlockId(self.take_index(true)?));
         self.set_range_apart(block.0, 0..0);
+        self.record(block.0).set_in_small_heap(false);
         Some(block)
     }
 

@@ -1,5 +1,7 @@
 //! Lending part of a pool's budget, or of its memory, to a child.
 
+use std::cell::Cell;
+
 use crate::driver::Driver;
 use crate::error::{Cause, Error, Failure};
 use crate::miss::{Miss, set_budget_aside, set_run_aside};
@@ -59,12 +61,18 @@ pub(crate) fn regain_share<D: Driver>(
         (bytes > 0).then(|| (share.parent.clone(), bytes, share.number))
     })?;
     let Some((parent, bytes, number)) = lacking else { return Ok(()) };
-    in_parent(&parent, &|parent| lend_again(parent, number, bytes))?;
-    with_share(pool, |share, _| {
-        share.bytes += bytes;
-        Some(())
-    })
-    .map(drop)
+    // The parent's handler runs after the loan is made, and may panic. The share must learn of the loan even so.
+    struct Loan<'a, D: Driver>(&'a Handle<D>, Cell<u64>);
+    impl<D: Driver> Drop for Loan<'_, D> {
+        fn drop(&mut self) {
+            _ = with_share(self.0, |share, _| {
+                share.bytes += self.1.get();
+                Some(())
+            });
+        }
+    }
+    let loan = Loan(pool, Cell::new(0));
+    in_parent(&parent, &|parent| lend_again(parent, number, bytes).map(|()| loan.1.set(bytes)))
 }
 
 type Attempt<'a, D> = dyn Fn(&mut Locked<D>) -> Result<(), Failure> + 'a;

@@ -136,7 +136,7 @@ impl<'a, D: Driver> Listing<'a, '_, D> {
     fn add_quarantined(&mut self, heaps: &Heaps, block: BlockId, source: Source) {
         let records = self.core.records();
         let is_view = records.table().uses(block).has(Flags::VIEW);
-        let class = if is_view { Class::Large } else { heaps.class_of(records.get(block).bytes()) };
+        let class = Class::holding(records.get(block));
         for part in records.parts(block).chain((!is_view).then_some(block)) {
             self.map.add(records.get(part).range(), source);
             heaps.heap(class).free_beside(part).for_each(|hole| self.add_hole(class, hole));

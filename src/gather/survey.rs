@@ -6,7 +6,7 @@ use crate::block::ALIGN;
 use crate::driver::Driver;
 use crate::error::Error;
 use crate::lane::{Class, LaneId};
-use crate::policy::{FreeMap, Goal, Heuristic, Reach, Request, Source};
+use crate::policy::{FreeMap, Goal, Reach, Request, Source};
 use crate::pool::Holdings;
 use crate::stream::{Fence, FenceContext, Progress};
 
@@ -108,9 +108,7 @@ fn add_lane<D: Driver>(
     let (queues, small_bytes) =
         (heaps.quarantine().awaited().streams, heaps.heap(Class::Small).owned_bytes());
     for class in Class::BOTH {
-        let is_spared = class == Class::Small
-            && shared.config.heuristics.has(Heuristic::SmallHeap)
-            && request.spares_small_heap(small_bytes, sizes);
+        let is_spared = class == Class::Small && request.spares_small_heap(small_bytes, sizes);
         // While the budget has room, small blocks keep out of the holes between large ones.
         let is_apart =
             class == Class::Large && !reach.is_exhaustive() && small_bytes <= sizes.slack_bytes();

@@ -1,15 +1,16 @@
-//! Making other lanes' surplus unowned, so that its fence can age.
+//! Making other lanes' surplus unowned, so that its fence can age. The policy's `turns.rs` says when.
 //!
-//! A heap keeps no fence for its free blocks, so one that is made for them can only be for the present
-//! moment, which a busy stream has never reached. Unowned memory keeps its fence. The lane that it
-//! came from can have it back at once, and any other when that fence has passed.
+//! A heap keeps no fence for its free blocks, so a fence for them can only be for the present moment,
+//! which a busy stream has never reached. Unowned memory keeps its fence. The lane that the memory came
+//! from can have it back at once, and any other lane when that fence has passed.
 
 use super::Recipient;
 use crate::backing::{Memory, Run};
+use crate::block::SLICE;
 use crate::driver::Driver;
 use crate::error::{Error, Failure, Table};
 use crate::lane::{Class, LaneId};
-use crate::policy::{Allowance, Demand, Heuristic, Request, Weight};
+use crate::policy::{Allowance, Demand, Heuristic, Request, TurnEnd, Weight};
 use crate::pool::{Config, Holdings, LaneTable, Role};
 use crate::stream::Fence;
 
@@ -23,7 +24,7 @@ pub(crate) fn is_victim(
     Some(lane) != recipient.lane
         && recipient.may_take_from(config, lanes, lane)
         && (lanes.role(lane) == Some(Role::Closed)
-            || (config.heuristics.has(Heuristic::Sweep) && !lanes.keeps_memory(lane)))
+            || (config.sizes.heuristics.has(Heuristic::Sweep) && !lanes.activity(lane).is_keeper()))
 }
 
 /// The sweeps of one search.
@@ -44,18 +45,32 @@ impl Sweep {
         self.has_more
     }
 
-    /// Notes how far each lane has got, before the search's first sweep. Says whether this is the first.
-    pub(crate) fn begin(&mut self, holdings: &mut Holdings<impl Driver>) -> bool {
-        let (is_first, Holdings { shared, lanes, .. }) =
-            (!std::mem::replace(&mut self.has_begun, true), holdings);
-        for position in lanes.positions().filter(|_| is_first) {
-            let lane = lanes.ordinary()[position];
-            lanes.activity_mut(lane).begin(shared.core(lane).handed_out());
+    /// Notes how far each lane has got, unless the search has swept before. Says whether it has not.
+    pub(crate) fn begin(
+        &mut self,
+        holdings: &mut Holdings<impl Driver>,
+        recipient: &Recipient,
+    ) -> bool {
+        if std::mem::replace(&mut self.has_begun, true) {
+            return false;
         }
-        is_first
+        let Holdings { shared, lanes, .. } = holdings;
+        let since_sweep = |lane| lanes.activity(lane).since_sweep(shared.core(lane).handed_out());
+        let others = lanes.open_lanes().map(since_sweep).sum::<u64>()
+            / (lanes.count_missed().max(2) as u64 - 1);
+        for position in lanes.positions() {
+            let lane = lanes.ordinary()[position];
+            let is_recipient = Some(lane) == recipient.lane;
+            lanes.activity_mut(lane).note_sweep(
+                shared.core(lane).handed_out(),
+                others,
+                is_recipient,
+            );
+        }
+        true
     }
 
-    /// Takes the large free blocks of all the lanes that are not within the allowance.
+    /// Takes the free blocks of every victim that the allowance does not cover.
     pub(crate) fn run(
         &mut self,
         holdings: &mut Holdings<impl Driver>,
@@ -63,19 +78,19 @@ impl Sweep {
         recipient: &Recipient,
         request: &Request,
     ) -> Result<(), Error> {
-        let (shared, sizes, memory) =
-            (holdings.shared, holdings.shared.config.sizes, &*holdings.memory);
+        let (shared, memory) = (holdings.shared, &*holdings.memory);
         // In a pool that is tight enough to have views, no unowned memory is to spare.
         let runs = if memory.views().is_empty() { memory.unowned().runs() } else { &[] };
         let ready_bytes =
             runs.iter().filter(|it| it.fence == Fence::PASSED).map(|it| it.end - it.start).sum();
-        let (mut allowance, mut must_poll) =
-            (Allowance::new(request.reach, demand, ready_bytes, sizes), false);
+        let mut allowance = Allowance::new(request.reach, demand, ready_bytes, shared.config.sizes);
+        let (lanes, mut must_poll) = (holdings.lanes.count_missed(), false);
         for position in holdings.lanes.positions() {
             let lane = holdings.lanes.ordinary()[position];
             if holdings.lanes.surplus_bytes(lane) > 0
                 && is_victim(&shared.config, holdings.lanes, recipient, lane)
-                && let Some(fence) = take_surplus(holdings, demand, lane, &mut allowance, request)
+                && let Some(fence) =
+                    take_surplus(holdings, demand, (lane, lanes), &mut allowance, request)
             {
                 self.has_stolen |= holdings.lanes.role(lane) == Some(Role::Open);
                 must_poll |= Some(fence.stream) != recipient.stream;
@@ -83,12 +98,11 @@ impl Sweep {
         }
         self.has_more = allowance.would_widen();
         if must_poll {
-            let Holdings { memory, scope, .. } = holdings;
-            memory.poll(scope, &shared.streams, recipient.stream)?;
+            holdings.memory.poll(holdings.scope, &shared.streams, recipient.stream)?;
             let is_done = |run: &Run| {
                 run.fence == Fence::PASSED || Some(run.fence.stream) == recipient.stream
             };
-            demand.note_look(memory.unowned().runs().iter().all(is_done));
+            demand.note_look(holdings.memory.unowned().runs().iter().all(is_done));
         }
         Ok(())
     }
@@ -98,23 +112,30 @@ impl Sweep {
         &self,
         holdings: &mut Holdings<impl Driver>,
         recipient: &Recipient,
-        _request: &Request,
+        request: &Request,
     ) {
-        let Holdings { shared, lanes, .. } = holdings;
-        let Some(own) = recipient
-            .lane
-            .filter(|_| self.has_begun && shared.config.heuristics.has(Heuristic::Concurrency))
+        let (Holdings { shared, lanes, .. }, true, Some(own)) =
+            (holdings, self.has_begun, recipient.lane)
         else {
             return;
         };
         for position in lanes.positions() {
-            let (lane, core) =
-                (lanes.ordinary()[position], shared.core(lanes.ordinary()[position]));
-            if lane != own
-                && (core.is_missing() || lanes.activity_mut(lane).has_changed(core.handed_out()))
+            let lane = lanes.ordinary()[position];
+            let (core, missing_bytes) = (shared.core(lane), shared.core(lane).missing_bytes());
+            if lane == own
+                || (missing_bytes == 0 && lanes.activity(lane).since_sweep(core.handed_out()) == 0)
             {
-                lanes.activity_mut(lane).note_concurrent();
-                lanes.activity_mut(own).note_concurrent();
+                continue;
+            }
+            // The warm path counts no sizes, so the change in the lane's used bytes stands for them.
+            let before_bytes = lanes.used_bytes(lane);
+            if let Some(heaps) = core.try_heaps() {
+                lanes.set_heaps(lane, heaps.owned_bytes(), heaps.used_bytes());
+            }
+            let bytes =
+                request.bytes.min(missing_bytes.max(lanes.used_bytes(lane).abs_diff(before_bytes)));
+            for lane in [lane, own] {
+                lanes.activity_mut(lane).note_overlap(bytes, shared.config.sizes);
             }
         }
     }
@@ -140,37 +161,51 @@ pub(crate) fn take_over<D: Driver>(
     added.map_err(|_| Failure::Full(Table::Blocks))
 }
 
-/// Makes the holes of a lane's heaps unowned, unless the allowance covers them. Returns the last fence.
+/// Makes the large holes of a lane that is outgrowing its segments unowned. If the lane's stream is
+/// never idle, only that lets their fence pass, so that a later miss can give the segments back.
+pub(crate) fn age_own_segments(holdings: &mut Holdings<impl Driver>, lane: LaneId) {
+    if holdings.lanes.role(lane) == Some(Role::Open) && holdings.lanes.reservation_bytes(lane) == 0
+    {
+        let least_bytes = holdings.shared.config.sizes.slack_bytes();
+        holdings.disown((lane, Class::Large), least_bytes, |bytes, _| bytes);
+    }
+}
+
+/// Makes the holes of a lane's heaps unowned, unless the policy lets the lane keep them. The lane is
+/// one of so many `lanes` that have missed. Returns the last fence.
 fn take_surplus<D: Driver>(
     holdings: &mut Holdings<D>,
     demand: &Demand,
-    lane: LaneId,
+    (lane, lanes): (LaneId, usize),
     allowance: &mut Allowance,
     request: &Request,
 ) -> Option<Fence> {
-    let (Holdings { shared, lanes, .. }, config) = (&*holdings, &holdings.shared.config);
-    let (core, sizes) = (holdings.shared.core(lane), config.sizes);
-    let _ = shared;
-    let takes_over =
-        lanes.takes_over(lane, demand, config) && config.heuristics.has(Heuristic::Returning);
-    let (surplus_bytes, is_open) =
-        (lanes.surplus_bytes(lane), lanes.role(lane) == Some(Role::Open));
+    let (core, sizes, table) =
+        (holdings.shared.core(lane), holdings.shared.config.sizes, &*holdings.lanes);
+    let (activity, is_open) = (*table.activity(lane), table.role(lane) == Some(Role::Open));
+    let (free_bytes, heap_bytes) = (table.surplus_bytes(lane), table.spare_bytes(lane));
+    let end = TurnEnd { allocations: core.handed_out(), heap_bytes, free_bytes, lanes };
     let heaps = core.heaps();
     let largest = Class::BOTH.map(|class| heaps.heap(class).roughly_largest_bytes());
-    let small_bytes = heaps.heap(Class::Small).owned_bytes().min(surplus_bytes);
+    let small_bytes = heaps.heap(Class::Small).owned_bytes().min(free_bytes);
     drop(heaps);
-    let large =
-        (Class::Large, lanes.activity(lane).weight(demand, sizes), surplus_bytes - small_bytes);
     let mut last = None;
-    for (class, weight, bytes) in [large, (Class::Small, Weight::Small, small_bytes)] {
+    for (class, bytes) in [(Class::Large, free_bytes - small_bytes), (Class::Small, small_bytes)] {
+        let weight = Weight::of(class, activity.standing(demand, sizes));
         let (least_bytes, largest_bytes) = (weight.least_bytes(sizes), largest[class as usize]);
         if largest_bytes < least_bytes
-            || (is_open
-                && config.heuristics.has(Heuristic::Allowance)
-                && allowance.spend(weight, bytes.max(largest_bytes)))
+            || (is_open && allowance.spend(weight, bytes.max(largest_bytes)))
         {
             continue;
+        } else if is_open && holdings.lanes.activity_mut(lane).end_turn(class, &end, sizes) {
+            break;
         }
+        // A sweep takes one slice of holes. Which of many equal holes those are would differ from sweep
+        // to sweep, and no view of them would serve twice. So they stay, unless the request fits them.
+        let left_out =
+            core.heaps().heap(class).largest_first(least_bytes, None).nth(SLICE).map(|it| it.1.1);
+        let least_bytes =
+            left_out.map_or(0, |it| request.bytes.min(it.end - it.start + 1)).max(least_bytes);
         let mut spare_bytes = holdings.lanes.spare_bytes(lane);
         let most_bytes = |bytes: u64, memory: &Memory| {
             let is_of_use = bytes >= request.bytes || !memory.unowned().is_crowded();
@@ -179,12 +214,9 @@ fn take_surplus<D: Driver>(
             bytes
         };
         let fence = holdings.disown((lane, class), least_bytes, most_bytes);
-        if fence.is_some()
-            && class == Class::Large
-            && takes_over
-            && holdings.lanes.reservation_bytes(lane) == 0
-        {
-            core.heaps().disown().note_yielded();
+        let is_whole = class == Class::Large && holdings.lanes.reservation_bytes(lane) == 0;
+        if fence.is_some() && is_whole && is_open && activity.takes_over(demand, sizes) {
+            core.heaps().disown().note_turn_end();
         }
         last = fence.or(last);
     }

@@ -118,8 +118,8 @@ fn audit_lane<D: Driver>(core: &Core<D>, state: &State<D>, owned: &mut Vec<Range
                 );
             } else {
                 let is_part = blocks.uses(block).has(Flags::PART);
-                let right = if is_part { Class::Large } else { heaps.class_of(record.bytes()) };
-                assert_eq!(right, class, "a block is in the wrong heap");
+                assert!(!is_part || class == Class::Large, "a view's part is in the small heap");
+                assert_eq!(Class::holding(record), class, "a block names the wrong heap");
                 used.push(block);
             }
         }

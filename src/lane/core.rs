@@ -51,8 +51,7 @@ pub(crate) struct LaneCore<D: Driver, P> {
     id: LaneId,
     /// How many buffers it has ever handed out. Written under the claim.
     handed_out: Word,
-    /// How many of its threads are in a miss, or waiting to begin one.
-    missing: Word,
+    missing_bytes: Word,
     handles: AtomicUsize,
     /// Empty buffers, which need the lane's stream and nothing else.
     empty_buffers: AtomicUsize,
@@ -98,7 +97,7 @@ impl<D: Driver, P: PoolOfLanes<D>> LaneCore<D, P> {
                 is_closed: AtomicBool::new(true),
                 id: LaneId(number),
                 handed_out: Word::default(),
-                missing: Word::default(),
+                missing_bytes: Word::default(),
                 handles: AtomicUsize::new(0),
                 counters: LaneCounters::default(),
                 empty_buffers: AtomicUsize::new(0),
@@ -143,13 +142,23 @@ impl<D: Driver, P: PoolOfLanes<D>> LaneCore<D, P> {
         self.handed_out.get()
     }
 
-    /// This is only a hint.
-    pub(crate) fn is_missing(&self) -> bool {
-        self.missing.get() != 0
+    /// What its threads are asking for in misses, or are waiting to ask for. This is only a hint.
+    pub(crate) fn missing_bytes(&self) -> u64 {
+        self.missing_bytes.get()
     }
 
-    pub(crate) fn count_missing(&self, change: i64) {
-        self.missing.add(change.cast_unsigned());
+    /// Runs a miss for `bytes`, which count as missing meanwhile.
+    pub(crate) fn while_missing<R>(&self, bytes: u64, miss: impl FnOnce() -> R) -> R {
+        /// Takes the bytes off again, even if the caller's handler panics.
+        struct Missing<'a>(&'a Word, u64);
+        impl Drop for Missing<'_> {
+            fn drop(&mut self) {
+                self.0.subtract(self.1);
+            }
+        }
+        self.missing_bytes.add(bytes);
+        let _missing = Missing(&self.missing_bytes, bytes);
+        miss()
     }
 
     pub(super) fn add_handle(&self) {
@@ -347,7 +356,7 @@ impl<D: Driver, P: PoolOfLanes<D>> LaneCore<D, P> {
         drop(
             if self.takes_slow_path()
                 || heaps.has_backlog()
-                || heaps.has_yielded()
+                || heaps.is_between_turns()
                 || heaps.quarantine().is_due()
             {
                 heaps.disown()

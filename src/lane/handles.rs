@@ -72,15 +72,15 @@ pub(crate) struct Taken<D: Driver, P: PoolOfLanes<D>> {
     pub(crate) block: Option<Held<D, P>>,
     /// Whether the quarantine has a batch to fence, or may hold the memory that was lacking.
     pub(crate) should_reclaim: bool,
-    /// Whether the heap was not tried, since the lane should first take its load back.
-    pub(crate) should_take_over: bool,
+    /// Whether the heap was not tried, since the allocation begins a turn and so must miss.
+    pub(crate) begins_turn: bool,
     /// Whether the heap was not tried, since another handle's miss is at work on it.
     pub(crate) should_retry: bool,
 }
 
 impl<D: Driver, P: PoolOfLanes<D>> Taken<D, P> {
     const NOTHING: Self =
-        Self { block: None, should_reclaim: false, should_take_over: false, should_retry: false };
+        Self { block: None, should_reclaim: false, begins_turn: false, should_retry: false };
 }
 
 /// What a [`Held`] consists of. It owns nothing.
@@ -150,8 +150,8 @@ impl<D: Driver, P: PoolOfLanes<D>> OpenLane<D, P> {
         if core.is_being_served(&heaps) {
             return Taken { should_retry: may_wait, ..Taken::NOTHING };
         }
-        if heaps.should_take_over(block_bytes) && may_wait {
-            return Taken { should_take_over: true, ..Taken::NOTHING };
+        if heaps.begins_turn(block_bytes) && may_wait {
+            return Taken { begins_turn: true, ..Taken::NOTHING };
         }
         // All frees of a lane on the slow path are remote, and merging them late would scatter its blocks.
         core.drain(&mut heaps, if core.takes_slow_path() { SECOND_DRAIN } else { FIRST_DRAIN });
@@ -164,6 +164,15 @@ impl<D: Driver, P: PoolOfLanes<D>> OpenLane<D, P> {
             }
             round += 1;
         };
+        // A miss would move memory between the lane's heaps. A caller that cannot miss uses it where it is.
+        let block = block.or_else(|shortage| {
+            let other = heaps.class_of(block_bytes).other();
+            if may_wait || shortage != Shortage::Bytes {
+                return Err(shortage);
+            }
+            heaps.heap_mut(other).stock(SPARE_RECORDS, false);
+            heaps.allocate_in(other, block_bytes, align, None)
+        });
         let held =
             block.ok().map(|block| Held::count(core, &mut heaps, block, bytes, block_bytes, label));
         let quarantine = heaps.quarantine();
@@ -338,9 +347,8 @@ impl<D: Driver, P: PoolOfLanes<D>> Held<D, P> {
         if !record.is_tracked()
             && let Some(mut heaps) = core.claim().try_take_as_owner(caller)
         {
-            let (requested_bytes, bytes) = (record.requested_bytes(), record.bytes());
-            core.counters().count_free(requested_bytes, bytes);
-            return heaps.take_back_untracked(block, bytes);
+            core.counters().count_free(record.requested_bytes(), record.bytes());
+            return heaps.take_back_untracked(block, record);
         }
         // SAFETY: the caller's promise.
         unsafe { Self::free_slowly(pointer, id, caller) }

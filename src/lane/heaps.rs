@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use super::Quarantine;
 use crate::arena::Shortage;
-use crate::block::{BlockHeap, BlockId, BlockStack, Flags, OwnedBlock, Records};
+use crate::block::{BlockHeap, BlockId, BlockStack, Flags, OwnedBlock, Record, Records};
 
 /// Small blocks have a heap of their own, so that they do not pin the holes between large ones.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -21,6 +21,16 @@ impl Class {
     pub(crate) fn of(bytes: u64, small_bytes: u64) -> Self {
         if bytes < small_bytes { Self::Small } else { Self::Large }
     }
+
+    /// The heap that a block is in. That is the heap for its size, unless `try_alloc` has used the other.
+    #[inline(always)]
+    pub(crate) fn holding(record: &Record) -> Self {
+        if record.is_in_small_heap() { Self::Small } else { Self::Large }
+    }
+
+    pub(super) fn other(self) -> Self {
+        if self == Self::Small { Self::Large } else { Self::Small }
+    }
 }
 
 #[repr(C)]
@@ -36,14 +46,14 @@ pub(crate) struct Heaps {
     used_bytes: u64,
     by_class: [BlockHeap; 2],
     quarantine: Quarantine,
-    /// For so many more allocations, a large one should look at the pool's memory before its heap's.
-    yielded_for: u32,
+    /// See [`Heaps::note_turn_end`].
+    allocations_to_watch: u32,
 }
 
 impl Heaps {
     pub(super) fn new(records: &Records, small_bytes: u64) -> Self {
         let (backlog, freed_views, returned, used_bytes) = Default::default();
-        let by_class = Class::BOTH.map(|_| BlockHeap::new(records));
+        let by_class = Class::BOTH.map(|class| BlockHeap::new(records, class == Class::Small));
         let quarantine = Quarantine::new();
         Self {
             backlog,
@@ -53,7 +63,7 @@ impl Heaps {
             small_bytes,
             by_class,
             quarantine,
-            yielded_for: 0,
+            allocations_to_watch: 0,
         }
     }
 
@@ -92,7 +102,18 @@ impl Heaps {
         align: u64,
         hole: Option<BlockId>,
     ) -> Result<OwnedBlock, Shortage> {
-        let block = self.heap_mut(self.class_of(bytes)).allocate(bytes, align, hole)?;
+        self.allocate_in(self.class_of(bytes), bytes, align, hole)
+    }
+
+    #[inline(always)]
+    pub(super) fn allocate_in(
+        &mut self,
+        class: Class,
+        bytes: u64,
+        align: u64,
+        hole: Option<BlockId>,
+    ) -> Result<OwnedBlock, Shortage> {
+        let block = self.heap_mut(class).allocate(bytes, align, hole)?;
         self.used_bytes += bytes;
         Ok(block)
     }
@@ -136,28 +157,28 @@ impl Heaps {
             while self.free_part(records, block.id()).is_some() {}
             self.freed_views.push(records, block);
         } else {
-            self.free(block, record.bytes());
+            self.free(block, record);
         }
     }
 
     #[inline(always)]
-    fn free(&mut self, block: OwnedBlock, bytes: u64) {
-        self.used_bytes -= bytes;
-        self.heap_mut(self.class_of(bytes)).free(block);
+    fn free(&mut self, block: OwnedBlock, record: &Record) {
+        self.used_bytes -= record.bytes();
+        self.heap_mut(Class::holding(record)).free(block);
     }
 
     /// Gives up a block that is not free, and returns its range.
     pub(crate) fn remove(&mut self, records: &Records, block: OwnedBlock) -> Range<u64> {
-        let bytes = records.get(block.id()).bytes();
-        self.used_bytes -= bytes;
-        self.heap_mut(self.class_of(bytes)).remove_owned(block)
+        let record = records.get(block.id());
+        self.used_bytes -= record.bytes();
+        self.heap_mut(Class::holding(record)).remove_owned(block)
     }
 
-    /// Takes back the block, of `bytes`, of a buffer that only the lane's stream has used.
+    /// Takes back the block of a buffer that only the lane's stream has used.
     #[inline(always)]
-    pub(super) fn take_back_untracked(&mut self, block: OwnedBlock, bytes: u64) {
+    pub(super) fn take_back_untracked(&mut self, block: OwnedBlock, record: &Record) {
         self.returned += 1;
-        self.free(block, bytes);
+        self.free(block, record);
     }
 
     /// Takes back the block of any buffer.
@@ -166,7 +187,7 @@ impl Heaps {
         self.returned += 1;
         let (record, uses) = (records.get(block.id()), || records.table().uses(block.id()));
         if !record.is_tracked() {
-            self.free(block, record.bytes());
+            self.free(block, record);
         } else if uses().is_view_at_home() {
             self.merge(records, block);
         } else {
@@ -177,7 +198,7 @@ impl Heaps {
 
     #[inline]
     pub(crate) fn put_in_quarantine(&mut self, records: &Records, block: OwnedBlock) {
-        let class = self.class_of(records.get(block.id()).bytes());
+        let class = Class::holding(records.get(block.id()));
         let hole_bytes = self.heap(class).roughly_largest_bytes();
         self.quarantine.add(records, block, class, hole_bytes);
     }
@@ -213,21 +234,22 @@ impl Heaps {
         self.by_class.iter_mut().for_each(BlockHeap::return_spares);
     }
 
-    /// Notes that the lane has handed its load on. The holes that open in its heap meanwhile are
-    /// then no better than any other, and using them first would scatter its next blocks.
-    pub(crate) fn note_yielded(&mut self) {
-        self.yielded_for = 16;
+    /// A sweep has taken this lane's free memory, and the lane will take over at its next turn. If
+    /// one of the next 16 allocations is large, that allocation must miss. The lane then gets the
+    /// memory back in one piece, instead of first filling the holes that have opened in its heap since.
+    pub(crate) fn note_turn_end(&mut self) {
+        self.allocations_to_watch = 16;
     }
 
-    pub(super) fn has_yielded(&self) -> bool {
-        self.yielded_for > 0
+    pub(super) fn is_between_turns(&self) -> bool {
+        self.allocations_to_watch > 0
     }
 
-    /// Counts an allocation of `bytes`, and says whether it should miss to take the load back.
-    pub(super) fn should_take_over(&mut self, bytes: u64) -> bool {
+    /// Counts an allocation of `bytes`, and says whether it begins a turn and so must miss.
+    pub(super) fn begins_turn(&mut self, bytes: u64) -> bool {
         let is_large = self.class_of(bytes) == Class::Large;
-        let left = std::mem::take(&mut self.yielded_for);
-        self.yielded_for = if is_large { 0 } else { left.saturating_sub(1) };
+        let left = std::mem::take(&mut self.allocations_to_watch);
+        self.allocations_to_watch = if is_large { 0 } else { left.saturating_sub(1) };
         is_large && left > 0
     }
 

@@ -14,7 +14,7 @@ use crate::error::{Cause, Error, Failure, Table};
 use crate::gather::Recipient;
 use crate::graph::{GraphGroup, ScratchOwner};
 use crate::lane::LaneId;
-use crate::policy::Request;
+use crate::policy::{Goal, Request};
 use crate::pool::{HeldBlock, Holdings, Lane, Open, Role};
 
 /// Where a block's memory comes from.
@@ -33,8 +33,8 @@ pub(crate) struct Wanted {
     pub(crate) placement: Placement,
     pub(crate) label: u64,
     pub(crate) group: Option<GraphGroup>,
-    /// See [`Request::is_returning`].
-    pub(crate) is_returning: bool,
+    /// See [`Request::begins_turn`].
+    pub(crate) begins_turn: bool,
 }
 
 /// Finds a block for a lane's buffer.
@@ -127,8 +127,9 @@ fn from_heap<'a, D: Driver>(
         Some(captured) => from_scratch(miss, recipient, lane, captured, request)?,
         None => {
             // A view costs a miss at each use, which lanes keep their memory to avoid.
-            let spares_growth = config.has_ceiling && !miss.holdings.lanes.keeps_memory(lane.id());
-            let request = Request { spares_growth, ..request }.returning(wanted.is_returning);
+            let spares_growth =
+                config.has_ceiling && !miss.holdings.lanes.is_among_keepers(lane.id());
+            let request = Request { spares_growth, begins_turn: wanted.begins_turn, ..request };
             (lane.id(), allocate(miss, (recipient, request), lane.id(), Remedies::ALL)?)
         }
     };
@@ -211,7 +212,7 @@ pub(super) fn allocate<'a, D: Driver>(
     };
     let attempt = |miss: &mut Miss<'a, D>, search: &mut Search<'a, D>| {
         // An earlier step may have added to the heap, by a take-over or by reclaiming.
-        if !search.request.is_returning
+        if !search.request.begins_turn
             && let done @ Outcome::Done(_) = place(None)?
         {
             return Ok(done);
@@ -235,17 +236,30 @@ pub(crate) fn lengthen<'a, D: Driver>(
     hole: Request,
 ) -> Result<bool, Error> {
     let (lane, config) = (open.lane(), &miss.holdings.shared.config);
-    let recipient = Recipient::of(miss.holdings.scope, lane)?;
-    let heap_bytes = miss.holdings.lanes.heap_bytes(lane.id());
-    if config.reuses_in_stream_order() && config.may_steal && recipient.queue.is_some() {
-        lane.counters().count_miss();
-        open.while_served(|| {
-            // A request that needs the memory will meet a real failure again.
-            if let Ok(block) = allocate(miss, (recipient, hole), lane.id(), Remedies::NONE) {
-                miss.holdings.merge(lane.id(), block);
-            }
-            miss.finish(lane);
-        });
+    let (recipient, Goal::Hole(class)) = (Recipient::of(miss.holdings.scope, lane)?, hole.goal)
+    else {
+        return Ok(false);
+    };
+    let has_hole = lane.heaps().heap(class).roughly_largest_bytes() >= hole.bytes;
+    if has_hole
+        || !(config.reuses_in_stream_order() && config.may_steal && recipient.queue.is_some())
+    {
+        return Ok(false);
     }
-    Ok(miss.holdings.lanes.heap_bytes(lane.id()) > heap_bytes)
+    lane.counters().count_miss();
+    let recipient = Recipient { class: Some(class), ..recipient };
+    let found = open.while_served(|| {
+        let found = search(miss, (recipient, hole), Remedies::NONE, |miss, search| {
+            step(miss, search)?.and_then(|found| match found {
+                Found::Range(range) => {
+                    miss.holdings.grant((lane.id(), class), &range).map(Outcome::Done)
+                }
+                Found::View(_) => unreachable!("an optional request gets no view"),
+            })
+        });
+        miss.finish(lane);
+        found
+    });
+    // A request that needs the memory will meet any real failure again.
+    Ok(matches!(found, Ok(Some(_))))
 }

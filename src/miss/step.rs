@@ -3,13 +3,13 @@
 use std::ops::{Range, RangeInclusive};
 
 use super::context::{Miss, Outcome, Search};
-use super::terms::{has_other_lanes, needed_bytes, takes_turns, terms};
+use super::terms::{has_other_lanes, needed_bytes, terms};
+use crate::backing::Supply;
 use crate::block::OwnedBlock;
 use crate::driver::Driver;
 use crate::error::{Error, Failure};
 use crate::gather::{self, Recipient, Transfer};
-use crate::lane::Class;
-use crate::policy::{self, Goal, Heuristic, Plan, Reach, Request};
+use crate::policy::{self, Heuristic, Plan, Reach, Request};
 
 /// What a step has found.
 pub(super) enum Found {
@@ -25,32 +25,19 @@ pub(super) fn step<'a, D: Driver>(
 ) -> Result<Outcome<Found>, Failure> {
     look(miss, search)?;
     let plan = policy::plan(&search.request, miss.map, &terms(miss, search));
-    match &plan {
-        Plan::Take(range) => miss.demand.note_take(miss.map.is_foreign(range)),
-        Plan::TakeOver => miss.demand.note_take(true),
-        _ => {}
-    }
-    let outcome = carry_out(miss, search, &plan)?;
-    if let Plan::Extend { anchor: Range { end: at, .. }, bytes, .. } | Plan::Grow { at, bytes, .. } =
-        plan
-        && takes_turns(&miss.holdings, &search.recipient)
-        && search.request.goal != Goal::Hole(Class::Small)
-        && !search.request.is_contiguous
-        && !matches!(outcome, Outcome::Failed)
-    {
-        miss.demand.note_growth(at + bytes);
-    }
-    Ok(outcome)
+    carry_out(miss, search, &plan)
 }
 
 /// Fills the map with the free memory within the request's reach, and tells the demand what it shows.
 fn look<D: Driver>(miss: &mut Miss<D>, search: &mut Search<D>) -> Result<(), Error> {
     let Miss { holdings, reclaimer, demand, map, .. } = miss;
     let (Search { recipient, request, sweep, .. }, config) = (search, &holdings.shared.config);
-    recipient.lane.inspect(|&lane| holdings.lanes.activity_mut(lane).note_miss(request.bytes));
+    recipient
+        .lane
+        .inspect(|&lane| holdings.lanes.activity_mut(lane).note_miss(request.bytes, config.sizes));
     match request.reach {
         Reach::Surplus | Reach::AllSurplus => {
-            if sweep.begin(holdings) {
+            if sweep.begin(holdings, recipient) {
                 let is_victim = |lanes: &_, lane| gather::is_victim(config, lanes, recipient, lane);
                 reclaimer.collect_ordinary(holdings, is_victim)?;
             }
@@ -61,6 +48,11 @@ fn look<D: Driver>(miss: &mut Miss<D>, search: &mut Search<D>) -> Result<(), Err
         Reach::Finished | Reach::Idle if request.depth > 1 => {}
         Reach::Idle if recipient.lane.is_none() => reclaimer.reclaim_all(holdings)?,
         Reach::Finished | Reach::Idle => reclaimer.collect_ordinary(holdings, |_, _| true)?,
+    }
+    if let (Reach::Idle, Supply::Segments, Some(lane)) =
+        (request.reach, holdings.memory.supply(), recipient.lane)
+    {
+        gather::age_own_segments(holdings, lane);
     }
     gather::survey(holdings, map, recipient, request)?;
     if request.reach == Reach::Near {
@@ -93,7 +85,7 @@ fn carry_out<'a, D: Driver>(
         }
         Plan::TakeOver => {
             gather::take_over(transfer.holdings, recipient)?;
-            Outcome::Next(Request { may_take_over: false, is_returning: false, ..*request })
+            Outcome::Next(Request { may_take_over: false, begins_turn: false, ..*request })
         }
         Plan::Extend { ref anchor, bytes, page_bytes } => {
             let is_added = transfer.secure(anchor, true)?
@@ -153,10 +145,6 @@ fn carry_out<'a, D: Driver>(
         Plan::StartOver => Outcome::Failed,
         Plan::Refuse => Outcome::Refused,
     };
-    if let Outcome::Done(Found::View(_)) = outcome {
-        let allocations = transfer.holdings.shared.core(lane()).handed_out();
-        transfer.holdings.lanes.activity_mut(lane()).note_view(allocations);
-    }
     let is_all_new = matches!(plan, Plan::Extend { anchor, .. } if anchor.is_empty());
     search.has_stolen = transfer.has_stolen() || (search.sweep.has_stolen() && !is_all_new);
     Ok(outcome)
@@ -173,5 +161,5 @@ fn view_to_change<D: Driver>(
     streams.poll(scope, views.awaited(has_passed))?;
     let position =
         policy::view_to_change(request, map, views, (config.sizes.page_bytes, sizes), has_passed);
-    Ok(position.filter(|_| config.heuristics.has(Heuristic::Mending)))
+    Ok(position.filter(|_| config.sizes.heuristics.has(Heuristic::Mending)))
 }

@@ -4,14 +4,16 @@ use super::context::{Miss, Search};
 use crate::backing::Supply;
 use crate::driver::Driver;
 use crate::gather::{Recipient, is_victim};
-use crate::policy::{Heuristic, Terms};
-use crate::pool::{Holdings, LaneTable};
+use crate::policy::Terms;
+use crate::pool::{Holdings, LaneTable, Role};
 
 /// What the pool needs now: all that it has, but for the free memory that any lane could use.
 pub(super) fn needed_bytes(holdings: &Holdings<impl Driver>, recipient: &Recipient) -> u64 {
     let Holdings { shared, memory, lanes, .. } = holdings;
     let in_turns = lanes.ordinary().iter().filter(|&&lane| {
-        Some(lane) == recipient.lane || is_victim(&shared.config, lanes, recipient, lane)
+        Some(lane) == recipient.lane
+            || memory.supply() == Supply::Segments
+            || is_victim(&shared.config, lanes, recipient, lane)
     });
     let in_lanes = in_turns.map(|&lane| lanes.surplus_bytes(lane)).sum::<u64>();
     let unowned_bytes = memory.unowned().runs().iter().map(|run| run.end - run.start).sum::<u64>();
@@ -21,15 +23,6 @@ pub(super) fn needed_bytes(holdings: &Holdings<impl Driver>, recipient: &Recipie
 pub(super) fn has_other_lanes(lanes: &LaneTable, recipient: &Recipient) -> bool {
     let is_other = |&lane: &_| Some(lane) != recipient.lane && lanes.heap_bytes(lane) > 0;
     lanes.ordinary().iter().any(is_other)
-}
-
-/// Whether the recipient is a lane whose surplus goes to other lanes before the pool grows. Any
-/// other lane keeps its holes, so it needs addresses of its own to grow at.
-pub(super) fn takes_turns(holdings: &Holdings<impl Driver>, recipient: &Recipient) -> bool {
-    let config = &holdings.shared.config;
-    config.heuristics.has(Heuristic::Sweep)
-        && config.may_steal
-        && recipient.lane.is_some_and(|it| !holdings.lanes.keeps_memory(it))
 }
 
 /// How the pool can get more memory for the recipient. The driver's own pool gives none to a capture.
@@ -43,10 +36,10 @@ pub(super) fn supply_for(holdings: &Holdings<impl Driver>, recipient: &Recipient
 
 pub(super) fn terms<'a, D: Driver>(miss: &'a Miss<D>, search: &Search<D>) -> Terms<'a> {
     let (Miss { holdings, demand, .. }, recipient) = (miss, &search.recipient);
-    let (Holdings { shared, memory, lanes, .. }, config) = (holdings, &holdings.shared.config);
-    let has_many_views = |lane| {
-        config.heuristics.has(Heuristic::ManyViews)
-            && lanes.activity(lane).has_many_views(shared.core(lane).handed_out())
+    let (Holdings { memory, lanes, .. }, config) = (holdings, &holdings.shared.config);
+    let takes_over = |lane| {
+        lanes.role(lane) == Some(Role::Open)
+            && lanes.activity(lane).takes_over(demand, config.sizes)
     };
     Terms {
         sizes: config.sizes,
@@ -57,13 +50,9 @@ pub(super) fn terms<'a, D: Driver>(miss: &'a Miss<D>, search: &Search<D>) -> Ter
         may_map: memory.may_map_views(),
         new_page_bytes: memory.page_bytes(),
         can_wait: recipient.can_wait(config),
-        ceiling_bytes: demand
-            .ceiling_bytes(recipient.lane.is_some_and(has_many_views), config.sizes),
-        top: demand
-            .top()
-            .filter(|_| takes_turns(holdings, recipient) && config.heuristics.has(Heuristic::Top)),
-        may_take_over: recipient.lane.is_some_and(|lane| lanes.takes_over(lane, demand, config)),
-        is_sharing: demand.is_sharing() && config.heuristics.has(Heuristic::Sharing),
+        demand,
+        has_ceiling: config.has_ceiling,
+        may_take_over: recipient.lane.is_some_and(takes_over),
         has_other_lanes: has_other_lanes(lanes, recipient),
         has_more_surplus: search.sweep.has_more(),
     }

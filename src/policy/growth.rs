@@ -1,4 +1,8 @@
-//! Where a pool grows, and by how much.
+//! Where a pool of pages grows, and by how much.
+//!
+//! Free memory with vacant addresses after it is an *anchor*: new pages there lengthen the hole. For
+//! example, a heap ends with 30 MiB free, and is asked for 50 MiB. The pool maps 20 MiB after the
+//! anchor, and the block lies on both. With no anchor, the pool starts a new run of addresses.
 
 use std::ops::Range;
 
@@ -28,17 +32,8 @@ fn anchor(
     };
     let best =
         map.spans().iter().filter(can_anchor).min_by_key(|span| (short_of(span), !span.starts_own));
-    // Lanes that take turns grow one run of addresses, whose holes merge whichever lane has them.
-    let top = terms.top.filter(|&top| {
-        let is_large = request.goal != Goal::Hole(Class::Small)
-            && !request.is_contiguous
-            && request.align <= unit_bytes;
-        is_large && terms.pages.vacant_bytes(top) >= request.bytes + page_bytes + unit_bytes
-    });
     best.map(Span::range).or_else(|| {
-        let site = top.or_else(|| {
-            terms.pages.new_site(request.bytes + page_bytes, request.align.max(unit_bytes))
-        });
+        let site = terms.pages.new_site(request.bytes + page_bytes, request.align.max(unit_bytes));
         site.map(|site| site..site)
     })
 }
@@ -76,25 +71,4 @@ pub(super) fn growth(
         bytes: bytes.min(terms.pages.vacant_bytes(anchor.end).max(terms.budget.unit_bytes())),
         page_bytes: choice.page_bytes,
     })
-}
-
-/// The least segment that holds the block wherever it lands.
-pub(super) fn padded_bytes(request: &Request) -> u64 {
-    request.bytes + (request.align - ALIGN)
-}
-
-/// Segments cannot merge, so they grow with the pool.
-pub(super) fn segment(request: &Request, terms: &Terms) -> Option<Plan> {
-    let (least_bytes, room_bytes, step) =
-        (padded_bytes(request), terms.budget.room_bytes(), terms.sizes.step_bytes);
-    let usual_bytes =
-        (terms.budget.reserved_bytes() / 8).clamp(step, 16 * terms.sizes.page_bytes.max(step));
-    // Sizes that creep upward would each leave a segment that the next cannot use.
-    let rounded_bytes = if least_bytes <= terms.sizes.slack_bytes() {
-        least_bytes.next_power_of_two()
-    } else {
-        least_bytes
-    };
-    let bytes = rounded_bytes.max(usual_bytes).next_multiple_of(step).min(room_bytes);
-    (room_bytes >= least_bytes).then_some(Plan::Segment { bytes, least_bytes })
 }

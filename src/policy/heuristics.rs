@@ -1,4 +1,6 @@
-//! The policy's optional rules, which a benchmark switches off one at a time.
+//! What a pool's policy is tuned with: a few sizes, and rules that a benchmark switches off one at a time.
+
+use crate::lane::Class;
 
 /// A rule that trades memory against misses. The pool is correct without any of them, and
 /// `cupool-bench heuristics` shows what each one earns.
@@ -11,10 +13,10 @@ pub enum Heuristic {
     Ceiling,
     /// A lane whose turn begins gets all the memory that the other lanes have left.
     TakeOver,
-    Returning,
-    Calm,
     /// A sweep leaves the other lanes a little free memory.
     Allowance,
+    /// A lane whose turns are short keeps its memory.
+    ShortTurns,
     /// A lane whose thread allocates at the same time as another thread keeps its memory.
     Concurrency,
     /// An idle view that lacks a few pages gets others in their place.
@@ -23,42 +25,66 @@ pub enum Heuristic {
     SmallHeap,
     /// A heap is lengthened if its freed blocks are fenced in short batches.
     Pace,
-    ManyViews,
-    Top,
-    Sharing,
 }
 
 impl Heuristic {
     /// Every heuristic.
-    pub const ALL: [Self; 13] = [
+    pub const ALL: [Self; 9] = [
         Self::Sweep,
         Self::Ceiling,
         Self::TakeOver,
-        Self::Returning,
-        Self::Calm,
         Self::Allowance,
+        Self::ShortTurns,
         Self::Concurrency,
         Self::Mending,
         Self::SmallHeap,
         Self::Pace,
-        Self::ManyViews,
-        Self::Top,
-        Self::Sharing,
     ];
 }
 
 /// The heuristics that a pool follows. By default it follows all of them.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy)]
 pub(crate) struct Heuristics {
     switched_off: u32,
 }
 
 impl Heuristics {
+    pub(crate) const ALL: Self = Self { switched_off: 0 };
+
     pub(crate) fn has(self, heuristic: Heuristic) -> bool {
         self.switched_off & (1 << heuristic as u32) == 0
     }
 
     pub(crate) fn without(self, heuristic: Heuristic) -> Self {
         Self { switched_off: self.switched_off | 1 << heuristic as u32 }
+    }
+}
+
+/// The sizes that a pool works in, and the heuristics that it follows.
+#[derive(Clone, Copy)]
+pub(crate) struct Sizes {
+    /// The least that a lane is given at a time, while there is room. It is 2 MiB, or less in a
+    /// pool of under 256 MiB.
+    pub(crate) step_bytes: u64,
+    /// The largest page that growth makes.
+    pub(crate) page_bytes: u64,
+    /// Whether the pool may go over to smaller pages.
+    pub(crate) adapts_pages: bool,
+    pub(crate) heuristics: Heuristics,
+}
+
+impl Sizes {
+    /// Blocks under this size go to a lane's small heap.
+    pub(crate) fn small_bytes(self) -> u64 {
+        self.step_bytes / 2
+    }
+
+    /// What a pool holds beyond its needs before it goes to any trouble about it: 32 MiB.
+    pub(crate) fn slack_bytes(self) -> u64 {
+        16 * self.step_bytes
+    }
+
+    pub(crate) fn class_of(self, bytes: u64) -> Class {
+        Class::of(bytes, self.small_bytes())
     }
 }

@@ -1,6 +1,10 @@
 //! A map of the free memory that one recipient may have.
 //!
-//! It goes stale as other lanes allocate, so the pool checks each piece again as it takes it.
+//! The map lists *pieces*, each with its source, and joins pieces that touch into *spans*. For example,
+//! a hole of the recipient's at 0 to 4 MiB and unowned memory at 4 to 10 MiB are two pieces and one span,
+//! which can hold a block of 10 MiB.
+//!
+//! A map goes stale as other lanes allocate, so each piece is checked again as it is taken.
 
 use std::ops::Range;
 
@@ -12,7 +16,7 @@ use crate::stream::Tick;
 /// Where free memory is now.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Source {
-    /// It is foreign if it came from another lane.
+    /// The memory is foreign if it came from a lane other than the recipient's.
     Unowned { is_foreign: bool },
     /// In the heap that wants it.
     Own(BlockId),
@@ -143,11 +147,6 @@ impl FreeMap {
     pub(crate) fn covers(&self, range: &Range<u64>) -> bool {
         let span = self.spans.get(self.spans.partition_point(|span| span.end < range.end));
         range.is_empty() || span.is_some_and(|span| span.start <= range.start)
-    }
-
-    pub(crate) fn is_foreign(&self, range: &Range<u64>) -> bool {
-        let pieces = self.pieces.get(self.positions(range)).unwrap_or_default();
-        pieces.iter().any(|piece| piece.source == Source::Unowned { is_foreign: true })
     }
 
     /// The first block in `range` that is in the recipient's heap already.

@@ -1,28 +1,47 @@
 //! What a miss should do. [`plan`] is a pure function from a request and a map of free memory to
-//! the next step, and the pool carries the step out.
+//! the next step, and the miss path carries the step out.
 //!
-//! Any plan is safe, since the pool checks each piece of memory and its fence again as it takes it.
+//! Any plan is safe, since each piece of memory and its fence are checked again as they are taken.
 //! This folder decides only how much memory the pool holds, and how often it misses.
+//!
+//! | decision | file |
+//! |---|---|
+//! | which source of memory to try next | `plan.rs` |
+//! | where in the free memory a block goes | `fit.rs` |
+//! | how far a pool with no budget may grow | `demand.rs` |
+//! | where new pages go, and how large they are | `growth.rs`, `pages.rs` |
+//! | how large a new segment is, and when old ones go back | `segments.rs` |
+//! | which view to use, and which pages go into it | `views.rs` |
+//! | which lanes lose their free memory, and which take it over | `turns.rs` |
+//! | when a heap is too short for its quarantine | `pace.rs` |
+//! | what a refusal blames | `cause.rs` |
 #![forbid(unsafe_code)]
 
 mod cause;
+mod demand;
+mod fit;
 mod growth;
 mod heuristics;
-mod history;
 mod map;
+mod pace;
 mod pages;
 mod plan;
 mod request;
+mod segments;
 #[cfg(all(test, not(loom)))]
 mod tests;
+mod turns;
 mod views;
 
 pub(crate) use self::cause::cause;
+pub(crate) use self::demand::Demand;
+pub(crate) use self::fit::first_share;
 pub use self::heuristics::Heuristic;
-pub(crate) use self::heuristics::Heuristics;
-pub(crate) use self::history::{Activity, Allowance, Demand, Pace, Weight};
+pub(crate) use self::heuristics::{Heuristics, Sizes};
 pub(crate) use self::map::{FreeMap, Piece, Source};
+pub(crate) use self::pace::Pace;
 pub(crate) use self::pages::{Aim, page_bytes_for, to_release};
-pub(crate) use self::plan::{Plan, first_share, plan};
-pub(crate) use self::request::{Goal, Reach, Request, Sizes, Terms};
+pub(crate) use self::plan::plan;
+pub(crate) use self::request::{Goal, Plan, Reach, Request, Terms};
+pub(crate) use self::turns::{Activity, Allowance, TurnEnd, Weight};
 pub(crate) use self::views::{Layout, view_to_change};

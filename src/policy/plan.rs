@@ -1,71 +1,42 @@
-//! The order in which a miss tries its sources, cheapest first: unowned memory, other lanes' surplus,
-//! growth, every finished byte, a view of free pages, and busy memory behind a wait on the GPU.
+//! The order in which a miss tries its sources of memory, cheapest first.
+//!
+//! While the budget has room ([`with_room`]), a miss disturbs other lanes as little as it can:
+//!
+//! 1. unowned memory whose work has finished, or ran on the recipient's own stream;
+//! 2. the same, after a sweep;
+//! 3. a view of free pages, if growth would pass the ceiling;
+//! 4. growth.
+//!
+//! Once the pool cannot grow enough ([`under_pressure`]), a miss looks into every lane:
+//!
+//! 5. any free memory whose work has finished;
+//! 6. a view of such pages;
+//! 7. busy memory, as it lies or in a view, behind a wait on the GPU;
+//! 8. new memory, after idle segments or pages have been given back to make room for it.
+//!
+//! For example, let `#` be a live page, `u` an unowned one and `b` a free one on a busy stream. A
+//! request for two pages, with the budget spent, then gets:
+//!
+//! | memory | plan |
+//! |---|---|
+//! | `bb#uu#` | take the two unowned pages |
+//! | `bb#u#u#` | map the two unowned pages into a view |
+//! | `bb#u#` | take the busy pages, and have the stream wait for them |
+//! | `#u#` | refuse |
 
-use std::ops::{Range, RangeInclusive};
-
-use super::growth::{extension, growth, padded_bytes, segment};
-use super::map::Span;
+use super::fit::{best_fit, take};
+use super::growth::{extension, growth};
 use super::pages::{PageChoice, page_choices, smaller_pages, whole_bytes};
+use super::segments::{exchange_segments, padded_bytes, segment};
 use super::views::ready_view;
-use super::{FreeMap, Goal, Reach, Request, Sizes, Terms};
+use super::{FreeMap, Goal, Plan, Reach, Request, Terms};
 use crate::backing::Supply;
-use crate::block::ALIGN;
 use crate::lane::Class;
 
 /// With more views than this waiting to be unmapped, a pool that may grow does so.
 const MOST_RETIRED_VIEWS: usize = 16;
 
-/// The next step of a search.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) enum Plan {
-    /// Take this range of free memory. It is empty if only budget was wanted.
-    Take(Range<u64>),
-    /// Take all the unowned memory that lanes have left, and let the heap place the block.
-    TakeOver,
-    /// Take `anchor`, which is a span or is empty, and map `bytes` of new pages after it.
-    Extend {
-        anchor: Range<u64>,
-        bytes: u64,
-        page_bytes: u64,
-    },
-    /// Map `bytes` of new pages at this address, for a view to use, and look again.
-    Grow {
-        at: u64,
-        bytes: u64,
-        page_bytes: u64,
-    },
-    /// Use the idle view at this position, as it is.
-    Reuse(usize),
-    /// Map free pages of these sizes into a view.
-    Map {
-        sizes: RangeInclusive<u64>,
-    },
-    /// Map free pages of these sizes at the end of a growable block, which is this address.
-    Lengthen {
-        at: u64,
-        sizes: RangeInclusive<u64>,
-    },
-    /// Allocate a segment of `bytes`, or of `least_bytes` if the driver has no more.
-    Segment {
-        bytes: u64,
-        least_bytes: u64,
-    },
-    /// Give back free memory until at most `level_bytes` are reserved, and look again.
-    Release {
-        level_bytes: u64,
-    },
-    /// Make new pages this size, replace the free ones that are larger, and go on with `then`.
-    Shrink {
-        page_bytes: u64,
-        then: Request,
-    },
-    /// Make another map, and go on with this request.
-    Look(Request),
-    /// Work has finished since an earlier map, so the search should begin again.
-    StartOver,
-    Refuse,
-}
-
+/// The next step for a request, given a map that was made for its reach.
 pub(crate) fn plan(request: &Request, map: &FreeMap, terms: &Terms) -> Plan {
     let plan = match (request.goal, request.reach) {
         (Goal::Hole(_), Reach::Idle) => growth_after_release(request, map, terms),
@@ -112,10 +83,10 @@ fn wait(request: &Request, map: &FreeMap, terms: &Terms) -> Option<Plan> {
 
 /// The next sweep, if one is left that could find anything.
 fn sweep(request: &Request, terms: &Terms) -> Option<Plan> {
-    // A small heap has addresses of its own while they cost little, since it cuts a large hole in two.
+    // A small heap would cut another lane's large hole in two, so it grows instead while that costs little.
     let step_bytes = terms.sizes.step_bytes;
     let may_grow = terms.budget.room_bytes() >= step_bytes
-        && terms.budget.reserved_bytes() + step_bytes <= terms.ceiling_bytes;
+        && terms.budget.reserved_bytes() + step_bytes <= terms.demand.ceiling_bytes(terms.sizes);
     match request.reach {
         _ if request.goal == Goal::Hole(Class::Small) && may_grow => None,
         Reach::Near if request.steals_first && terms.has_other_lanes => {
@@ -126,7 +97,8 @@ fn sweep(request: &Request, terms: &Terms) -> Option<Plan> {
     }
 }
 
-/// Whether the request is likely to be the first of a load that another lane has left.
+/// Whether a lane that takes over has anything to take: memory that other lanes have left, and that
+/// either holds the request or can go into a view.
 fn should_take_over(request: &Request, map: &FreeMap, terms: &Terms) -> bool {
     let is_offered =
         request.may_take_over && request.steals_first && request.goal == Goal::Hole(Class::Large);
@@ -137,71 +109,23 @@ fn should_take_over(request: &Request, map: &FreeMap, terms: &Terms) -> bool {
         && is_of_use()
 }
 
-/// Small blocks go to the far end of the highest span, out of the large ones' way, unless growth needs that end.
-fn goes_to_far_end(request: &Request, span: &Span, terms: &Terms) -> bool {
-    let can_extend = || {
-        terms.supply == Supply::Pages
-            && terms.budget.room_bytes() > 0
-            && terms.pages.vacant_bytes(span.end) > 0
-    };
-    let is_small = request.goal == Goal::Hole(Class::Small) && request.scratch.is_none();
-    is_small && !span.starts_own && request.align == ALIGN && !can_extend()
-}
-
-/// The best span that is large enough: one that extends the heap, or else the smallest.
-///
-/// While there is room, a hole that the heap's own search passed over is left alone. Using it would
-/// make the layout depend on the size of the heap's free end, and a second pass might then grow.
-fn best_fit<'a>(request: &Request, map: &'a FreeMap, terms: &Terms) -> Option<&'a Span> {
-    let only_own = request.is_contiguous && map.spans().iter().any(|span| span.starts_own);
-    let is_allowed = |span: &&Span| {
-        (request.reach.is_exhaustive() || !span.is_own) && (span.starts_own || !only_own)
-    };
-    let fits = map
-        .spans()
-        .iter()
-        .filter(is_allowed)
-        .filter(|span| request.end_from(span.start) <= span.end);
-    fits.min_by_key(|span| {
-        if goes_to_far_end(request, span, terms) {
-            return (true, true, u64::MAX - span.end);
-        }
-        (!span.starts_own, span.is_foreign, span.bytes())
-    })
-}
-
-/// Where a heap's share of some free memory ends, if its block ends at `end`. A graph outside a
-/// group gets no more than it asks for, since nobody else can use what it has.
-fn share_end(request: &Request, end: u64, sizes: Sizes) -> u64 {
-    let is_exact = request.scratch.is_some() && !request.is_contiguous;
-    end.next_multiple_of(if is_exact { ALIGN } else { sizes.step_bytes })
-}
-
-/// How much of a span that fits to take.
-fn take(request: &Request, span: &Span, terms: &Terms) -> Plan {
-    if goes_to_far_end(request, span, terms) {
-        let step = terms.sizes.step_bytes;
-        return Plan::Take(((span.end - request.bytes) / step * step).max(span.start)..span.end);
-    }
-
-    let end = share_end(request, request.end_from(span.start), terms.sizes);
-    Plan::Take(span.start..end.min(span.end))
-}
-
 /// Serves a request from unowned memory or other lanes' surplus, or else by growth.
 fn with_room(request: &Request, map: &FreeMap, terms: &Terms) -> Option<Plan> {
-    if request.is_returning {
-        let afresh = Request { is_returning: false, reach: Reach::Near, ..*request };
-        return Some(if terms.may_take_over { Plan::TakeOver } else { Plan::Look(afresh) });
-    }
     if should_take_over(request, map, terms) {
         return sweep(request, terms)
             .filter(|_| request.reach == Reach::Near)
             .or(Some(Plan::TakeOver));
     }
+    if request.begins_turn {
+        // The lane's own holes are the next best thing, once a sweep has found nothing to take over.
+        let afresh = Request { begins_turn: false, ..*request };
+        return sweep(request, terms)
+            .filter(|_| request.reach == Reach::Near)
+            .or(Some(Plan::Look(afresh)));
+    }
     if let Some(span) = best_fit(request, map, terms) {
-        // A lane that uses up what others have left must see to it that more is on its way.
-        let must_sweep = request.reach == Reach::Near && (span.is_foreign || terms.is_sharing);
+        // A lane that uses up what others have left sweeps now, so that more will have aged when it needs it.
+        let must_sweep = request.reach == Reach::Near && span.is_foreign;
         return sweep(request, terms).filter(|_| must_sweep).or(Some(take(request, span, terms)));
     }
     let reuse =
@@ -209,14 +133,15 @@ fn with_room(request: &Request, map: &FreeMap, terms: &Terms) -> Option<Plan> {
     let served = sweep(request, terms).or_else(|| match terms.supply {
         Supply::Pages => match extension(request, map, terms) {
             Some(plan @ Plan::Extend { bytes, .. })
-                if terms.budget.reserved_bytes() + bytes > terms.ceiling_bytes
+                if terms.budget.reserved_bytes() + bytes
+                    > terms.demand.ceiling_bytes(terms.sizes)
                     && request.spares_growth =>
             {
                 reuse().or_else(|| instead_of_growth(request, map, terms, bytes)).or(Some(plan))
             }
             plan => plan.or_else(reuse),
         },
-        Supply::Segments => segment(request, terms),
+        Supply::Segments => exchange_segments(request, map, terms),
         Supply::Nothing => reuse(),
     });
     served.or(look(request, Reach::Finished).filter(|_| !request.is_optional))
@@ -325,16 +250,12 @@ fn pages(request: &Request, map: &FreeMap, terms: &Terms) -> Option<Plan> {
     }
 }
 
-/// The part of some new memory, with the free memory in front of it, that goes to the heap which asked.
-pub(crate) fn first_share(request: &Request, range: Range<u64>, sizes: Sizes) -> Range<u64> {
-    range.start..share_end(request, request.end_from(range.start), sizes).min(range.end)
-}
-
+/// Serves a request by growth, after giving idle memory back to the driver to make room.
 fn growth_after_release(request: &Request, map: &FreeMap, terms: &Terms) -> Option<Plan> {
     let fits = map.spans().iter().any(|span| request.end_from(span.start) <= span.end);
     let grown = match terms.supply {
         Supply::Pages => extension(request, map, terms),
-        _ => segment(request, terms),
+        _ => exchange_segments(request, map, terms),
     };
     grown.or_else(|| release(map, terms, padded_bytes(request))).or(fits.then_some(Plan::StartOver))
 }
@@ -346,8 +267,7 @@ fn release(map: &FreeMap, terms: &Terms, bytes: u64) -> Option<Plan> {
         true => 0,
         false => (budget.limit_bytes() - budget.lent_bytes()).checked_sub(bytes)?,
     };
-    let has_whole_pages =
-        map.spans().iter().any(|span| !terms.pages.inside(&span.range()).is_empty());
+    let has_whole_pages = whole_bytes(map, terms.pages) > 0;
     (terms.supply != Supply::Nothing && budget.reserved_bytes() > level_bytes && has_whole_pages)
         .then_some(Plan::Release { level_bytes })
 }

@@ -1,11 +1,15 @@
-//! What is asked for, and on what terms.
+//! What the policy is asked, on what terms, and what it answers.
 
+use std::ops::{Range, RangeInclusive};
+
+use super::{Demand, Heuristic, Sizes};
 use crate::backing::{Budget, PageTable, Supply, Views};
 use crate::block::ALIGN;
 use crate::graph::ScratchOwner;
 use crate::lane::Class;
 
-/// How far a map of free memory reaches, from the cheapest to make to the dearest.
+/// Which free memory a map shows. A search starts with the cheapest map, and widens its reach until
+/// some plan serves.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Reach {
     /// The recipient's own heap, and unowned memory that needs no wait.
@@ -55,10 +59,11 @@ pub(crate) struct Request {
     pub(crate) steals_first: bool,
     /// How many times as far as at first a map goes down each list of blocks.
     pub(crate) depth: u64,
-    /// Whether the lane has yet to be offered all that other lanes have left.
+    /// Whether a take-over may still serve it. A search has at most one.
     pub(crate) may_take_over: bool,
-    /// Whether the lane is beginning a turn, and should take over even if its own heap has a hole.
-    pub(crate) is_returning: bool,
+    /// Whether it is the first large request of a lane's turn. The lane's own holes are then tried only
+    /// after a take-over has been.
+    pub(crate) begins_turn: bool,
     /// Whether a view may serve it while the budget still has room.
     pub(crate) spares_growth: bool,
     /// The graph or group whose scratch lane it is for.
@@ -83,7 +88,7 @@ impl Request {
             steals_first: false,
             depth: 1,
             may_take_over: true,
-            is_returning: false,
+            begins_turn: false,
             spares_growth: false,
             scratch: None,
             is_contiguous: false,
@@ -96,15 +101,12 @@ impl Request {
         Self { align, steals_first: true, ..Self::new(Goal::Hole(sizes.class_of(bytes)), bytes) }
     }
 
-    pub(crate) fn returning(self, is_returning: bool) -> Self {
-        if is_returning { Self { is_returning, reach: Reach::Surplus, ..self } } else { self }
-    }
-
     pub(super) fn optional(self) -> Self {
         Self { is_optional: true, steals_first: false, ..self }
     }
 
-    /// The smallest free block that a map lists for its own sake. It may hold a page, or the request.
+    /// The smallest free block that a map lists. A smaller one can hold neither a page nor the request,
+    /// and is listed only if it touches other free memory.
     pub(crate) fn least_bytes(&self, sizes: Sizes, budget: &Budget) -> u64 {
         match self.goal {
             _ if !self.reach.is_exhaustive() => sizes.step_bytes,
@@ -113,60 +115,36 @@ impl Request {
         }
     }
 
-    /// Whether a map leaves out another heap for small blocks, which has `heap_bytes`. Its memory
-    /// is the last resort, unless there is much of it: what it loses, it takes again from the middle
-    /// of some large hole.
+    /// Whether a map leaves out a small heap of `heap_bytes`, other than the recipient's. A small heap
+    /// that loses memory takes as much again at once, from the middle of some large hole. So its memory
+    /// is the last resort, unless there is much of it.
     pub(crate) fn spares_small_heap(&self, heap_bytes: u64, sizes: Sizes) -> bool {
-        self.depth == 1 && self.reach != Reach::Idle && heap_bytes <= sizes.slack_bytes()
+        sizes.heuristics.has(Heuristic::SmallHeap)
+            && self.depth == 1
+            && self.reach != Reach::Idle
+            && heap_bytes <= sizes.slack_bytes()
     }
 
-    /// Whether a map has gone far enough down one list, with so many blocks of so many bytes.
+    /// Whether a map has gone far enough down one list of holes, or one queue, with so many blocks of so
+    /// many bytes. A first map stops at 64 blocks, once those add up to twice the request. So a miss
+    /// does not read the 100,000 holes of a large heap unless the first 64 have not served.
     pub(crate) fn has_listed_enough(&self, blocks: u64, bytes: u64) -> bool {
         blocks / FIRST_DEPTH >= self.depth && bytes / 2 / self.depth >= self.bytes
     }
 
     /// Where a search that began with this request goes on, when a plan made at `reach` has failed.
     pub(crate) fn after_failure(self, reach: Reach) -> Self {
+        let afresh = Self { begins_turn: false, ..self };
         match reach {
-            _ if self.is_returning => {
-                Self { is_returning: false, reach: Reach::Near, ..self }.after_failure(reach)
-            }
-            Reach::Surplus | Reach::AllSurplus => Self { steals_first: false, ..self },
-            _ if self.reach == Reach::Idle || self.is_optional => self,
-            _ => Self { reach: Reach::Finished, ..self },
+            Reach::Surplus | Reach::AllSurplus => Self { steals_first: false, ..afresh },
+            _ if self.reach == Reach::Idle || self.is_optional => afresh,
+            _ => Self { reach: Reach::Finished, ..afresh },
         }
     }
 
     /// Where the block would end, in a hole that begins at `start`.
     pub(super) fn end_from(&self, start: u64) -> u64 {
         start.next_multiple_of(self.align).saturating_add(self.bytes)
-    }
-}
-
-/// The sizes that a pool works in.
-#[derive(Clone, Copy)]
-pub(crate) struct Sizes {
-    /// The least that a lane is given at a time, while there is room.
-    pub(crate) step_bytes: u64,
-    /// The largest page that growth makes.
-    pub(crate) page_bytes: u64,
-    /// Whether the pool may go over to smaller pages.
-    pub(crate) adapts_pages: bool,
-}
-
-impl Sizes {
-    /// Blocks under this size go to a lane's small heap.
-    pub(crate) fn small_bytes(self) -> u64 {
-        self.step_bytes / 2
-    }
-
-    /// What a pool holds beyond its needs before it goes to any trouble about it.
-    pub(crate) fn slack_bytes(self) -> u64 {
-        16 * self.step_bytes
-    }
-
-    pub(crate) fn class_of(self, bytes: u64) -> Class {
-        Class::of(bytes, self.small_bytes())
     }
 }
 
@@ -183,15 +161,63 @@ pub(crate) struct Terms<'a> {
     pub(crate) new_page_bytes: u64,
     /// Whether the recipient's stream may be made to wait for another.
     pub(crate) can_wait: bool,
-    /// The reserved bytes past which a view is better than growth.
-    pub(crate) ceiling_bytes: u64,
-    /// Where the last growth for large blocks ended, if the recipient takes turns with other lanes.
-    pub(crate) top: Option<u64>,
-    /// Whether the recipient is a lane that should get all that others have left, and not only what it asks for.
+    pub(crate) demand: &'a Demand,
+    /// Whether the pool has no budget of the caller's, and so keeps near its demand.
+    pub(crate) has_ceiling: bool,
+    /// What [`Activity::takes_over`](super::Activity::takes_over) says of the recipient.
     pub(crate) may_take_over: bool,
-    /// Whether memory has lately gone from one stream to another.
-    pub(crate) is_sharing: bool,
     /// Whether there is another lane to sweep, and whether a wider sweep would take more.
     pub(crate) has_other_lanes: bool,
     pub(crate) has_more_surplus: bool,
+}
+
+/// The next step of a search.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) enum Plan {
+    /// Take this range of free memory. It is empty if only budget was wanted.
+    Take(Range<u64>),
+    /// Take all the unowned memory that lanes have left, and let the heap place the block.
+    TakeOver,
+    /// Take `anchor`, which is a span or is empty, and map `bytes` of new pages after it.
+    Extend {
+        anchor: Range<u64>,
+        bytes: u64,
+        page_bytes: u64,
+    },
+    /// Map `bytes` of new pages at this address, for a view to use, and look again.
+    Grow {
+        at: u64,
+        bytes: u64,
+        page_bytes: u64,
+    },
+    /// Use the idle view at this position, as it is.
+    Reuse(usize),
+    /// Map free pages of these sizes into a view.
+    Map {
+        sizes: RangeInclusive<u64>,
+    },
+    /// Map free pages of these sizes at the end of a growable block, which is this address.
+    Lengthen {
+        at: u64,
+        sizes: RangeInclusive<u64>,
+    },
+    /// Allocate a segment of `bytes`, or of `least_bytes` if the driver has no more.
+    Segment {
+        bytes: u64,
+        least_bytes: u64,
+    },
+    /// Give back free memory until at most `level_bytes` are reserved, and look again.
+    Release {
+        level_bytes: u64,
+    },
+    /// Make new pages this size, replace the free ones that are larger, and go on with `then`.
+    Shrink {
+        page_bytes: u64,
+        then: Request,
+    },
+    /// Make another map, and go on with this request.
+    Look(Request),
+    /// Work has finished since an earlier map, so the search should begin again.
+    StartOver,
+    Refuse,
 }

@@ -5,11 +5,12 @@ use crate::MIB;
 use crate::backing::{Budget, Page, PageTable, Supply, Views};
 use crate::block::{BlockId, GraphId};
 use crate::graph::ScratchOwner;
-use crate::lane::Batch;
+use crate::lane::{Batch, Class};
 
 const PAGE: u64 = 2 * MIB;
 const BASE: u64 = 1 << 40;
-const SIZES: Sizes = Sizes { step_bytes: PAGE, page_bytes: PAGE, adapts_pages: true };
+const SIZES: Sizes =
+    Sizes { step_bytes: PAGE, page_bytes: PAGE, adapts_pages: true, heuristics: Heuristics::ALL };
 
 /// A pool, drawn with one character for each page: `o` is free in the recipient's heap, `u` is
 /// unowned, `x` is another lane's surplus, `b` is free and busy, and `#` is live.
@@ -20,10 +21,8 @@ struct Scene {
     supply: Supply,
     can_wait: bool,
     views: Views,
-    ceiling_bytes: u64,
+    demand: Demand,
     may_take_over: bool,
-    top: Option<u64>,
-    is_sharing: bool,
     has_more_surplus: bool,
 }
 
@@ -33,6 +32,12 @@ fn at(page: u64) -> u64 {
 
 fn hole(pages: u64) -> Request {
     Request::hole(pages * PAGE, crate::block::ALIGN, SIZES)
+}
+
+fn demand_of(pages: u64) -> Demand {
+    let mut demand = Demand::default();
+    demand.note_needed(pages * PAGE);
+    demand
 }
 
 impl Scene {
@@ -53,10 +58,8 @@ impl Scene {
             supply,
             can_wait: true,
             views: Views::new(0).unwrap(),
-            ceiling_bytes: u64::MAX,
+            demand: demand_of(1_000_000),
             may_take_over: false,
-            top: None,
-            is_sharing: false,
             has_more_surplus: false,
         }
     }
@@ -92,10 +95,9 @@ impl Scene {
             may_map: self.supply == Supply::Pages,
             new_page_bytes: PAGE,
             can_wait: self.can_wait,
-            ceiling_bytes: self.ceiling_bytes,
-            top: self.top,
+            demand: &self.demand,
+            has_ceiling: true,
             may_take_over: self.may_take_over,
-            is_sharing: self.is_sharing,
             has_other_lanes: true,
             has_more_surplus: self.has_more_surplus,
         };
@@ -270,18 +272,28 @@ fn a_refusal_by_the_driver_is_blamed_on_the_device_once_all_that_is_free_has_gon
 
 #[test]
 fn past_the_ceiling_a_view_takes_the_place_of_growth() {
-    let verdict = |picture, ceiling_pages: u64, spares_growth| {
-        let scene = Scene {
-            ceiling_bytes: ceiling_pages * PAGE,
-            ..Scene::new(picture, 999, Supply::Pages)
-        };
-        scene.verdict(Request { spares_growth, ..hole(4) })
+    // A demand of 30 pages gives a ceiling of 49.
+    let verdict = |picture: &str, pages: usize, spares_growth| {
+        let scene = Scene::new(&format!("{picture:#<pages$}"), 999, Supply::Pages);
+        Scene { demand: demand_of(30), ..scene }.verdict(Request { spares_growth, ..hole(4) })
     };
-    assert_eq!(verdict("x#x#x#x#", 12, true), "create 4 apart");
-    assert_eq!(verdict("x#x#x#x#", 11, true), "view");
-    assert_eq!(verdict("x#x#x#x#", 11, false), "create 4 apart");
-    assert_eq!(verdict("x#x#x###", 0, true), "create 1 for a view");
-    assert_eq!(verdict("b#b#b#b#", 0, true), "create 4 apart");
+    assert_eq!(verdict("x#x#x#x#", 45, true), "create 4 apart");
+    assert_eq!(verdict("x#x#x#x#", 46, true), "view");
+    assert_eq!(verdict("x#x#x#x#", 46, false), "create 4 apart");
+    assert_eq!(verdict("x#x#x###", 60, true), "create 1 for a view");
+    assert_eq!(verdict("b#b#b#b#", 60, true), "create 4 apart");
+}
+
+#[test]
+fn past_the_ceiling_idle_segments_go_back_first_if_they_are_worth_a_wait() {
+    let verdict = |kind: &str, count: usize, demand_pages| {
+        let scene = Scene::new(&format!("{:#<40}", kind.repeat(count)), 999, Supply::Segments);
+        Scene { demand: demand_of(demand_pages), ..scene }.verdict(hole(20))
+    };
+    assert_eq!(verdict("u", 20, 30), "release down to 0");
+    for (kind, count, demand_pages) in [("u", 20, 50), ("u", 4, 30), ("b", 20, 30)] {
+        assert_eq!(verdict(kind, count, demand_pages), "allocate 20");
+    }
 }
 
 #[test]
@@ -295,24 +307,10 @@ fn a_lane_that_may_take_over_gets_all_that_others_have_left() {
 }
 
 #[test]
-fn a_lane_that_takes_turns_grows_at_the_top_unless_its_block_cannot_go_there() {
-    let scene = Scene { top: Some(at(2)), ..Scene::new("##", 99, Supply::Pages) };
-    let is_at_top = |request| match scene.decide(request).0 {
-        Plan::Extend { anchor, .. } => anchor.start == at(2),
-        other => panic!("{other:?}"),
-    };
-    assert!(is_at_top(hole(2)));
-    assert!(!is_at_top(Request::hole(256, 256, SIZES)));
-    assert!(!is_at_top(Request { align: 4 * PAGE, ..hole(2) }));
-    assert!(!is_at_top(Request { is_contiguous: true, ..hole(2) }));
-}
-
-#[test]
-fn a_search_sweeps_as_widely_as_it_must_and_early_while_lanes_share() {
+fn a_search_sweeps_as_widely_as_it_must() {
     let reach = |scene: Scene, request| scene.decide(request).1.reach;
     let scene = |picture| Scene::new(picture, 9, Supply::Pages);
     assert_eq!(reach(scene("uu#"), hole(2)), Reach::Near);
-    assert_eq!(reach(Scene { is_sharing: true, ..scene("uu#") }, hole(2)), Reach::Surplus);
     assert_eq!(reach(scene("u#"), hole(2)), Reach::Surplus);
     assert_eq!(reach(Scene { has_more_surplus: true, ..scene("u#") }, hole(2)), Reach::AllSurplus);
     assert_eq!(reach(Scene { has_more_surplus: true, ..scene("xx#") }, hole(2)), Reach::Surplus);
@@ -320,7 +318,10 @@ fn a_search_sweeps_as_widely_as_it_must_and_early_while_lanes_share() {
     // A small heap grows without a sweep, up to the ceiling.
     let small = Request::hole(256, 256, SIZES);
     assert_eq!(reach(scene("x#"), small), Reach::Near);
-    assert_eq!(reach(Scene { ceiling_bytes: 0, ..scene("x#") }, small), Reach::Surplus);
+    assert_eq!(
+        reach(Scene { demand: demand_of(0), ..scene("x###################") }, small),
+        Reach::Surplus
+    );
 }
 
 #[test]
@@ -346,27 +347,25 @@ fn a_map_lists_many_blocks_and_more_bytes_than_are_asked_for_and_a_deeper_one_mo
 fn the_ceiling_follows_the_greatest_need_since_the_last_trim() {
     let mut demand = Demand::default();
     let is_just_above = |demand: &Demand, pages: u64| {
-        (pages * PAGE..pages * PAGE * 5 / 4).contains(&demand.ceiling_bytes(false, SIZES))
+        (pages * PAGE..pages * PAGE * 5 / 4).contains(&demand.ceiling_bytes(SIZES))
     };
     [10_000, 3000].into_iter().for_each(|pages| demand.note_needed(pages * PAGE));
     assert!(is_just_above(&demand, 10_000));
-    assert!(demand.ceiling_bytes(true, SIZES) > demand.ceiling_bytes(false, SIZES));
     demand.note_trim(1000 * PAGE);
     assert!(is_just_above(&demand, 1000));
 }
 
 #[test]
-fn a_pool_remembers_shared_memory_and_busy_streams_for_a_while() {
-    let mut demand = Demand::default();
-    let mut after = |count, is_eventful: bool| {
-        for _ in 0..count {
-            demand.note_take(is_eventful);
-            demand.note_look(!is_eventful);
-        }
-        [demand.is_sharing(), !demand.is_calm()]
+fn no_lane_takes_over_for_a_while_after_a_busy_stream_was_seen() {
+    let (mut demand, activity) = (Demand::default(), heavy_lane());
+    let mut after = |count, was_idle| {
+        (0..count).for_each(|_| demand.note_look(was_idle));
+        activity.takes_over(&demand, SIZES)
     };
-    let states = [after(1, false), after(1, true), after(2, false), after(10_000, false)];
-    assert_eq!(states, [[false; 2], [true; 2], [true; 2], [false; 2]]);
+    assert_eq!(
+        [after(1, true), after(1, false), after(2, true), after(10_000, true)],
+        [true, false, false, true]
+    );
 }
 
 /// Every picture of six pages, with every room and every request.
@@ -460,27 +459,69 @@ fn a_sweep_leaves_more_when_it_is_early_and_to_light_lanes() {
     assert_eq!(kept(Weight::Small), [Some(false), None, None, None]);
 }
 
+fn heavy_lane() -> Activity {
+    let mut activity = Activity::default();
+    activity.note_miss(100 * PAGE, SIZES);
+    activity
+}
+
+/// Ends ten turns of a lane, each with so many allocations and so many of its 1,000 pages free.
+fn after_turns(allocations: u64, free_pages: u64, lanes: usize) -> Activity {
+    let (mut activity, heap_bytes, free_bytes) = (heavy_lane(), 1000 * PAGE, free_pages * PAGE);
+    for turn in 1..=10 {
+        let end = TurnEnd { allocations: turn * allocations, heap_bytes, free_bytes, lanes };
+        activity.end_turn(Class::Large, &end, SIZES);
+    }
+    activity
+}
+
+#[rustfmt::skip]
 #[test]
-fn a_lane_has_many_views_only_while_they_are_frequent() {
-    let has_many = |allocations_per_view: u64| {
-        let mut activity = Activity::default();
-        (0..10_000).for_each(|view| activity.note_view(view * allocations_per_view));
-        [0, 10_000_000].map(|later| activity.has_many_views(10_000 * allocations_per_view + later))
-    };
-    assert_eq!([10, 100_000].map(has_many), [[true, false], [false, false]]);
+fn a_lane_keeps_its_memory_only_after_short_turns() {
+    for (allocations, free_pages, lanes, keeps) in [
+        (1000,  100,  4, false),
+        (  20,  100,  4, true),
+        (  20,  100, 50, true),
+        // The lane is empty, after a whole request or after one buffer.
+        (  20, 1000,  4, false),
+        (   1, 1000,  4, true),
+        (   1, 1000, 50, false),
+        // A lane that has not allocated has had no turn.
+        (   0,  100,  4, false),
+    ] {
+        let activity = after_turns(allocations, free_pages, lanes);
+        let verdict = (activity.is_keeper(), activity.takes_over(&Demand::default(), SIZES));
+        assert_eq!(verdict, (keeps, !keeps), "{allocations}, {free_pages}, {lanes}");
+    }
 }
 
 #[test]
-fn a_lane_stays_concurrent_for_longer_while_it_goes_on_allocating() {
-    let sweeps = |allocations_per_sweep: u64| {
-        let mut activity = Activity::default();
-        activity.note_concurrent();
+fn a_keeper_stays_one_for_as_long_as_sweeps_show_the_reason() {
+    let sweeps = |mut activity: Activity, own: u64, others: u64| {
         (1..10_000).find(|sweep| {
-            activity.begin(sweep * allocations_per_sweep);
-            !activity.is_concurrent()
+            activity.note_sweep(sweep * own, others, false);
+            !activity.is_keeper()
         })
     };
-    assert!(Some(2) < sweeps(0) && sweeps(0) < sweeps(1));
+    let (alternating, mut concurrent) = (after_turns(1, 100, 4), heavy_lane());
+    assert_eq!([sweeps(alternating, 5, 5), sweeps(alternating, 0, 1000)], [None, Some(1)]);
+    concurrent.note_overlap(256, SIZES);
+    assert!(!concurrent.is_keeper());
+    concurrent.note_overlap(PAGE, SIZES);
+    let [idle, busy] = [0, 5].map(|own| sweeps(concurrent, own, 5).unwrap());
+    assert!(2 < idle && idle < busy);
+}
+
+#[test]
+fn the_heap_that_is_lengthened_is_the_one_that_the_blocks_come_from() {
+    let goal = |bytes| {
+        let mut pace = Pace::default();
+        (0..1000).find_map(|_| pace.note_batch(Batch { blocks: 2, bytes }, SIZES)).map(|it| it.goal)
+    };
+    assert_eq!(
+        [PAGE - 512, PAGE].map(goal),
+        [Class::Small, Class::Large].map(|it| Some(Goal::Hole(it)))
+    );
 }
 
 #[test]

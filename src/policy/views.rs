@@ -1,4 +1,11 @@
 //! Which view a request should get, and which free pages should go into it.
+//!
+//! Mapping costs tens of microseconds for each page, so views are kept and used again. For example, an
+//! idle view shows 40 pages, and a request for 40 pages comes:
+//!
+//! - If all 40 are free, the request takes the view as it is, with no driver call.
+//! - If one is in use, the view is *mended*: one other free page is mapped in its place.
+//! - If 20 are in use, the view is left for the work that made it, and the request gets a new view.
 
 use std::ops::{Range, RangeInclusive};
 

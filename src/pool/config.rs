@@ -5,7 +5,7 @@ use std::sync::{Arc, Weak};
 use crate::backing::{Checking, Setup};
 use crate::error::{Error, OutOfMemory, Table};
 use crate::meter::{Labels, Recorder};
-use crate::policy::{Heuristics, Sizes};
+use crate::policy::Sizes;
 use crate::stream::CaptureGate;
 use crate::sync::Mutex;
 
@@ -44,7 +44,6 @@ pub(crate) struct Config {
     pub(crate) budget_bytes: u64,
     /// Whether it uses views to keep near what it needs, and not only once its budget is spent.
     pub(crate) has_ceiling: bool,
-    pub(crate) heuristics: Heuristics,
     pub(crate) sizes: Sizes,
     pub(crate) capacities: Capacities,
     pub(crate) may_steal: bool,

@@ -1,11 +1,10 @@
 //! What the pool's lock guards of each lane: its role, its stream, and the memory that it has.
 
-use super::Config;
 use crate::driver::Driver;
 use crate::error::{Error, reserved_vec};
 use crate::graph::ScratchOwner;
 use crate::lane::{Heaps, LaneCore, LaneId, PoolOfLanes};
-use crate::policy::{Activity, Demand, Heuristic, Weight};
+use crate::policy::Activity;
 use crate::stream::StreamId;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -251,18 +250,16 @@ impl LaneTable {
         self.entry(lane).returned_before
     }
 
-    pub(crate) fn keeps_memory(&self, lane: LaneId) -> bool {
-        self.entry(lane).activity.is_concurrent()
+    /// Whether a lane keeps its memory, and has another lane beside it that does so too.
+    pub(crate) fn is_among_keepers(&self, lane: LaneId) -> bool {
+        let is_keeper = |lane| self.activity(lane).is_keeper();
+        is_keeper(lane)
+            && self.open_lanes().any(|it| it != lane && is_keeper(it) && self.heap_bytes(it) > 0)
     }
 
-    pub(crate) fn takes_over(&self, lane: LaneId, demand: &Demand, config: &Config) -> bool {
-        let activity = self.activity(lane);
-        config.heuristics.has(Heuristic::Sweep)
-            && config.heuristics.has(Heuristic::TakeOver)
-            && (demand.is_calm() || !config.heuristics.has(Heuristic::Calm))
-            && self.role(lane) == Some(Role::Open)
-            && !activity.is_concurrent()
-            && activity.weight(demand, config.sizes) == Weight::Heavy
+    /// How many open lanes have ever missed.
+    pub(crate) fn count_missed(&self) -> usize {
+        self.open_lanes().filter(|&lane| self.activity(lane).has_missed()).count()
     }
 
     pub(crate) fn activity(&self, lane: LaneId) -> &Activity {

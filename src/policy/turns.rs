@@ -1,0 +1,233 @@
+//! How lanes share memory: which lanes a sweep takes from, how much it leaves, and who takes over.
+//!
+//! Streams that serve requests one after another need one request's memory between them. So before
+//! the pool grows, a lane that misses *sweeps* the other lanes: their free memory becomes unowned. The
+//! allocations that a lane makes from one such loss to the next are its *turn*.
+//!
+//! Sharing costs a miss at each turn, and that is worth it only for a long turn. For example, take four
+//! lanes that each need 1 GiB at their peak:
+//!
+//! - If each serves a whole request of 240 allocations in its turn, they share. The pool holds about
+//!   1 GiB, and one allocation in 240 misses.
+//! - If one thread moves to another lane at every other allocation, sharing would make half of the
+//!   allocations miss. After four such turns each lane [keeps](Standing::Keeper) its memory. The pool
+//!   holds up to 4 GiB, and stops missing.
+//! - If four threads allocate at the same time, each lane keeps its memory from the first overlap on.
+
+use super::{Demand, Heuristic, Reach, Sizes};
+use crate::lane::Class;
+
+/// A turn of so many allocations is long, since its one miss is under 1% of them.
+const LONG_TURN: u64 = 128;
+/// A shorter turn counts as long if it was a whole request: at least so many allocations, which have
+/// left so many steps of memory free. The GPU's work on 256 MiB takes far longer than a miss.
+const REQUEST_ALLOCATIONS: u64 = 4;
+const REQUEST_STEPS: u64 = 128;
+/// Lanes that are empty between their turns would each keep a copy of the same peak. So they may keep
+/// their memory only if there are at most so many of them.
+const MOST_COPIES: usize = 8;
+/// The short turns in a row after which a lane keeps its memory.
+const SHORT_TURNS: u32 = 4;
+
+/// A lane keeps its memory while it has credit, and every sweep costs it some. See [`Activity::note_sweep`].
+const FULL_CREDIT: u64 = 64;
+const IDLE_COST: u64 = 8;
+
+/// How sweeps treat an open lane.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Standing {
+    /// No sweep takes from the lane.
+    Keeper,
+    /// The lane's requests are a large part of the pool, so a sweep takes every hole of its large heap.
+    Heavy,
+    /// The lane's requests are small, and its memory is seldom worth the misses that taking it would cause.
+    Light,
+}
+
+/// A lane's state at the moment when a sweep would end its turn.
+pub(crate) struct TurnEnd {
+    /// The lane's count of all its allocations so far.
+    pub(crate) allocations: u64,
+    /// What its heaps own, and how much of that is free.
+    pub(crate) heap_bytes: u64,
+    pub(crate) free_bytes: u64,
+    /// How many open lanes have ever missed, this one included.
+    pub(crate) lanes: usize,
+}
+
+/// What the misses so far have shown about one lane.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Activity {
+    largest_miss_bytes: u64,
+    /// The lane's count of allocations at the start of the last sweep, and at the end of its last turn.
+    at_sweep: u64,
+    at_turn_end: u64,
+    short_turns: u32,
+    credit: u64,
+}
+
+impl Activity {
+    pub(crate) fn note_miss(&mut self, bytes: u64, sizes: Sizes) {
+        if sizes.class_of(bytes) == Class::Large && self.main_class(sizes) == Class::Small {
+            // What the lane did with small blocks is no reason to keep large ones.
+            (self.short_turns, self.credit) = (0, 0);
+        }
+        self.largest_miss_bytes = self.largest_miss_bytes.max(bytes);
+    }
+
+    pub(crate) fn has_missed(&self) -> bool {
+        self.largest_miss_bytes > 0
+    }
+
+    /// The heap that decides the lane's standing: the large one, unless the lane has only small blocks.
+    fn main_class(&self, sizes: Sizes) -> Class {
+        sizes.class_of(self.largest_miss_bytes)
+    }
+
+    pub(crate) fn is_keeper(&self) -> bool {
+        self.credit > 0
+    }
+
+    pub(crate) fn standing(&self, demand: &Demand, sizes: Sizes) -> Standing {
+        if self.is_keeper() {
+            Standing::Keeper
+        } else if self.largest_miss_bytes > (demand.peak_bytes() / 64).max(sizes.slack_bytes() / 2)
+        {
+            Standing::Heavy
+        } else {
+            Standing::Light
+        }
+    }
+
+    /// The take-over rule: whether the lane begins each turn with all the memory that the others have left.
+    ///
+    /// Its heap then places the turn's blocks just as the last lane's heap did, for one miss a turn.
+    /// But the next sweep puts all that memory behind one fence, used or not. On a busy stream the
+    /// whole of it would then count as in flight, and the pool would grow by as much at every turn.
+    /// A lane whose last two turns were short may be about to become a keeper, and must not keep it all.
+    pub(crate) fn takes_over(&self, demand: &Demand, sizes: Sizes) -> bool {
+        sizes.heuristics.has(Heuristic::TakeOver)
+            && self.standing(demand, sizes) == Standing::Heavy
+            && demand.are_streams_idle()
+            && self.short_turns < SHORT_TURNS / 2
+    }
+
+    /// How many allocations the lane has made since the last sweep, given its count of all so far.
+    pub(crate) fn since_sweep(&self, allocations: u64) -> u64 {
+        allocations - self.at_sweep
+    }
+
+    /// A sweep begins, for this lane or for another. Since the last sweep, each other lane has made
+    /// `others` allocations on average.
+    ///
+    /// A keeper is not swept, so only this shows whether it still needs its memory. A lane that was
+    /// concurrent stops being a keeper after 64 sweeps, or after 8 if it is idle. A lane with short turns
+    /// stays a keeper while it goes on making a few allocations between other lanes' misses, and
+    /// stops once it has been idle for a long turn of each other lane.
+    pub(crate) fn note_sweep(&mut self, allocations: u64, others: u64, is_recipient: bool) {
+        let cost = match (self.since_sweep(allocations), self.short_turns >= SHORT_TURNS) {
+            (1..LONG_TURN, true) if self.is_keeper() && !is_recipient => {
+                self.credit = FULL_CREDIT;
+                0
+            }
+            (0, true) => (others * FULL_CREDIT / LONG_TURN).max(1),
+            (0, false) => IDLE_COST,
+            _ => 1,
+        };
+        (self.at_sweep, self.credit) = (allocations, self.credit.saturating_sub(cost));
+    }
+
+    /// This lane's thread and another have each been allocating at least `bytes` at the same time.
+    /// A few small blocks say nothing about a lane's large heap, so they do not make it a keeper.
+    pub(crate) fn note_overlap(&mut self, bytes: u64, sizes: Sizes) {
+        let is_telling =
+            sizes.class_of(bytes) == Class::Large || self.main_class(sizes) == Class::Small;
+        if is_telling && sizes.heuristics.has(Heuristic::Concurrency) {
+            (self.credit, self.short_turns) = (FULL_CREDIT, 0);
+        }
+    }
+
+    /// A sweep is about to take from the lane's heap of this class. Says whether the lane keeps its
+    /// memory instead, because its turns have been too short.
+    pub(crate) fn end_turn(&mut self, class: Class, end: &TurnEnd, sizes: Sizes) -> bool {
+        if class != self.main_class(sizes) || end.allocations == self.at_turn_end {
+            return false;
+        }
+        let allocations =
+            end.allocations - std::mem::replace(&mut self.at_turn_end, end.allocations);
+        let is_empty = end.free_bytes >= end.heap_bytes / 4 * 3;
+        let is_request = allocations >= REQUEST_ALLOCATIONS
+            && end.free_bytes >= REQUEST_STEPS * sizes.step_bytes;
+        let is_long =
+            allocations >= LONG_TURN || (is_empty && (is_request || end.lanes > MOST_COPIES));
+        let is_short = !is_long && sizes.heuristics.has(Heuristic::ShortTurns);
+        self.short_turns = if is_short { self.short_turns.saturating_add(1) } else { 0 };
+        if self.short_turns >= SHORT_TURNS {
+            self.credit = FULL_CREDIT;
+        }
+        self.is_keeper()
+    }
+}
+
+/// The kinds of heap that a sweep treats differently.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Weight {
+    /// The large heap of a [heavy](Standing::Heavy) lane.
+    Heavy,
+    /// The large heap of any other lane.
+    Light,
+    Small,
+}
+
+impl Weight {
+    pub(crate) fn of(class: Class, standing: Standing) -> Self {
+        match (class, standing) {
+            (Class::Small, _) => Self::Small,
+            (Class::Large, Standing::Heavy) => Self::Heavy,
+            (Class::Large, _) => Self::Light,
+        }
+    }
+
+    /// The smallest hole that a sweep takes. A hole that stayed behind in a heavy heap would change
+    /// where blocks go from pass to pass, and no view would serve twice.
+    pub(crate) fn least_bytes(self, sizes: Sizes) -> u64 {
+        if self == Self::Heavy { 1 } else { sizes.step_bytes }
+    }
+}
+
+/// The free memory that one sweep leaves the other lanes, in all, for each weight.
+///
+/// A search may sweep twice. Its first sweep leaves more, and its second, which comes only if the pool
+/// would otherwise grow, leaves 32 MiB for small heaps and 32 MiB for light ones. For example, in a pool
+/// that has needed 16 GiB, a light lane with 500 MiB free passes the first sweep and not the second.
+pub(crate) struct Allowance {
+    left_bytes: [u64; 3],
+    /// The part of the allowance that only a first sweep has.
+    early_bytes: [u64; 3],
+}
+
+impl Allowance {
+    /// Memory that is swept from a busy stream can be used only once its fence has passed. So a heavy
+    /// lane is swept well before the `ready_bytes` of unowned memory run out.
+    pub(crate) fn new(reach: Reach, demand: &Demand, ready_bytes: u64, sizes: Sizes) -> Self {
+        if !sizes.heuristics.has(Heuristic::Allowance) {
+            return Self { left_bytes: [0; 3], early_bytes: [0; 3] };
+        }
+        let early_bytes @ [heavy, light, _] = match reach {
+            Reach::Surplus => [ready_bytes / 2, demand.peak_bytes() / 16, 0],
+            _ => [0; 3],
+        };
+        Self { left_bytes: [heavy, light + sizes.slack_bytes(), sizes.slack_bytes()], early_bytes }
+    }
+
+    /// Says whether a heap may keep its `bytes` of free memory.
+    pub(crate) fn spend(&mut self, weight: Weight, bytes: u64) -> bool {
+        let left_bytes = &mut self.left_bytes[weight as usize];
+        left_bytes.checked_sub(bytes).inspect(|&left| *left_bytes = left).is_some()
+    }
+
+    /// Whether a second sweep would take any of what this one has left.
+    pub(crate) fn would_widen(&self) -> bool {
+        self.left_bytes.iter().zip(self.early_bytes).any(|(&left_bytes, early)| left_bytes < early)
+    }
+}
