@@ -5,7 +5,7 @@ use std::sync::Arc;
 use arrayvec::ArrayVec;
 
 use super::{Batch, Slab, Storage};
-use crate::driver::{Driver, DriverResult, MAX_BATCH, RangeCopy, RawStream};
+use crate::driver::{Driver, MAX_BATCH, RangeCopy};
 use crate::pool::Target;
 use crate::{Access, Error, Plain};
 
@@ -45,16 +45,17 @@ impl<T: Plain, D: Driver> Slab<T, D> {
             return Err(Error::Invalid("a block to copy from lies outside its slab"));
         } else if Arc::ptr_eq(&self.0, &source.0) && to.has_any(from.clone()) {
             return Err(Error::Invalid("a block cannot be copied from and to in one call"));
-        } else if to.is_empty() {
-            return Ok(());
         }
-        let target = &mut Target::new(stream);
-        if self.0.extent().is_capturing(target)? {
-            return Err(Error::Capturing);
-        }
-        // SAFETY: the stream has been ordered for both slabs, and the blocks have just been checked.
-        let copy = |driver: &D, stream| unsafe { self.0.copy(driver, stream, to, &source.0, from) };
-        self.0.extent().queue(target, Access::Write, Some(source.0.extent()), copy)
+        // The caller's iterator may use the pool, so it runs between the batches, while nothing is held.
+        self.0.for_each_batch(to, &source.0, from, |copies| {
+            let target = &mut Target::new(stream);
+            if self.0.extent().is_capturing(target)? {
+                return Err(Error::Capturing);
+            }
+            // SAFETY: the stream has been ordered for both slabs, and each range is within its slab.
+            let copy = |driver: &D, stream| unsafe { driver.copy_batch(copies, stream) };
+            self.0.extent().queue(target, Access::Write, Some(source.0.extent()), copy)
+        })
     }
 }
 
@@ -69,18 +70,15 @@ impl<T, D: Driver> Storage<T, D> {
         }
     }
 
-    /// Queues the copies in batches, with one copy for blocks that follow one another on both sides.
-    ///
-    /// # Safety
-    /// `check_copy` has passed, `to` is of this slab, and the stream may use the blocks.
-    pub(super) unsafe fn copy(
+    /// Hands `queue` the copies in batches, with one copy for blocks that follow one another on both
+    /// sides. If `check_copy` has passed and `to` is of this slab, each range is within its slab.
+    pub(super) fn for_each_batch(
         &self,
-        driver: &D,
-        stream: RawStream,
         to: &Batch,
         source: &Self,
         from: impl Iterator<Item = u32>,
-    ) -> DriverResult {
+        mut queue: impl FnMut(&[RangeCopy]) -> Result<(), Error>,
+    ) -> Result<(), Error> {
         let bytes = self.block_len as u64 * size_of::<T>() as u64;
         let address = |slab: &Self, index| slab.extent().address + u64::from(index) * bytes;
         let mut copies = ArrayVec::<RangeCopy, MAX_BATCH>::new();
@@ -93,15 +91,13 @@ impl<T, D: Driver> Storage<T, D> {
                 }
                 _ => {
                     if copies.is_full() {
-                        // SAFETY: the caller's promise, and each range is within its slab.
-                        unsafe { driver.copy_batch(&copies, stream)? };
+                        queue(&copies)?;
                         copies.clear();
                     }
                     copies.push(RangeCopy { to, from, bytes });
                 }
             }
         }
-        // SAFETY: as above.
-        if copies.is_empty() { Ok(()) } else { unsafe { driver.copy_batch(&copies, stream) } }
+        if copies.is_empty() { Ok(()) } else { queue(&copies) }
     }
 }

@@ -173,9 +173,11 @@ impl<T, D: Driver> Loan<T, D> {
         let awake = (to.lane.core().stay_awake()?, from.lane.core().stay_awake()?);
         self.open().and_then(|()| source.open())?;
         let turns = take_turns(to, Some(from))?;
-        // SAFETY: both loans have put the stream behind their blocks' earlier uses, and keep later ones off.
-        let copied = Target::new(&*self.stream).call(driver, |_, stream| unsafe {
-            Ok(self.slab.copy(driver, stream.raw(), &self.own, &source.slab, indices)?)
+        let copied = Target::new(&*self.stream).call(driver, |_, stream| {
+            // SAFETY: both loans have put the stream behind their blocks' earlier uses, and keep later
+            // ones off. Each range is within its slab.
+            let queue = |copies: &_| Ok(unsafe { driver.copy_batch(copies, stream.raw()) }?);
+            self.slab.for_each_batch(&self.own, &source.slab, indices, queue)
         });
         drop((awake, turns));
         // A mark that fails only makes a later wait longer.

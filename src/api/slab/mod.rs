@@ -80,10 +80,11 @@ impl<T, D: Driver> Storage<T, D> {
 
     fn release_pending(
         &self,
-        has_finished: impl FnMut(Awaited) -> Result<bool, Error>,
+        poll: impl FnOnce(&mut dyn Iterator<Item = Awaited>) -> Result<(), Error>,
+        has_finished: impl Fn(Awaited) -> bool,
     ) -> Result<usize, Error> {
         // SAFETY: only loans add blocks there, and each has checked that they are this slab's.
-        unsafe { self.pending.release(&self.owner, has_finished) }
+        unsafe { self.pending.release(&self.owner, poll, has_finished) }
     }
 
     /// Puts later uses of the whole buffer, and its reuse, behind the work of the loans so far.
@@ -98,7 +99,7 @@ impl<T, D: Driver> Storage<T, D> {
 impl<T, D: Driver> Drop for Storage<T, D> {
     fn drop(&mut self) {
         // With the slab gone, a token can no longer be turned into memory.
-        _ = self.release_pending(|_| Ok(true));
+        _ = self.release_pending(|_| Ok(()), |_| true);
         self.follow_borrowers();
     }
 }
@@ -193,20 +194,24 @@ impl<T, D: Driver> Slab<T, D> {
 
     /// Lets go of the pending blocks whose streams are done with them, and returns their number.
     ///
-    /// It asks the driver under the lock of each such stream, and waits for no work. Meanwhile other
+    /// It polls each such stream once, under that stream's lock, and waits for no work. Meanwhile other
     /// threads do not see the blocks that it is looking at.
     pub fn reclaim(&self) -> Result<usize, Error> {
         if !self.has_pending() {
             return Ok(0);
         }
         let shared = self.0.pool();
-        self.0.release_pending(|awaited| {
-            let has_passed = || shared.streams.unfinished(awaited.streams, awaited.tick).is_empty();
-            if !has_passed() {
-                shared.streams.poll(&Scope::enter(&shared.driver)?, awaited)?;
-            }
-            Ok(has_passed())
-        })
+        let unfinished = |Awaited { streams, tick }| Awaited {
+            streams: shared.streams.unfinished(streams, tick),
+            tick,
+        };
+        self.0.release_pending(
+            |waits| match waits.map(unfinished).fold(Awaited::NOTHING, Awaited::and) {
+                all if all.streams.is_empty() => Ok(()),
+                all => shared.streams.poll(&Scope::enter(&shared.driver)?, all),
+            },
+            |awaited| unfinished(awaited).streams.is_empty(),
+        )
     }
 
     /// The address of block 0, for reading on `stream`. See [`Buffer::address`].

@@ -3,7 +3,7 @@
 use super::ledger::{Owner, Shelf};
 use super::{Batch, SharedBlock};
 use crate::error::Error;
-use crate::stream::{Awaited, Fence, SharedSet, StreamSet, Tick};
+use crate::stream::{Awaited, Fence, SharedSet, Tick};
 use crate::sync::{AtomicU64, Ordering};
 
 /// What one block waits for.
@@ -14,6 +14,14 @@ struct Wait {
     tick: AtomicU64,
     /// How many loans have left it here since it was put on the shelf, or zero while it is not there.
     loans: AtomicU64,
+}
+
+impl Wait {
+    fn awaited(&self) -> Awaited {
+        // Relaxed: see `Wait`.
+        let tick = Tick::from_number(self.tick.load(Ordering::Relaxed));
+        Awaited { streams: self.streams.get(), tick }
+    }
 }
 
 /// Each block here has one share on the shelf, however many loans have left it. The first of them
@@ -59,33 +67,27 @@ impl Pending {
         }
     }
 
-    /// Lets go of the blocks whose work `has_finished`, and returns their number.
+    /// Lets go of the blocks whose work `has_finished`, and returns their number. First it shows `poll`
+    /// what each block waits for, so that the driver can be asked once for all of them.
     ///
     /// # Safety
     /// Every block that was added is of `owner`.
     pub(super) unsafe fn release(
         &self,
         owner: &Owner,
-        mut has_finished: impl FnMut(Awaited) -> Result<bool, Error>,
+        poll: impl FnOnce(&mut dyn Iterator<Item = Awaited>) -> Result<(), Error>,
+        has_finished: impl Fn(Awaited) -> bool,
     ) -> Result<usize, Error> {
         // SAFETY: the caller's promise. Each block is taken out as the share that it was put in as.
         let mut blocks = Batch(unsafe { self.shelf.clear(owner) });
-        let (mut asked, mut verdict) = ((StreamSet::EMPTY, Tick::START), Ok(false));
-        let (mut released, mut failure) = (0, None);
+        let polled = poll(&mut blocks.indices().map(|index| self.waits[index as usize].awaited()));
+        let mut released = 0;
         while let Some(block) = blocks.pop_front() {
             let wait = &self.waits[block.index() as usize];
             // Acquire: pairs with the Release in `add`, so the fences of these loans are seen.
             let loans = wait.loans.load(Ordering::Acquire);
-            // Relaxed: see `Wait`.
-            let (streams, tick) =
-                (wait.streams.get(), Tick::from_number(wait.tick.load(Ordering::Relaxed)));
-            // A loan's blocks lie side by side and share a fence, so the driver is asked once.
-            if std::mem::replace(&mut asked, (streams, tick)) != (streams, tick) {
-                verdict = has_finished(Awaited { streams, tick });
-                failure = failure.or(verdict.err());
-            }
             // Release: pairs with the Acquire in `add`. Relaxed: after a failure the block stays.
-            if verdict == Ok(true)
+            if has_finished(wait.awaited())
                 && wait
                     .loans
                     .compare_exchange(loans, 0, Ordering::Release, Ordering::Relaxed)
@@ -101,6 +103,6 @@ impl Pending {
                 self.shelf.put(block.0);
             }
         }
-        failure.map_or(Ok(released), Err)
+        polled.map(|()| released)
     }
 }
