@@ -3,7 +3,8 @@
 use std::io::{self, Write};
 use std::time::{Duration, Instant};
 
-use crate::sync::{AtomicU64, Mutex, Ordering, lock};
+use crate::driver::current_thread;
+use crate::sync::{AtomicU64, Mutex, Ordering, Word, lock};
 
 /// What a row of the log reports.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -77,6 +78,17 @@ pub struct Recorder {
     next_row: AtomicU64,
     dropped: AtomicU64,
     next_drained: Mutex<u64>,
+    /// The thread that has `next_drained` locked, or zero. A thread only ever looks for itself here.
+    drainer: Word,
+}
+
+/// Clears a recorder's `drainer` at the end of a drain, even if its sink panics.
+struct Draining<'a>(&'a Word);
+
+impl Drop for Draining<'_> {
+    fn drop(&mut self) {
+        self.0.set(0);
+    }
 }
 
 impl Recorder {
@@ -95,6 +107,7 @@ impl Recorder {
             next_row: AtomicU64::new(0),
             dropped: AtomicU64::new(0),
             next_drained: Mutex::new(0),
+            drainer: Word::default(),
         }
     }
 
@@ -135,9 +148,16 @@ impl Recorder {
     }
 
     /// Hands the waiting rows to `sink`, oldest first and at most a buffer's worth, and returns how
-    /// many. If `sink` fails, its row and the later ones stay. Drains take turns.
+    /// many. If `sink` fails, its row and the later ones stay. Drains take turns, so `sink` must not
+    /// wait for a drain on another thread. A drain inside `sink`, as by a pool's handler, finds no rows.
     pub fn drain<E>(&self, mut sink: impl FnMut(Record) -> Result<(), E>) -> Result<usize, E> {
+        // Loom's threads are all one to the system.
+        if !cfg!(loom) && self.drainer.get() == current_thread() {
+            return Ok(0);
+        }
         let mut row = lock(&self.next_drained);
+        self.drainer.set(current_thread());
+        let _draining = Draining(&self.drainer);
         for count in 0..self.entries.len() {
             let entry = self.entry(*row);
             // Acquire: pairs with the Release in `record`, so the Relaxed loads see its words.
