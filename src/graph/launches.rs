@@ -1,9 +1,9 @@
 //! One pool's record of its owned graphs: what each launch must wait for, and what must wait for it.
 //!
-//! A launch never looks at a block. Instead, a stream that uses a block is noted in each graph
-//! that conflicts with the use. Graphs that conflict with one another form a *chain*, whose launches
-//! run one at a time.
+//! A launch looks only at those of its blocks that streams have used since its last one: see `users`.
+//! Graphs that conflict with one another form a *chain*, whose launches run one at a time.
 
+use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::thread::{self, ThreadId};
@@ -11,6 +11,7 @@ use std::thread::{self, ThreadId};
 use arrayvec::ArrayVec;
 
 use super::ScratchOwner;
+use super::users::{Launchers, StreamUse, Users, conflict};
 use crate::block::{Access, BlockId, GraphId};
 use crate::driver::{Driver, Scope, SharedEvent};
 use crate::error::Error;
@@ -68,13 +69,22 @@ impl Predecessors {
         }
     }
 
-    fn note_thread(&mut self) {
-        let current = thread::current().id();
-        self.has_several_threads |= self.thread.replace(current).is_some_and(|it| it != current);
+    fn note_use(&mut self, stream_use: StreamUse) {
+        match stream_use {
+            StreamUse::Open { stream, thread } => {
+                self.recent = self.recent | stream;
+                self.note_thread(thread);
+            }
+            StreamUse::Ended(end) => self.note_end(end),
+        }
+    }
+
+    fn note_thread(&mut self, thread: ThreadId) {
+        self.has_several_threads |= self.thread.replace(thread).is_some_and(|it| it != thread);
     }
 
     fn note_launch(&mut self) {
-        self.note_thread();
+        self.note_thread(thread::current().id());
         self.earlier = StreamSet::EMPTY;
         self.ended.clear();
         // A use is noted before its work is queued, and nothing says when that is. So a launch may
@@ -88,7 +98,11 @@ impl Predecessors {
 struct Entry<D: Driver> {
     event: Arc<SharedEvent<D>>,
     last_launch: LastLaunch,
+    /// The place of its last launch among those of all the pool's graphs.
+    launch_number: u64,
     awaited: Predecessors,
+    /// The blocks that have notes for its next launch to add to `awaited`. It has room for all of `blocks`.
+    alerts: Vec<BlockId>,
     /// Whose scratch memory it uses.
     owner: ScratchOwner,
     chain: GraphId,
@@ -104,13 +118,6 @@ struct Chain {
     tails: Vec<GraphId>,
 }
 
-/// The graphs that use one block. If any writes it, they are all in one chain.
-#[derive(Default)]
-struct Users {
-    accesses: BTreeMap<GraphId, Access>,
-    is_written: bool,
-}
-
 /// Its lock is taken after the pool's, and before a stream's.
 pub(crate) struct Launches<D: Driver> {
     graphs: BTreeMap<GraphId, Entry<D>>,
@@ -121,20 +128,37 @@ pub(crate) struct Launches<D: Driver> {
     borrows: Vec<(BlockId, Access)>,
     /// The graphs that are destroyed, and may still be running.
     destroyed: Vec<GraphId>,
+    launch_count: u64,
 }
 
-fn conflict(one: Access, other: Access) -> bool {
-    one == Access::Write || other == Access::Write
-}
-
-/// The graphs for which an access to a block conflicts.
-fn conflicting(
-    users: &BTreeMap<BlockId, Users>,
+/// All the graphs, as the users of one block see them.
+struct ForBlock<'a, D: Driver> {
+    graphs: &'a mut BTreeMap<GraphId, Entry<D>>,
     block: BlockId,
-    access: Access,
-) -> impl Iterator<Item = GraphId> {
-    let accesses = users.get(&block).into_iter().flat_map(|users| &users.accesses);
-    accesses.filter(move |&(_, &theirs)| conflict(access, theirs)).map(|(&id, _)| id)
+}
+
+impl<D: Driver> Launchers for ForBlock<'_, D> {
+    fn alert(&mut self, id: GraphId) {
+        self.graphs.entry(id).and_modify(|it| it.alerts.push(self.block));
+    }
+
+    fn follow(&mut self, id: GraphId, stream_use: StreamUse) {
+        self.graphs.entry(id).and_modify(|it| it.awaited.note_use(stream_use));
+    }
+
+    /// A stream runs its launches in order, so the last one on each stream stands for the others there.
+    /// That stays true if its graph is launched again elsewhere, since the driver orders a graph's launches.
+    fn keep_last_launched(&self, ids: &mut Vec<GraphId>) {
+        let stream = |id: &GraphId| match self.graphs[id].last_launch {
+            LastLaunch::Queued(stream) => stream,
+            LastLaunch::Finished | LastLaunch::Unfenced => None,
+        };
+        ids.retain(|id| self.graphs[id].last_launch != LastLaunch::Finished);
+        ids.sort_unstable_by_key(|id| (stream(id), Reverse(self.graphs[id].launch_number)));
+        ids.dedup_by(|id, later| {
+            id == later || (stream(id).is_some() && stream(id) == stream(later))
+        });
+    }
 }
 
 impl<D: Driver> Entry<D> {
@@ -166,7 +190,7 @@ impl<D: Driver> Entry<D> {
 impl<D: Driver> Launches<D> {
     pub(crate) fn new() -> Self {
         let (graphs, chains, users, borrows, destroyed) = Default::default();
-        Self { graphs, chains, users, borrows, destroyed }
+        Self { graphs, chains, users, borrows, destroyed, launch_count: 0 }
     }
 
     pub(crate) fn is_empty(&self) -> bool {
@@ -185,7 +209,9 @@ impl<D: Driver> Launches<D> {
         let entry = Entry {
             event,
             last_launch: LastLaunch::Finished,
+            launch_number: 0,
             awaited: Predecessors::default(),
+            alerts: Vec::new(),
             owner,
             chain: id,
             blocks: Vec::new(),
@@ -227,19 +253,38 @@ impl<D: Driver> Launches<D> {
             Access::Write => usize::MAX,
             Access::Read => 0,
         };
-        let conflicting: Vec<_> = users.accesses.keys().take(count).copied().collect();
-        users.is_written |= access == Access::Write;
-        let earlier = users.accesses.get(&id).copied();
-        users.accesses.insert(id, earlier.filter(|&it| it == Access::Write).unwrap_or(access));
+        let conflicting: Vec<_> = users.conflicting(Access::Write).take(count).collect();
+        let is_new = users.access_of(id).is_none();
+        users.add(id, access);
         conflicting.into_iter().for_each(|other| self.merge_chains(id, other));
         let entry = self.entry(id);
         entry.awaited.earlier = entry.awaited.earlier | streams;
-        entry.blocks.extend(earlier.is_none().then_some(block));
+        entry.blocks.extend(is_new.then_some(block));
+        entry.alerts.reserve(entry.blocks.len() - entry.alerts.len());
     }
 
     /// Forgets a block that has been freed, and is about to be reused.
     pub(crate) fn forget_block(&mut self, block: BlockId) {
-        self.users.remove(&block);
+        if let Some(mut users) = self.users.remove(&block) {
+            users.deliver_notes(&mut ForBlock { graphs: &mut self.graphs, block });
+        }
+    }
+
+    /// Shows `test` the graphs whose last launches an access to a block must wait for, until one passes.
+    fn any_launched(
+        &mut self,
+        block: BlockId,
+        access: Access,
+        mut test: impl FnMut(&mut Entry<D>) -> Result<bool, Error>,
+    ) -> Result<bool, Error> {
+        let Some(users) = self.users.get_mut(&block) else { return Ok(false) };
+        let launched = users.launched(access, &mut ForBlock { graphs: &mut self.graphs, block });
+        for id in launched {
+            if self.graphs.get_mut(&id).map_or(Ok(false), &mut test)? {
+                return Ok(true);
+            }
+        }
+        Ok(false)
     }
 
     /// Puts a stream behind the launches that conflict with its access to a block.
@@ -250,31 +295,28 @@ impl<D: Driver> Launches<D> {
         block: BlockId,
         access: Access,
     ) -> Result<(), Error> {
-        let graphs = &mut self.graphs;
-        conflicting(&self.users, block, access)
-            .try_for_each(|it| graphs.get_mut(&it).map_or(Ok(()), |it| it.precede(driver, waiter)))
+        self.any_launched(block, access, |it| it.precede(driver, waiter).map(|()| false)).map(drop)
+    }
+
+    fn note(&mut self, block: BlockId, access: Access, stream_use: StreamUse) {
+        if let Some(users) = self.users.get_mut(&block) {
+            users.note(access, stream_use, &mut ForBlock { graphs: &mut self.graphs, block });
+        }
     }
 
     /// Has the next launch of each graph that conflicts with this use wait for its stream.
     pub(crate) fn note_use(&mut self, block: BlockId, access: Access, user: User) {
-        for id in conflicting(&self.users, block, access) {
-            self.graphs.entry(id).and_modify(|it| {
-                it.awaited.recent = it.awaited.recent | user.fenced_by();
-                it.awaited.note_thread();
-            });
-        }
+        self.note(block, access, StreamUse::open(user.fenced_by()));
     }
 
     /// As `note_use`, for a use whose work is queued, and ends at this fence.
     pub(crate) fn note_end(&mut self, block: BlockId, access: Access, end: Fence) {
-        for id in conflicting(&self.users, block, access) {
-            self.graphs.entry(id).and_modify(|it| it.awaited.note_end(end));
-        }
+        self.note(block, access, StreamUse::Ended(end));
     }
 
     /// Has every launch of each graph that conflicts with this access wait for these streams.
     pub(crate) fn note_replayers(&mut self, block: BlockId, access: Access, streams: StreamSet) {
-        for id in conflicting(&self.users, block, access) {
+        for id in self.users.get(&block).into_iter().flat_map(|it| it.conflicting(access)) {
             self.graphs
                 .entry(id)
                 .and_modify(|it| it.awaited.replayers = it.awaited.replayers | streams);
@@ -288,12 +330,7 @@ impl<D: Driver> Launches<D> {
         block: BlockId,
         access: Access,
     ) -> Result<bool, Error> {
-        for id in conflicting(&self.users, block, access) {
-            if self.graphs.get_mut(&id).map_or(Ok(false), |it| it.is_running(scope))? {
-                return Ok(true);
-            }
-        }
-        Ok(false)
+        self.any_launched(block, access, |it| it.is_running(scope))
     }
 
     /// As `is_running`, and takes a launch that has no event for a running one, where that would block.
@@ -303,10 +340,9 @@ impl<D: Driver> Launches<D> {
         block: BlockId,
         access: Access,
     ) -> Result<bool, Error> {
-        let is_unfenced =
-            |id| self.graphs.get(&id).is_some_and(|it| it.last_launch == LastLaunch::Unfenced);
-        Ok(conflicting(&self.users, block, access).any(is_unfenced)
-            || self.is_running(scope, block, access)?)
+        self.any_launched(block, access, |it| {
+            Ok(it.last_launch == LastLaunch::Unfenced || it.is_running(scope)?)
+        })
     }
 
     /// Whether any launch has yet to finish.
@@ -316,7 +352,8 @@ impl<D: Driver> Launches<D> {
 
     /// Whether a graph that conflicts with this access can still be launched.
     pub(crate) fn can_conflict(&self, block: BlockId, access: Access) -> bool {
-        conflicting(&self.users, block, access).any(|id| !self.graphs[&id].is_destroyed)
+        let is_launchable = |id| !self.graphs[&id].is_destroyed;
+        self.users.get(&block).is_some_and(|it| it.conflicting(access).any(is_launchable))
     }
 
     pub(crate) fn begin_borrow(&mut self, block: BlockId, access: Access) {
@@ -335,7 +372,7 @@ impl<D: Driver> Launches<D> {
         waiter: &Waiter<D>,
         id: GraphId,
     ) -> Result<Predecessors, Error> {
-        let own_access = |block| self.users.get(block)?.accesses.get(&id).copied();
+        let own_access = |block| self.users.get(block)?.access_of(id);
         if self
             .borrows
             .iter()
@@ -350,12 +387,20 @@ impl<D: Driver> Launches<D> {
         for tail in self.chains[&chain].tails.iter().filter(|&&tail| tail != id) {
             self.graphs.get_mut(tail).map_or(Ok(()), |it| it.precede(driver, waiter))?;
         }
-        Ok(self.entry(id).awaited.clone())
+        let Entry { alerts, awaited, .. } = self.graphs.get_mut(&id).expect("it has a chain");
+        for block in alerts.drain(..) {
+            self.users
+                .entry(block)
+                .and_modify(|users| users.read_notes(id, |it| awaited.note_use(it)));
+        }
+        Ok(awaited.clone())
     }
 
     /// Records a launch that `prepare` ordered, on a stream that the pool may not know.
     pub(crate) fn note_launch(&mut self, id: GraphId, stream: Option<StreamId>, has_event: bool) {
-        let entry = self.entry(id);
+        self.launch_count += 1;
+        let (launch_number, entry) = (self.launch_count, self.entry(id));
+        entry.launch_number = launch_number;
         entry.last_launch =
             if has_event { LastLaunch::Queued(stream) } else { LastLaunch::Unfenced };
         entry.awaited.note_launch();
@@ -391,8 +436,8 @@ impl<D: Driver> Launches<D> {
         let Some(Entry { chain: label, blocks, .. }) = self.graphs.remove(&id) else { return };
         for block in blocks {
             let Some(users) = self.users.get_mut(&block) else { continue };
-            users.accesses.remove(&id);
-            if users.accesses.is_empty() {
+            users.remove(id);
+            if users.is_empty() {
                 self.users.remove(&block);
             }
         }

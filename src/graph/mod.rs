@@ -7,6 +7,7 @@ mod foreign;
 mod held;
 mod launches;
 mod registry;
+mod users;
 
 pub(crate) use self::foreign::{Foreign, Relay};
 pub(crate) use self::held::HeldRanges;
