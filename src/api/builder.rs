@@ -177,7 +177,7 @@ impl<D: Driver> Builder<D> {
     }
 
     /// The number of block slots: one for each buffer and each hole, and a few for each lane. The
-    /// default is 262,144. A slot takes 240 bytes of host memory once it has been used.
+    /// default is 262,144. A slot takes 256 bytes of host memory once it has been used.
     pub fn blocks(self, blocks: u32) -> Self {
         Self { blocks, ..self }
     }

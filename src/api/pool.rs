@@ -273,7 +273,7 @@ impl<D: Driver> Pool<D> {
     }
 
     /// Turns an address from [`Buffer::into_address`] back into a buffer, of as many `T` as fit.
-    /// It searches the block slots; [`Buffer::into_raw`] gives a token that needs no search.
+    /// It looks the address up without a lock; [`Buffer::into_raw`] gives a token that needs no lookup.
     ///
     /// # Safety
     /// The bytes must be valid as `T`, and aligned for it. The call that gave up the address must

@@ -3,6 +3,7 @@
 //! A block is a range of addresses with a record. Only this folder turns a number into a record,
 //! which it does without a bounds check. An id must therefore stay with the pool that it came from.
 
+mod bare;
 mod heap;
 mod lists;
 mod table;

@@ -219,6 +219,8 @@ pub(crate) struct Blocks {
     capacity: u32,
     /// How many records are off the free list, for statistics.
     taken: Word,
+    /// The most hashes, less one, that any bare block has needed to find a place in the index.
+    last_bare_round: Word,
 }
 
 impl Blocks {
@@ -226,7 +228,8 @@ impl Blocks {
         let count = (capacity + 1).min(MAX_NODES / STEPS_PER_RECORD);
         let tables = Table::new(count).zip(Table::new(count));
         let (records, uses) = tables.ok_or(NO_HOST_MEMORY)?;
-        let blocks = Self { records, uses, free: List::new(), capacity, taken: Word::default() };
+        let (taken, last_bare_round) = Default::default();
+        let blocks = Self { records, uses, free: List::new(), capacity, taken, last_bare_round };
         blocks.append(1);
         // Being tracked keeps an empty buffer off the warm path.
         blocks.record(BlockId::EMPTY).set_tracked(true);
@@ -245,6 +248,14 @@ impl Blocks {
     #[inline]
     pub(crate) fn uses(&self, id: BlockId) -> &Uses {
         &self.uses.entries()[(id.0 / STEPS_PER_RECORD) as usize]
+    }
+
+    pub(super) fn all_uses(&self) -> &[Uses] {
+        self.uses.entries()
+    }
+
+    pub(super) fn last_bare_round(&self) -> &Word {
+        &self.last_bare_round
     }
 
     /// Forgets a block's uses and flags, so that it is tracked no longer.
@@ -305,6 +316,7 @@ impl Blocks {
 
     pub(crate) fn set_range_apart(&self, block: BlockId, range: Range<u64>) {
         self.record(block).node.set_range(range.start, range.end - range.start);
+        self.uses(block).set_bytes_apart(range.end - range.start);
     }
 
     pub(crate) fn return_apart(&self, block: OwnedBlock) {

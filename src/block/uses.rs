@@ -7,6 +7,7 @@
 use std::ops::BitOr;
 
 use super::BlockId;
+use super::bare::Cells;
 use crate::stream::{SharedSet, StreamId, StreamSet, Tick, User, Users};
 use crate::sync::{AtomicU64, Bits, Ordering, Word, fence};
 
@@ -73,21 +74,19 @@ impl Flags {
     pub(crate) const OWNED_USE: Self = Self(1 << 6);
     /// Some owned graph writes it.
     pub(crate) const OWNED_WRITE: Self = Self(1 << 7);
-    /// Its buffer has been given up for a raw address.
-    const BARE: Self = Self(1 << 8);
     /// A stream may use it unseen until it is freed, so no write lets its streams be forgotten.
-    const DECLARED: Self = Self(1 << 9);
+    const DECLARED: Self = Self(1 << 8);
     /// A stream that the pool does not know has read it, and has written it, inside a capture.
-    const UNKNOWN_READ: Self = Self(1 << 10);
-    const UNKNOWN_WRITE: Self = Self(1 << 11);
+    const UNKNOWN_READ: Self = Self(1 << 9);
+    const UNKNOWN_WRITE: Self = Self(1 << 10);
     /// It is in no heap, and shows the bytes of its parts at other addresses.
-    pub(crate) const VIEW: Self = Self(1 << 12);
+    pub(crate) const VIEW: Self = Self(1 << 11);
     /// It is a part of a view, and has no buffer of its own.
-    pub(crate) const PART: Self = Self(1 << 13);
+    pub(crate) const PART: Self = Self(1 << 12);
     /// It takes the driver to free it, so only the holder of the pool's lock does.
-    pub(crate) const NEEDS_LOCK: Self = Self(1 << 14);
+    pub(crate) const NEEDS_LOCK: Self = Self(1 << 13);
     /// It is a view that can grow, and has no guard zones.
-    pub(crate) const GROWABLE: Self = Self(1 << 15);
+    pub(crate) const GROWABLE: Self = Self(1 << 14);
 }
 
 impl BitOr for Flags {
@@ -133,6 +132,10 @@ pub(crate) struct Uses {
     address: Word,
     /// The number of its lane, for a block that is bare, is in no heap, or waits for a graph.
     lane: Word,
+    /// The size of a block that is in no heap. Unlike the size in its record, any thread may read this.
+    bytes_apart: Word,
+    /// These belong to the index of bare blocks, and say nothing about this block.
+    cells: Cells,
 }
 
 impl Uses {
@@ -413,15 +416,15 @@ impl Uses {
         self.lane.set(lane.into());
     }
 
-    /// Lists the block under a raw address, for `unlist` to find.
-    pub(crate) fn list(&self, address: u64, lane: u32) {
-        self.set_address(address);
-        self.set_lane_number(lane);
-        self.insert(Flags::BARE);
+    pub(crate) fn bytes_apart(&self) -> u64 {
+        self.bytes_apart.get()
     }
 
-    /// Says whether the block was listed under this address. It is then listed no more.
-    pub(crate) fn unlist(&self, address: u64) -> bool {
-        self.has(Flags::BARE) && self.address() == address && self.flags.remove(Flags::BARE.0)
+    pub(super) fn set_bytes_apart(&self, bytes: u64) {
+        self.bytes_apart.set(bytes);
+    }
+
+    pub(super) fn cells(&self) -> &Cells {
+        &self.cells
     }
 }

@@ -310,7 +310,7 @@ impl<D: Driver, P: PoolOfLanes<D>> Held<D, P> {
         if self.id() == BlockId::EMPTY {
             return 0;
         }
-        self.lane().records().table().uses(self.id()).list(self.address(), self.lane().id().0);
+        self.lane().records().table().list_bare(self.id(), self.address(), self.lane().id().0);
         self.into_raw().address
     }
 
@@ -319,7 +319,7 @@ impl<D: Driver, P: PoolOfLanes<D>> Held<D, P> {
     pub(crate) unsafe fn from_address(pool: &P, address: u64) -> Option<Self> {
         let cores = pool.lanes().entries();
         let blocks = cores.first()?.records().table();
-        let block = blocks.ids().find(|&block| blocks.uses(block).unlist(address))?;
+        let block = blocks.take_bare(address)?;
         let core = NonNull::from(&cores[blocks.uses(block).lane_number() as usize]);
         Some(Self(RawHeld { core, address, block }, PhantomData))
     }
