@@ -16,6 +16,8 @@ pub(crate) struct Walk {
     address: u64,
     /// The records that the last slice passed. The next goes on from one that is still in the heap.
     passed: ArrayVec<u32, SLICE>,
+    /// The heap's `returns` at the last slice.
+    returns: u64,
 }
 
 /// A free block and its addresses.
@@ -26,11 +28,13 @@ pub(crate) type Hole = (BlockId, Range<u64>);
 pub(crate) struct BlockHeap {
     records: Records,
     heap: Heap,
+    /// How many spare records it has ever given back.
+    returns: u64,
 }
 
 impl BlockHeap {
     pub(crate) fn new(records: &Records) -> Self {
-        Self { records: records.clone(), heap: Heap::new() }
+        Self { records: records.clone(), heap: Heap::new(), returns: 0 }
     }
 
     /// The bytes that it owns, free or not.
@@ -88,6 +92,7 @@ impl BlockHeap {
     pub(crate) fn return_spares(&mut self) {
         while let Some(index) = self.heap.take_spare(self.records.indexed()) {
             self.records.table().return_index(index);
+            self.returns += 1;
         }
     }
 
@@ -156,8 +161,17 @@ impl BlockHeap {
 
     /// Shows `see` the next slice of its blocks, in address order, and says whether there are more.
     /// The ranges of one walk never overlap, however the heap changes between slices.
+    ///
+    /// Unless the caller has the pool's lock, a record that the walk has passed may have gone to another
+    /// heap since the last slice, and must not be read. The walk then ends early. A heap gives records back
+    /// only when it is empty, or when the pool has run out of them.
     pub(crate) fn walk(&self, walk: &mut Walk, mut see: impl FnMut(BlockId, Range<u64>)) -> bool {
         let nodes = self.records.indexed();
+        if std::mem::replace(&mut walk.returns, self.returns) != self.returns
+            && !walk.passed.is_empty()
+        {
+            return false;
+        }
         let mut indices = self.heap.nodes_from(nodes, &walk.passed, walk.address);
         walk.passed.clear();
         for index in indices.by_ref().take(SLICE) {

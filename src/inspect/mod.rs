@@ -12,5 +12,5 @@ mod snapshot;
 pub(crate) use self::audit::audit;
 pub use self::dump::{BlockInfo, BlockState, Dump, Holder};
 pub(crate) use self::report::{
-    dump, explain, in_use, lane_stats, pool_stats, reset_peaks, total_stats,
+    dump, explain, in_use, lane_stats, name_largest_label, pool_stats, reset_peaks, total_stats,
 };

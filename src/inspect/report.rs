@@ -99,26 +99,39 @@ impl Seen {
     }
 }
 
-/// Shows `see` every block that a lane has, with a view in place of its parts. It holds up each
-/// lane for one slice of its blocks at a time.
-fn walk<D: Driver>(shared: &Shared<D>, state: &State<D>, mut see: impl FnMut(Seen)) {
+/// The lanes that may have blocks.
+fn occupied<'a, D: Driver>(
+    shared: &'a Shared<D>,
+    state: &State<D>,
+) -> impl Iterator<Item = &'a Core<D>> {
+    shared.cores().iter().filter(|core| state.lanes().role(core.id()).is_some())
+}
+
+/// Shows `see` the blocks in a lane's heaps, except for the parts of views. It holds up the lane for one
+/// slice of them at a time, and does not need the pool's lock.
+fn walk_heaps<D: Driver>(shared: &Shared<D>, core: &Core<D>, mut see: impl FnMut(Seen)) {
     let mut slice = ArrayVec::<_, SLICE>::new();
-    for core in shared.cores().iter().filter(|core| state.lanes().role(core.id()).is_some()) {
-        core.publish(&core.drain_all());
-        for class in Class::BOTH {
-            let (mut walk, mut has_more) = (Walk::default(), true);
-            while has_more {
-                let heaps = core.heaps();
-                has_more = heaps.heap(class).walk(&mut walk, |block, range| {
-                    if !shared.blocks.uses(block).has(Flags::PART) {
-                        let is_free = heaps.heap(class).is_free(block);
-                        slice.push(Seen { range, ..Seen::of(shared, core.id(), block, is_free) });
-                    }
-                });
-                drop(heaps);
-                slice.drain(..).for_each(&mut see);
-            }
+    for class in Class::BOTH {
+        let (mut walk, mut has_more) = (Walk::default(), true);
+        while has_more {
+            let heaps = core.heaps();
+            has_more = heaps.heap(class).walk(&mut walk, |block, range| {
+                if !shared.blocks.uses(block).has(Flags::PART) {
+                    let is_free = heaps.heap(class).is_free(block);
+                    slice.push(Seen { range, ..Seen::of(shared, core.id(), block, is_free) });
+                }
+            });
+            drop(heaps);
+            slice.drain(..).for_each(&mut see);
         }
+    }
+}
+
+/// Shows `see` every block that a lane has, with a view in place of its parts.
+fn walk<D: Driver>(shared: &Shared<D>, state: &State<D>, mut see: impl FnMut(Seen)) {
+    for core in occupied(shared, state) {
+        core.publish(&core.drain_all());
+        walk_heaps(shared, core, &mut see);
     }
     let views = state.memory().views().live().iter().map(|&(_, block)| block);
     for block in views.chain(state.memory().dedicated().map(|(block, _)| block)) {
@@ -185,23 +198,49 @@ pub(crate) fn dump<D: Driver>(shared: &Shared<D>, state: &State<D>) -> Dump {
     Dump { name, backing, stats: pool_stats(shared), pages, blocks, children }
 }
 
-/// The label or child that holds the most.
-fn largest_holder<D: Driver>(shared: &Shared<D>, state: &State<D>) -> (Name, u64) {
-    let mut labels = lock(&shared.config.labels);
-    let label = labels.largest(|count| {
-        walk(shared, state, |seen| {
+/// Shows `count` the label and the size of each live block. It does not need the pool's lock.
+fn count_live<D: Driver>(shared: &Shared<D>, count: &mut dyn FnMut(u64, u64)) {
+    for core in shared.cores() {
+        walk_heaps(shared, core, |seen| {
             if seen.state == BlockState::Live {
                 count(seen.label, seen.range.end - seen.range.start);
             }
         });
-    });
-    let holders = label.into_iter().chain(state.children().all()).filter(|&(_, bytes)| bytes > 0);
-    holders
+    }
+    // The pool's lists of the blocks that are in no heap are under its lock, but their flags are not.
+    for block in shared.blocks.ids() {
+        let uses = shared.blocks.uses(block);
+        if uses.has(Flags::VIEW | Flags::DEDICATED) && !uses.has(Flags::QUARANTINED) {
+            count(shared.blocks.record(block).label(), uses.bytes_apart());
+        }
+    }
+}
+
+/// Completes an error from [`explain`] with the label that holds the most, unless a child holds more.
+///
+/// This reads every block if the family has labels, so the caller must have released the pool's lock.
+pub(crate) fn name_largest_label<D: Driver>(shared: &Shared<D>, mut error: Error) -> Error {
+    if !error.is_pending()
+        && let Error::OutOfMemory(figures) = &mut error
+        && let Some((name, bytes)) =
+            lock(&shared.config.labels).largest(|it| count_live(shared, it))
+        && bytes > figures.holder_bytes
+    {
+        (figures.holder, figures.holder_bytes) = (Name::new(name), bytes);
+    }
+    error
+}
+
+/// The child that holds the most.
+fn largest_child<D: Driver>(state: &State<D>) -> (Name, u64) {
+    let children = state.children().all().filter(|&(_, bytes)| bytes > 0);
+    children
         .max_by_key(|&(_, bytes)| bytes)
         .map_or_else(Default::default, |(name, bytes)| (Name::new(name), bytes))
 }
 
 /// Makes an error of a failure. For a refusal, that is the pool's figures and what stood in the way.
+/// [`name_largest_label`] completes it.
 pub(crate) fn explain<D: Driver>(shared: &Shared<D>, state: &State<D>, failure: Failure) -> Error {
     let Refusal { requested_bytes, needed_bytes, cause } = match failure {
         Failure::Error(error) => return error,
@@ -210,7 +249,12 @@ pub(crate) fn explain<D: Driver>(shared: &Shared<D>, state: &State<D>, failure: 
     // Unfinished memory is asked about again and again, and no holder is to blame for it.
     let ((holder, holder_bytes), unfinished_bytes) = match cause {
         Cause::Unfinished(bytes) => (Default::default(), bytes),
-        _ => (largest_holder(shared, state), 0),
+        _ => {
+            // A block that another thread has freed looks live until its lane takes it back, and only
+            // the holder of the pool's lock may do that for the lane.
+            occupied(shared, state).for_each(|core| core.publish(&core.drain_all()));
+            (largest_child(state), 0)
+        }
     };
     let (stats, budget, child_bytes) =
         (pool_stats(shared), state.memory().budget(), state.children().bytes());
