@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use crate::driver::Driver;
 use crate::error::Error;
-use crate::inspect::explain;
+use crate::inspect::{explain, name_largest_label};
 use crate::meter::Action;
 use crate::pool::{Core, Failure, Locked, Shared};
 use crate::sync::{Counted, pause};
@@ -26,7 +26,7 @@ pub(super) fn while_pending<D: Driver, R>(
             {
                 pause(round)
             }
-            result => return result,
+            result => return result.map_err(|error| name_largest_label(shared, error)),
         }
         // An attempt takes the pool's lock, so go over to sleeping soon.
         round += 20;
