@@ -8,6 +8,10 @@ use crate::driver::GraphWatch;
 use crate::error::{Error, reserved_vec};
 use crate::sync::{AtomicBool, Ordering};
 
+/// The watches that a pool is built with, so that a few foreign graphs need no host allocation. Any more
+/// are made with their graphs, and kept for later ones.
+const FIRST_WATCHES: usize = 16;
+
 /// A set of graphs that share their scratch memory. See [`Lane::capture_in`](crate::Lane::capture_in).
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct GraphGroup(u64);
@@ -66,7 +70,8 @@ struct Entry {
     capture_id: u64,
     owner: ScratchOwner,
     kind: Kind,
-    watch: Arc<GraphWatch>,
+    /// The driver reports the end of a foreign graph here.
+    watch: Option<Arc<GraphWatch>>,
     /// The blocks that an earlier graph used first. Each counts this one as a later graph.
     later_blocks: Vec<BlockId>,
     /// The freed blocks that it used first: its temporaries outside a scratch lane, and the rest.
@@ -91,13 +96,16 @@ pub(crate) struct Graphs {
     ended: Vec<ScratchOwner>,
 }
 
+fn new_watch(any_finished: &Arc<AtomicBool>) -> Arc<GraphWatch> {
+    Arc::new(GraphWatch::new(any_finished.clone()))
+}
+
 impl Graphs {
     pub(crate) fn new(capacity: u32) -> Result<Self, Error> {
-        let (live, mut spare_watches) =
-            (reserved_vec(capacity as usize)?, reserved_vec(capacity as usize)?);
-        let any_finished = Arc::new(AtomicBool::new(false));
+        let (live, any_finished) = (reserved_vec(capacity as usize)?, Arc::default());
+        let mut spare_watches = reserved_vec(capacity as usize)?;
         spare_watches
-            .resize_with(capacity as usize, || Arc::new(GraphWatch::new(any_finished.clone())));
+            .resize_with(FIRST_WATCHES.min(capacity as usize), || new_watch(&any_finished));
         Ok(Self {
             live,
             spare_watches,
@@ -148,22 +156,23 @@ impl Graphs {
         &mut self.relay
     }
 
-    /// Adds a graph, once `watch` has arranged for its end to be reported.
+    /// Adds a graph. For a foreign one, `watch` first arranges for its end to be reported.
     pub(crate) fn add(
         &mut self,
         capture_id: u64,
         kind: Kind,
         watch: impl FnOnce(&Arc<GraphWatch>) -> Result<(), Error>,
     ) -> Result<GraphId, Error> {
-        // After a failed `watch_graph` the driver may hold a watch for a while yet.
-        let unshared =
-            self.spare_watches.iter_mut().rposition(|watch| Arc::get_mut(watch).is_some());
-        let position =
-            unshared.ok_or(Error::Capacity { setting: "graphs", capacity: self.capacity })?;
-        self.spare_watches[position].take();
-        watch(&self.spare_watches[position])?;
+        if self.live.len() == self.capacity as usize {
+            return Err(Error::Capacity { setting: "graphs", capacity: self.capacity });
+        }
+        let take_watch =
+            || self.spare_watches.pop().unwrap_or_else(|| new_watch(&self.any_finished));
+        let own = matches!(kind, Kind::Foreign(_)).then(take_watch);
+        // After a failure the driver may finish the watch at any time, so no other graph can have it.
+        let watch = own.map(|own| watch(&own).map(|()| own)).transpose()?;
         self.last_number += 1;
-        let (id, watch) = (GraphId(self.last_number), self.spare_watches.swap_remove(position));
+        let id = GraphId(self.last_number);
         let (owner, later_blocks) = (ScratchOwner::Graph(id), Vec::new());
         let (temporaries, freed) = Default::default();
         self.live.push(Entry {
@@ -206,7 +215,7 @@ impl Graphs {
         if let Kind::Foreign(foreign) = graph.kind {
             foreign.end(&mut self.relay);
         }
-        self.spare_watches.push(graph.watch);
+        self.spare_watches.extend(graph.watch);
     }
 
     /// Drops the graphs that the driver has reported as destroyed and idle.
@@ -214,7 +223,7 @@ impl Graphs {
         // Acquire: pairs with `GraphWatch::announce`.
         if self.any_finished.swap(false, Ordering::Acquire) {
             for position in (0..self.live.len()).rev() {
-                if self.live[position].watch.take() {
+                if self.live[position].watch.as_ref().is_some_and(|watch| watch.take()) {
                     self.forget(records, self.live[position].id);
                 }
             }

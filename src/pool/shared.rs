@@ -186,7 +186,7 @@ impl<D: Driver> Shared<D> {
         };
         let blocks = Arc::new(Blocks::new(setup.blocks)?);
         Ok(Kept::new(Self {
-            streams: Streams::new(capacities.lanes, config.capture_gate.clone()),
+            streams: Streams::new(capacities.lanes, config.capture_gate.clone())?,
             records: Records::new(&blocks),
             blocks,
             counters: PoolCounters::default(),

@@ -8,44 +8,40 @@ use super::clock::Clock;
 use super::timeline::Timeline;
 use super::{Awaited, CaptureGate, Fence, Progress, StreamId, StreamSet, Tick, User, Waiter};
 use crate::driver::{Driver, Event, OwnStream, RawStream, Scope, StreamRef};
-use crate::error::Error;
-use crate::sync::{AtomicU32, Ordering, pause};
+use crate::error::{Error, NO_HOST_MEMORY};
+use crate::sync::{AtomicU32, Ordering, Table, pause};
 
 /// A pool's streams and its entered context: what it takes to ask about a fence.
 pub(crate) type FenceContext<'a, D> = (&'a Scope<'a, D>, &'a Streams<D>);
 
 /// Any thread may ask about fences. Only the holder of the pool's lock opens and retires streams.
 pub(crate) struct Streams<D: Driver> {
-    timelines: Box<[Timeline<D>]>,
-    /// How many entries have ever been used.
-    used: AtomicU32,
+    /// The legacy stream's, and those that have ever been needed for others.
+    timelines: Table<Timeline<D>>,
+    /// How many of the caller's streams it can know, beside the legacy one.
+    capacity: u32,
     /// The number of the relay stream, or zero while there is none.
     relay: AtomicU32,
     clock: Clock,
 }
 
 impl<D: Driver> Streams<D> {
-    pub(crate) fn new(capacity: u32, gate: Arc<CaptureGate>) -> Self {
-        // One more is for the relay stream, which is none of the caller's.
-        let others = (0..=capacity).map(|_| Timeline::new());
-        let timelines = iter::once(Timeline::legacy()).chain(others).collect();
-        Self {
-            timelines,
-            used: AtomicU32::new(1),
-            relay: AtomicU32::new(0),
-            clock: Clock::new(gate),
-        }
+    pub(crate) fn new(capacity: u32, gate: Arc<CaptureGate>) -> Result<Self, Error> {
+        // Two more are for the legacy stream, and for the relay stream, which is none of the caller's.
+        let timelines = Table::new(capacity + 2).ok_or(NO_HOST_MEMORY)?;
+        timelines.append(1, |_| Timeline::legacy());
+        Ok(Self { timelines, capacity, relay: AtomicU32::new(0), clock: Clock::new(gate) })
     }
 
     #[inline(always)]
     fn timeline(&self, stream: StreamId) -> &Timeline<D> {
-        &self.timelines[stream.0 as usize]
+        &self.timelines.entries()[stream.0 as usize]
     }
 
+    /// Whoever has a stream's id or bit got it after the stream was counted here.
     #[inline(always)]
     fn used(&self) -> u32 {
-        // Relaxed: whoever has a stream's id or bit got it after the stream was counted.
-        self.used.load(Ordering::Relaxed)
+        self.timelines.entries().len() as u32
     }
 
     pub(crate) fn all(&self) -> impl Iterator<Item = StreamId> + use<D> {
@@ -276,22 +272,21 @@ impl<D: Driver> Streams<D> {
 
     /// An entry for a new stream.
     fn vacant(&self, scope: &Scope<D>, counts_relay: bool) -> Result<StreamId, Error> {
-        let capacity = self.timelines.len() as u32 - 2;
-        let count = capacity as usize + usize::from(counts_relay);
+        let last = self.capacity + u32::from(counts_relay);
         for is_last_look in [false, true] {
-            for (index, timeline) in (0..).zip(&self.timelines).skip(1).take(count) {
-                if timeline.is_vacant(scope)? {
-                    // It is counted first, so that a teardown finds its events even if only some get made.
-                    // Relaxed: see `used`.
-                    self.used.fetch_max(index + 1, Ordering::Relaxed);
-                    return Ok(StreamId(index));
+            for stream in (1..=last).map(StreamId) {
+                if stream.0 == self.used() {
+                    self.timelines.append(1, |_| Timeline::new());
+                }
+                if self.timeline(stream).is_vacant(scope)? {
+                    return Ok(stream);
                 }
             }
             if is_last_look || !self.wait_for_lost(scope)? {
                 break;
             }
         }
-        Err(Error::Capacity { setting: "lanes", capacity })
+        Err(Error::Capacity { setting: "lanes", capacity: self.capacity })
     }
 
     /// The pool's own stream that stands in for those of other contexts, if it has been opened.
@@ -339,7 +334,7 @@ impl<D: Driver> Streams<D> {
         let is_callers = |&it: &_| self.timeline(it).handle().is_some() && Some(it) != self.relay();
         let in_use = || self.all().filter(is_callers).count();
         self.timeline(stream)
-            .retire(scope, &self.clock, forced, || 2 * in_use() >= self.timelines.len() - 1)
+            .retire(scope, &self.clock, forced, || 2 * in_use() > self.capacity as usize)
     }
 
     /// Lets go of the streams that nothing needs any more.
