@@ -18,6 +18,7 @@ pub(crate) struct Foreign {
 }
 
 /// What carries work over from a stream's event, which is recorded again and again, to a graph's.
+#[derive(Default)]
 pub(crate) struct Relay {
     /// The events of graphs that are gone. It has room for those of the live ones.
     spare_events: Vec<Event>,

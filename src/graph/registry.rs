@@ -8,7 +8,7 @@ use crate::driver::GraphWatch;
 use crate::error::{Error, reserved_vec};
 use crate::sync::{AtomicBool, Ordering};
 
-/// The watches that a pool is built with, so that a few foreign graphs need no host allocation. Any more
+/// The watches that a pool starts with, so that a few foreign graphs need no host allocation. Any more
 /// are made with their graphs, and kept for later ones.
 const FIRST_WATCHES: usize = 16;
 
@@ -101,23 +101,30 @@ fn new_watch(any_finished: &Arc<AtomicBool>) -> Arc<GraphWatch> {
 }
 
 impl Graphs {
-    pub(crate) fn new(capacity: u32) -> Result<Self, Error> {
-        let (live, any_finished) = (reserved_vec(capacity as usize)?, Arc::default());
-        let mut spare_watches = reserved_vec(capacity as usize)?;
-        spare_watches
-            .resize_with(FIRST_WATCHES.min(capacity as usize), || new_watch(&any_finished));
-        Ok(Self {
-            live,
-            spare_watches,
-            relay: Relay::new(capacity)?,
-            capacity,
+    /// It has no room for a graph until [`reserve`](Self::reserve) is called.
+    pub(crate) fn new() -> Self {
+        Self {
+            live: Vec::new(),
+            spare_watches: Vec::new(),
+            relay: Relay::default(),
+            capacity: 0,
             last_number: 0,
             last_capture_id: 0,
-            any_finished,
+            any_finished: Arc::default(),
             orphans: BlockStack::default(),
             released: BlockStack::default(),
-            ended: reserved_vec(2 * capacity as usize + 1)?,
-        })
+            ended: Vec::new(),
+        }
+    }
+
+    /// Gets host memory for so many graphs, before the first is added.
+    pub(crate) fn reserve(&mut self, capacity: u32) -> Result<(), Error> {
+        let count = capacity as usize;
+        (self.live, self.spare_watches) = (reserved_vec(count)?, reserved_vec(count)?);
+        (self.relay, self.ended) = (Relay::new(capacity)?, reserved_vec(2 * count + 1)?);
+        self.spare_watches.resize_with(FIRST_WATCHES.min(count), || new_watch(&self.any_finished));
+        self.capacity = capacity;
+        Ok(())
     }
 
     pub(crate) fn count(&self) -> usize {

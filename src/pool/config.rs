@@ -38,6 +38,13 @@ pub(crate) struct Capacities {
     pub(crate) graphs: u32,
 }
 
+impl Capacities {
+    /// Each graph may need a lane for its scratch memory. One more leaves room for a closed lane.
+    pub(super) fn lane_entries(self) -> u32 {
+        self.lanes + self.graphs + 1
+    }
+}
+
 pub(crate) struct Config {
     pub(crate) name: String,
     pub(crate) memory: Setup,

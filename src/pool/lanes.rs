@@ -54,6 +54,9 @@ pub(crate) fn open_lane<D: Driver>(
     if pool.state.lanes.open_lanes().count() >= capacity as usize {
         return Err(Error::Capacity { setting: "lanes", capacity });
     }
+    if shared.cores().is_empty() {
+        pool.state.reserve_for_lanes(&shared.config)?;
+    }
     tidy_up(pool)?;
     let id = shared.streams.open(pool.scope, stream)?;
     let core =

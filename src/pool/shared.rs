@@ -101,6 +101,15 @@ impl<D: Driver> State<D> {
         }
     }
 
+    /// Gets host memory for the tables that only lanes use, before the first lane opens. Even an empty
+    /// table costs a system call, and a page for the host allocator's header.
+    pub(super) fn reserve_for_lanes(&mut self, config: &Config) -> Result<(), Error> {
+        self.lanes = LaneTable::new(config.capacities.lane_entries())?;
+        self.layout = Layout::new(config.memory.pages as usize)?;
+        self.graphs.reserve(config.capacities.graphs)?;
+        self.memory.reserve_views()
+    }
+
     pub(crate) fn new_group(&mut self) -> GraphGroup {
         self.graphs.new_group()
     }
@@ -165,21 +174,19 @@ impl<D: Driver> Shared<D> {
         origin: Origin<D>,
     ) -> Result<Handle<D>, Error> {
         let (setup, capacities) = (config.memory, config.capacities);
-        // Each graph may need a lane for its scratch memory. One more leaves room for a closed lane.
-        let lanes = capacities.lanes + capacities.graphs + 1;
         let state = State {
             memory: Memory::new(
                 setup,
                 Budget::new(config.budget_bytes, unit_bytes),
                 origin.parents_peers(),
             )?,
-            lanes: LaneTable::new(lanes)?,
-            graphs: Graphs::new(capacities.graphs)?,
+            lanes: LaneTable::new(0)?,
+            graphs: Graphs::new(),
             children: Children::new(),
             guards: Guards::default(),
             demand: Demand::default(),
             map: FreeMap::new(4 * setup.blocks as usize + setup.pages as usize + 8)?,
-            layout: Layout::new(setup.pages as usize)?,
+            layout: Layout::new(0)?,
             origin,
             sleep: Sleep::default(),
             stray_events: Vec::new(),
@@ -190,7 +197,7 @@ impl<D: Driver> Shared<D> {
             records: Records::new(&blocks),
             blocks,
             counters: PoolCounters::default(),
-            cores: Table::new(lanes).ok_or(NO_HOST_MEMORY)?,
+            cores: Table::new(capacities.lane_entries()).ok_or(NO_HOST_MEMORY)?,
             launches: Mutex::new(Launches::new()),
             owned_captures: Word::default(),
             peers: Word::default(),

@@ -59,12 +59,18 @@ impl Memory {
             budget,
             pages: PageTable::new(pages, setup.has_even_pages)?,
             unowned: Unowned::new(setup.blocks as usize + pages)?,
-            views: Views::new(if setup.traits.supply == Supply::Pages { pages } else { 0 })?,
+            views: Views::new(0)?,
             resources: reserved_vec(pages)?,
             mapper: Mapper::new(pages, setup.page_bytes, peers, setup.guests)?,
             own_stream: None,
             absent_bytes: 0,
         })
+    }
+
+    /// Gets host memory for the tables of views, before the first is made.
+    pub(crate) fn reserve_views(&mut self) -> Result<(), Error> {
+        let mappings = if self.setup.traits.supply == Supply::Pages { self.setup.pages } else { 0 };
+        Views::new(mappings as usize).map(|views| self.views = views)
     }
 
     pub(crate) fn budget(&self) -> &Budget {
