@@ -219,6 +219,8 @@ pub(crate) struct Blocks {
     capacity: u32,
     /// How many records are off the free list, for statistics.
     taken: Word,
+    /// How many of those are of blocks that are in no heap.
+    apart: Word,
     /// The most hashes, less one, that any bare block has needed to find a place in the index.
     last_bare_round: Word,
 }
@@ -228,8 +230,9 @@ impl Blocks {
         let count = (capacity + 1).min(MAX_NODES / STEPS_PER_RECORD);
         let tables = Table::new(count).zip(Table::new(count));
         let (records, uses) = tables.ok_or(NO_HOST_MEMORY)?;
-        let (taken, last_bare_round) = Default::default();
-        let blocks = Self { records, uses, free: List::new(), capacity, taken, last_bare_round };
+        let (taken, apart, last_bare_round) = Default::default();
+        let blocks =
+            Self { records, uses, free: List::new(), capacity, taken, apart, last_bare_round };
         blocks.append(1);
         // Being tracked keeps an empty buffer off the warm path.
         blocks.record(BlockId::EMPTY).set_tracked(true);
@@ -274,6 +277,11 @@ impl Blocks {
         self.taken.get()
     }
 
+    /// Whether any block was in no heap a moment ago.
+    pub(crate) fn has_any_apart(&self) -> bool {
+        self.apart.get() > 0
+    }
+
     /// The error for when no record is left.
     pub(crate) fn exhausted(&self) -> Error {
         Error::Capacity { setting: "blocks", capacity: self.capacity }
@@ -311,6 +319,7 @@ impl Blocks {
     pub(crate) fn take_apart(&self) -> Result<OwnedBlock, Error> {
         let block = OwnedBlock(BlockId(self.take_index(true).ok_or(self.exhausted())?));
         self.set_range_apart(block.0, 0..0);
+        self.apart.add(1);
         Ok(block)
     }
 
@@ -320,6 +329,7 @@ impl Blocks {
     }
 
     pub(crate) fn return_apart(&self, block: OwnedBlock) {
+        self.apart.subtract(1);
         self.return_index(block.0.0);
     }
 }

@@ -207,6 +207,9 @@ fn count_live<D: Driver>(shared: &Shared<D>, count: &mut dyn FnMut(u64, u64)) {
             }
         });
     }
+    if !shared.blocks.has_any_apart() {
+        return;
+    }
     // The pool's lists of the blocks that are in no heap are under its lock, but their flags are not.
     for block in shared.blocks.ids() {
         let uses = shared.blocks.uses(block);
