@@ -147,6 +147,24 @@ fn a_launch_waits_for_every_stream_that_has_written_a_part_of_its_input() {
     }
 }
 
+/// Another thread may queue its work long after it has taken the address, so each later launch must follow
+/// its stream. A later use of that stream by the launching thread does not end that.
+#[test]
+fn launches_go_on_following_a_stream_that_another_thread_has_used() {
+    for has_other_thread in [false, true] {
+        let mut readers = Readers::new(1, 2);
+        let gate = readers.streams[1].hold();
+        if has_other_thread {
+            std::thread::scope(|scope| drop(scope.spawn(|| readers.write(1))));
+        }
+        readers.write(1);
+        let waits = [(); 2].map(|()| calls_of(&readers.sim, "wait_event", || readers.launch(0, 0)));
+        assert_eq!(waits, [1, has_other_thread.into()]);
+        gate.open();
+        readers.sim.assert_clean();
+    }
+}
+
 #[test]
 fn foreign_graphs_fill_their_capacity_and_give_it_back() {
     const GRAPHS: u32 = 200;
