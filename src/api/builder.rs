@@ -16,7 +16,7 @@ use crate::error::{Error, OutOfMemory};
 use crate::family;
 use crate::lifetime;
 use crate::meter::Recorder;
-use crate::policy::{self, Heuristic, Heuristics, Sizes};
+use crate::policy::{self, Heuristic, Heuristics, Tuning};
 use crate::pool::{Capacities, Config, Event, Handle, Handlers, Origin, Shared};
 use crate::stream::CaptureGate;
 
@@ -179,7 +179,7 @@ impl<D: Driver> Builder<D> {
     }
 
     /// The number of block slots: one for each buffer and each hole, and a few for each lane. The
-    /// default is 262,144. A slot takes 240 bytes of host memory once it has been used.
+    /// default is 262,144. A slot takes 256 bytes of host memory once it has been used.
     pub fn blocks(self, blocks: u32) -> Self {
         Self { blocks, ..self }
     }
@@ -375,7 +375,7 @@ impl<D: Driver> Builder<D> {
             has_ceiling: self.heuristics.has(Heuristic::Ceiling)
                 && matches!(self.budget, Budget::Device)
                 && !driver.capabilities().synchronous,
-            sizes: Sizes {
+            tuning: Tuning {
                 step_bytes,
                 page_bytes,
                 adapts_pages: self.page_bytes.is_none(),

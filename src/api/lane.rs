@@ -277,7 +277,7 @@ impl<D: Driver> Lane<D> {
         let (shared, batch) = (self.open.pool(), reclaim::reclaim_own(self.open.lane()));
         let taken = if first.block.is_some() { first } else { take() };
         let pace = || self.history.pace.try_lock().ok();
-        let hole = pace().and_then(|mut pace| pace.note_batch(batch, shared.config.sizes));
+        let hole = pace().and_then(|mut pace| pace.note_batch(batch, shared.config.tuning));
         if let Some(hole) = hole
             && may_wait
             && taken.block.is_some()

@@ -128,7 +128,7 @@ impl<D: Driver> Pool<D> {
 
     /// Its children that are alive, the oldest first. Each result keeps one alive, with its budget.
     pub fn children(&self) -> Result<Vec<Self>, Error> {
-        let watches = self.handle.with_state(|state| state.children().watches())?;
+        let watches = self.handle.with_state(|state| state.children.watches())?;
         let pool_of = |handle: Handle<D>| Self {
             handlers: handle.config.handlers.upgrade().unwrap_or_default(),
             handle,
@@ -193,7 +193,7 @@ impl<D: Driver> Pool<D> {
         while_pending(&self.handle, Duration::ZERO, |pool| {
             miss::trim(&mut Miss::of(pool), level_bytes, aim)?;
             pool.shared.streams.retire_unused(pool.scope)?;
-            Ok(pool.state.memory().budget().changes().trimmed_bytes)
+            Ok(pool.state.memory.budget().changes().trimmed_bytes)
         })
     }
 
@@ -282,7 +282,7 @@ impl<D: Driver> Pool<D> {
     }
 
     /// Turns an address from [`Buffer::into_address`] back into a buffer, of as many `T` as fit.
-    /// It searches the block slots; [`Buffer::into_raw`] gives a token that needs no search.
+    /// It looks the address up without a lock; [`Buffer::into_raw`] gives a token that needs no lookup.
     ///
     /// # Safety
     /// The bytes must be valid as `T`, and aligned for it. The call that gave up the address must

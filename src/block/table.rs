@@ -232,6 +232,10 @@ pub(crate) struct Blocks {
     free: List,
     /// How many records are off the free list, for statistics.
     taken: Word,
+    /// How many of those are of blocks that are in no heap.
+    apart: Word,
+    /// The most hashes, less one, that any bare block has needed to find a place in the index.
+    last_bare_round: Word,
 }
 
 impl Blocks {
@@ -239,7 +243,8 @@ impl Blocks {
         let count = (capacity + 1).min(MAX_NODES / STEPS_PER_RECORD);
         let tables = Table::new(count).zip(Table::new(count));
         let (records, uses) = tables.ok_or(NO_HOST_MEMORY)?;
-        let blocks = Self { records, uses, free: List::new(), taken: Word::default() };
+        let (taken, apart, last_bare_round) = Default::default();
+        let blocks = Self { records, uses, free: List::new(), taken, apart, last_bare_round };
         blocks.append(1);
         // Being tracked keeps an empty buffer off the warm path.
         blocks.record(BlockId::EMPTY).set_tracked(true);
@@ -260,6 +265,14 @@ impl Blocks {
         &self.uses.entries()[(id.0 / STEPS_PER_RECORD) as usize]
     }
 
+    pub(super) fn all_uses(&self) -> &[Uses] {
+        self.uses.entries()
+    }
+
+    pub(super) fn last_bare_round(&self) -> &Word {
+        &self.last_bare_round
+    }
+
     /// Forgets a block's uses and flags, so that it is tracked no longer.
     #[inline]
     pub(crate) fn untrack(&self, id: BlockId) {
@@ -274,6 +287,11 @@ impl Blocks {
 
     pub(crate) fn taken(&self) -> u64 {
         self.taken.get()
+    }
+
+    /// Whether any block was in no heap a moment ago.
+    pub(crate) fn has_any_apart(&self) -> bool {
+        self.apart.get() > 0
     }
 
     fn append(&self, count: u32) -> Range<u32> {
@@ -309,14 +327,17 @@ impl Blocks {
         let block = OwnedBlock(BlockId(self.take_index(true)?));
         self.set_range_apart(block.0, 0..0);
         self.record(block.0).set_in_small_heap(false);
+        self.apart.add(1);
         Some(block)
     }
 
     pub(crate) fn set_range_apart(&self, block: BlockId, range: Range<u64>) {
         self.record(block).node.set_range(range.start, range.end - range.start);
+        self.uses(block).set_bytes_apart(range.end - range.start);
     }
 
     pub(crate) fn return_apart(&self, block: OwnedBlock) {
+        self.apart.subtract(1);
         self.return_index(block.0.0);
     }
 }

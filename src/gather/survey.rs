@@ -86,7 +86,7 @@ fn add_lane<D: Driver>(
     lane: LaneId,
 ) -> Result<(), Error> {
     let (Holdings { shared, scope, memory, lanes }, context) = (holdings, holdings.fence_context());
-    let (reach, sizes) = (request.reach, shared.config.sizes);
+    let (reach, tuning) = (request.reach, shared.config.tuning);
     let (is_same_lane, is_heap_of) = (recipient.lane == Some(lane), recipient.is_heap_of(lane));
     let may_take = recipient.may_take_from(&shared.config, lanes, lane);
     // Such a request may need a view, which cannot have the pages of a scratch lane's small heap.
@@ -97,7 +97,7 @@ fn add_lane<D: Driver>(
     let (mark, own) = (map.mark(), recipient.class.filter(|_| is_same_lane));
     let is_reserved = !is_heap_of && lanes.reservation_bytes(lane) > 0;
     let spare_bytes = if is_reserved { lanes.spare_bytes(lane) } else { u64::MAX };
-    let least_bytes = request.least_bytes(sizes, memory.budget());
+    let least_bytes = request.least_bytes(tuning, memory.budget());
     let mut listing =
         Listing { core: shared.core(lane), map, request, own, least_bytes, spare_bytes };
 
@@ -108,10 +108,10 @@ fn add_lane<D: Driver>(
     let (queues, small_bytes) =
         (heaps.quarantine().awaited().streams, heaps.heap(Class::Small).owned_bytes());
     for class in Class::BOTH {
-        let is_spared = class == Class::Small && request.spares_small_heap(small_bytes, sizes);
+        let is_spared = class == Class::Small && request.spares_small_heap(small_bytes, tuning);
         // While the budget has room, small blocks keep out of the holes between large ones.
         let is_apart =
-            class == Class::Large && !reach.is_exhaustive() && small_bytes <= sizes.slack_bytes();
+            class == Class::Large && !reach.is_exhaustive() && small_bytes <= tuning.slack_bytes();
         if own == Some(class) || (may_take && !is_spared && !is_apart) {
             heaps = listing.add_largest(heaps, class);
             heaps = listing.add_edges(heaps, class);

@@ -24,7 +24,8 @@ pub(crate) fn is_victim(
     Some(lane) != recipient.lane
         && recipient.may_take_from(config, lanes, lane)
         && (lanes.role(lane) == Some(Role::Closed)
-            || (config.sizes.heuristics.has(Heuristic::Sweep) && !lanes.activity(lane).is_keeper()))
+            || (config.tuning.heuristics.has(Heuristic::Sweep)
+                && !lanes.activity(lane).is_keeper()))
 }
 
 /// The sweeps of one search.
@@ -83,7 +84,8 @@ impl Sweep {
         let runs = if memory.views().is_empty() { memory.unowned().runs() } else { &[] };
         let ready_bytes =
             runs.iter().filter(|it| it.fence == Fence::PASSED).map(|it| it.end - it.start).sum();
-        let mut allowance = Allowance::new(request.reach, demand, ready_bytes, shared.config.sizes);
+        let mut allowance =
+            Allowance::new(request.reach, demand, ready_bytes, shared.config.tuning);
         let (lanes, mut must_poll) = (holdings.lanes.count_missed(), false);
         for position in holdings.lanes.positions() {
             let lane = holdings.lanes.ordinary()[position];
@@ -135,7 +137,7 @@ impl Sweep {
             let bytes =
                 request.bytes.min(missing_bytes.max(lanes.used_bytes(lane).abs_diff(before_bytes)));
             for lane in [lane, own] {
-                lanes.activity_mut(lane).note_overlap(bytes, shared.config.sizes);
+                lanes.activity_mut(lane).note_overlap(bytes, shared.config.tuning);
             }
         }
     }
@@ -166,7 +168,7 @@ pub(crate) fn take_over<D: Driver>(
 pub(crate) fn age_own_segments(holdings: &mut Holdings<impl Driver>, lane: LaneId) {
     if holdings.lanes.role(lane) == Some(Role::Open) && holdings.lanes.reservation_bytes(lane) == 0
     {
-        let least_bytes = holdings.shared.config.sizes.slack_bytes();
+        let least_bytes = holdings.shared.config.tuning.slack_bytes();
         holdings.disown((lane, Class::Large), least_bytes, |bytes, _| bytes);
     }
 }
@@ -180,8 +182,8 @@ fn take_surplus<D: Driver>(
     allowance: &mut Allowance,
     request: &Request,
 ) -> Option<Fence> {
-    let (core, sizes, table) =
-        (holdings.shared.core(lane), holdings.shared.config.sizes, &*holdings.lanes);
+    let (core, tuning, table) =
+        (holdings.shared.core(lane), holdings.shared.config.tuning, &*holdings.lanes);
     let (activity, is_open) = (*table.activity(lane), table.role(lane) == Some(Role::Open));
     let (free_bytes, heap_bytes) = (table.surplus_bytes(lane), table.spare_bytes(lane));
     let end = TurnEnd { allocations: core.handed_out(), heap_bytes, free_bytes, lanes };
@@ -191,13 +193,13 @@ fn take_surplus<D: Driver>(
     drop(heaps);
     let mut last = None;
     for (class, bytes) in [(Class::Large, free_bytes - small_bytes), (Class::Small, small_bytes)] {
-        let weight = Weight::of(class, activity.standing(demand, sizes));
-        let (least_bytes, largest_bytes) = (weight.least_bytes(sizes), largest[class as usize]);
+        let weight = Weight::of(class, activity.standing(demand, tuning));
+        let (least_bytes, largest_bytes) = (weight.least_bytes(tuning), largest[class as usize]);
         if largest_bytes < least_bytes
             || (is_open && allowance.spend(weight, bytes.max(largest_bytes)))
         {
             continue;
-        } else if is_open && holdings.lanes.activity_mut(lane).end_turn(class, &end, sizes) {
+        } else if is_open && holdings.lanes.activity_mut(lane).end_turn(class, &end, tuning) {
             break;
         }
         // A sweep takes one slice of holes. Which of many equal holes those are would differ from sweep
@@ -215,7 +217,7 @@ fn take_surplus<D: Driver>(
         };
         let fence = holdings.disown((lane, class), least_bytes, most_bytes);
         let is_whole = class == Class::Large && holdings.lanes.reservation_bytes(lane) == 0;
-        if fence.is_some() && is_whole && is_open && activity.takes_over(demand, sizes) {
+        if fence.is_some() && is_whole && is_open && activity.takes_over(demand, tuning) {
             core.heaps().disown().note_turn_end();
         }
         last = fence.or(last);

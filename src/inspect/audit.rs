@@ -14,7 +14,7 @@ fn bytes_in<'a>(ranges: impl IntoIterator<Item = &'a Range<u64>>) -> u64 {
 
 /// Panics, and names the rule, if the books disagree. No other thread may be using the pool.
 pub(crate) fn audit<D: Driver>(shared: &Shared<D>, state: &State<D>) {
-    let (memory, budget) = (state.memory(), state.memory().budget());
+    let (memory, budget) = (&state.memory, state.memory.budget());
     let mut owned: Vec<_> = memory.unowned().runs().iter().map(|run| run.start..run.end).collect();
     shared.cores().iter().for_each(|core| audit_lane(core, state, &mut owned));
     owned.sort_by_key(|range| range.start);
@@ -43,7 +43,7 @@ pub(crate) fn audit<D: Driver>(shared: &Shared<D>, state: &State<D>) {
         "the budget is overspent"
     );
 
-    let in_children = state.children().bytes() - budget.lent_bytes();
+    let in_children = state.children.bytes() - budget.lent_bytes();
     assert_eq!(bytes_in(&owned) + in_children, bytes_in(&mapped), "some bytes have no owner");
     mapped.dedup_by(|next, run| {
         let joins = run.end == next.start && memory.pages().joins(run.end);
@@ -71,7 +71,7 @@ pub(crate) fn audit<D: Driver>(shared: &Shared<D>, state: &State<D>) {
 
 /// Every mapping shows a page of the pool, and every view that has a block owns just what it shows.
 fn audit_views<D: Driver>(shared: &Shared<D>, state: &State<D>) {
-    let (views, pages) = (state.memory().views(), state.memory().pages());
+    let (views, pages) = (state.memory.views(), state.memory.pages());
     let aliases = views.all_aliases();
     assert!(aliases.windows(2).all(|pair| pair[0].end() <= pair[1].start), "two mappings overlap");
     for alias in aliases {
@@ -124,8 +124,7 @@ fn audit_lane<D: Driver>(core: &Core<D>, state: &State<D>, owned: &mut Vec<Range
             }
         }
     }
-    let listed_bytes =
-        state.lanes().role(core.id()).map_or(0, |_| state.lanes().heap_bytes(core.id()));
+    let listed_bytes = state.lanes.role(core.id()).map_or(0, |_| state.lanes.heap_bytes(core.id()));
     assert_eq!(
         [heaps.owned_bytes(), listed_bytes],
         [bytes_in(&owned[first..]); 2],
@@ -140,15 +139,15 @@ fn audit_lane<D: Driver>(core: &Core<D>, state: &State<D>, owned: &mut Vec<Range
     // Each block that is not free is out, or is in quarantine, or is kept by a graph.
     let is_here = |&block: &BlockId| blocks.uses(block).lane_number() == core.id().0;
     let bytes_of = |ids: &[BlockId]| ids.iter().map(|&it| blocks.record(it).bytes()).sum::<u64>();
-    let dedicated: Vec<_> = state.memory().dedicated().map(|it| it.0).filter(is_here).collect();
-    let views = state.memory().views().live().iter().map(|it| it.1).filter(is_here);
+    let dedicated: Vec<_> = state.memory.dedicated().map(|it| it.0).filter(is_here).collect();
+    let views = state.memory.views().live().iter().map(|it| it.1).filter(is_here);
     let views: Vec<_> = views.filter(|&it| blocks.uses(it).has(Flags::VIEW)).collect();
     let (parts, mut used): (Vec<_>, Vec<_>) =
         used.into_iter().partition(|&it| blocks.uses(it).has(Flags::PART));
     assert_eq!(bytes_of(&parts), bytes_of(&views), "a part has no view");
     let dedicated_bytes = bytes_of(&dedicated);
     used.extend(dedicated.into_iter().chain(views));
-    let in_graphs = state.graphs().stacks().flat_map(|it| it.ids(core.records())).filter(is_here);
+    let in_graphs = state.graphs.stacks().flat_map(|it| it.ids(core.records())).filter(is_here);
     let mut freed: Vec<_> = in_graphs.chain(heaps.quarantine().ids(core.records())).collect();
     let (mut flagged, out): (Vec<_>, Vec<_>) =
         used.into_iter().partition(|&it| blocks.uses(it).has(Flags::QUARANTINED));

@@ -26,7 +26,7 @@ pub(crate) fn pool_stats<D: Driver>(shared: &Shared<D>) -> Stats {
 /// The figures of a pool and its descendants. A child that its owner drops meanwhile ends on that
 /// owner's thread as ever, so its budget is back when the drop returns.
 pub(crate) fn total_stats<D: Driver>(shared: &Shared<D>) -> Result<Stats, Error> {
-    let watches = shared.with_state(|state| state.children().watches())?;
+    let watches = shared.with_state(|state| state.children.watches())?;
     shared.cores().iter().for_each(Core::refresh);
     let mut total = pool_stats(shared);
     for watch in watches {
@@ -55,7 +55,7 @@ pub(crate) fn reset_peaks<D: Driver>(shared: &Shared<D>) {
 pub(crate) fn in_use<D: Driver>(shared: &Shared<D>, references: usize) -> Error {
     // A buffer has a reference of its own unless its lane is open.
     let own_references = shared.with_state(|state| {
-        let is_closed = |core: &&Core<D>| state.lanes().role(core.id()) != Some(Role::Open);
+        let is_closed = |core: &&Core<D>| state.lanes.role(core.id()) != Some(Role::Open);
         shared
             .cores()
             .iter()
@@ -98,29 +98,42 @@ impl Seen {
     }
 }
 
-/// Shows `see` every block that a lane has, with a view in place of its parts. It holds up each
-/// lane for one slice of its blocks at a time.
-fn walk<D: Driver>(shared: &Shared<D>, state: &State<D>, mut see: impl FnMut(Seen)) {
+/// The lanes that may have blocks.
+fn occupied<'a, D: Driver>(
+    shared: &'a Shared<D>,
+    state: &State<D>,
+) -> impl Iterator<Item = &'a Core<D>> {
+    shared.cores().iter().filter(|core| state.lanes.role(core.id()).is_some())
+}
+
+/// Shows `see` the blocks in a lane's heaps, except for the parts of views. It holds up the lane for one
+/// slice of them at a time, and does not need the pool's lock.
+fn walk_heaps<D: Driver>(shared: &Shared<D>, core: &Core<D>, mut see: impl FnMut(Seen)) {
     let mut slice = ArrayVec::<_, SLICE>::new();
-    for core in shared.cores().iter().filter(|core| state.lanes().role(core.id()).is_some()) {
-        core.publish(&core.drain_all());
-        for class in Class::BOTH {
-            let (mut walk, mut has_more) = (Walk::default(), true);
-            while has_more {
-                let heaps = core.heaps();
-                has_more = heaps.heap(class).walk(&mut walk, |block, range| {
-                    if !shared.blocks.uses(block).has(Flags::PART) {
-                        let is_free = heaps.heap(class).is_free(block);
-                        slice.push(Seen { range, ..Seen::of(shared, core.id(), block, is_free) });
-                    }
-                });
-                drop(heaps);
-                slice.drain(..).for_each(&mut see);
-            }
+    for class in Class::BOTH {
+        let (mut walk, mut has_more) = (Walk::default(), true);
+        while has_more {
+            let heaps = core.heaps();
+            has_more = heaps.heap(class).walk(&mut walk, |block, range| {
+                if !shared.blocks.uses(block).has(Flags::PART) {
+                    let is_free = heaps.heap(class).is_free(block);
+                    slice.push(Seen { range, ..Seen::of(shared, core.id(), block, is_free) });
+                }
+            });
+            drop(heaps);
+            slice.drain(..).for_each(&mut see);
         }
     }
-    let views = state.memory().views().live().iter().map(|&(_, block)| block);
-    for block in views.chain(state.memory().dedicated().map(|(block, _)| block)) {
+}
+
+/// Shows `see` every block that a lane has, with a view in place of its parts.
+fn walk<D: Driver>(shared: &Shared<D>, state: &State<D>, mut see: impl FnMut(Seen)) {
+    for core in occupied(shared, state) {
+        core.publish(&core.drain_all());
+        walk_heaps(shared, core, &mut see);
+    }
+    let views = state.memory.views().live().iter().map(|&(_, block)| block);
+    for block in views.chain(state.memory.dedicated().map(|(block, _)| block)) {
         let (lane, uses) =
             (LaneId(shared.blocks.uses(block).lane_number()), shared.blocks.uses(block));
         // A view that has been freed has no flags, and the pool has yet to hear of it.
@@ -134,7 +147,7 @@ fn walk<D: Driver>(shared: &Shared<D>, state: &State<D>, mut see: impl FnMut(See
 
 /// The pool's pages and segments. What the views of these blocks show is given at their addresses.
 fn pages<D: Driver>(state: &State<D>, blocks: &[BlockInfo]) -> Vec<Range<u64>> {
-    let memory = state.memory();
+    let memory = &state.memory;
     let mut pages: BTreeMap<_, _> =
         memory.pages().all().iter().map(|it| (it.range().start, it.range().end)).collect();
     for range in blocks.iter().map(|block| block.address..block.address + block.bytes) {
@@ -159,7 +172,7 @@ pub(crate) fn dump<D: Driver>(shared: &Shared<D>, state: &State<D>) -> Dump {
     let (mut blocks, labels) = (Vec::new(), lock(&shared.config.labels));
     walk(shared, state, |seen| {
         let is_graphs = seen.state != BlockState::Live
-            && matches!(state.lanes().role(seen.lane), Some(Role::Scratch(_)));
+            && matches!(state.lanes.role(seen.lane), Some(Role::Scratch(_)));
         blocks.push(BlockInfo {
             address: seen.range.start,
             bytes: seen.range.end - seen.range.start,
@@ -169,7 +182,7 @@ pub(crate) fn dump<D: Driver>(shared: &Shared<D>, state: &State<D>) -> Dump {
             label: labels.name(seen.label).map(Into::into),
         });
     });
-    blocks.extend(state.memory().unowned().runs().iter().map(|run| BlockInfo {
+    blocks.extend(state.memory.unowned().runs().iter().map(|run| BlockInfo {
         address: run.start,
         bytes: run.end - run.start,
         requested_bytes: 0,
@@ -179,28 +192,57 @@ pub(crate) fn dump<D: Driver>(shared: &Shared<D>, state: &State<D>) -> Dump {
     }));
     blocks.sort_by_key(|block| block.address);
     let pages = pages(state, &blocks);
-    let children = state.children().all().map(|(name, bytes)| (name.into(), bytes)).collect();
+    let children = state.children.all().map(|(name, bytes)| (name.into(), bytes)).collect();
     let (name, backing) = (shared.config.name.clone(), shared.config.memory.traits.backing);
     Dump { name, backing, stats: pool_stats(shared), pages, blocks, children }
 }
 
-/// The label or child that holds the most.
-fn largest_holder<D: Driver>(shared: &Shared<D>, state: &State<D>) -> (Name, u64) {
-    let mut labels = lock(&shared.config.labels);
-    let label = labels.largest(|count| {
-        walk(shared, state, |seen| {
+/// Shows `count` the label and the size of each live block. It does not need the pool's lock.
+fn count_live<D: Driver>(shared: &Shared<D>, count: &mut dyn FnMut(u64, u64)) {
+    for core in shared.cores() {
+        walk_heaps(shared, core, |seen| {
             if seen.state == BlockState::Live {
                 count(seen.label, seen.range.end - seen.range.start);
             }
         });
-    });
-    let holders = label.into_iter().chain(state.children().all()).filter(|&(_, bytes)| bytes > 0);
-    holders
+    }
+    if !shared.blocks.has_any_apart() {
+        return;
+    }
+    // The pool's lists of the blocks that are in no heap are under its lock, but their flags are not.
+    for block in shared.blocks.ids() {
+        let uses = shared.blocks.uses(block);
+        if uses.has(Flags::VIEW | Flags::DEDICATED) && !uses.has(Flags::QUARANTINED) {
+            count(shared.blocks.record(block).label(), uses.bytes_apart());
+        }
+    }
+}
+
+/// Completes an error from [`explain`] with the label that holds the most, unless a child holds more.
+///
+/// This reads every block if the family has labels, so the caller must have released the pool's lock.
+pub(crate) fn name_largest_label<D: Driver>(shared: &Shared<D>, mut error: Error) -> Error {
+    if !error.is_pending()
+        && let Error::OutOfMemory(figures) = &mut error
+        && let Some((name, bytes)) =
+            lock(&shared.config.labels).largest(|it| count_live(shared, it))
+        && bytes > figures.holder_bytes
+    {
+        (figures.holder, figures.holder_bytes) = (Name::new(name), bytes);
+    }
+    error
+}
+
+/// The child that holds the most.
+fn largest_child<D: Driver>(state: &State<D>) -> (Name, u64) {
+    let children = state.children.all().filter(|&(_, bytes)| bytes > 0);
+    children
         .max_by_key(|&(_, bytes)| bytes)
         .map_or_else(Default::default, |(name, bytes)| (Name::new(name), bytes))
 }
 
 /// Makes an error of a failure. For a refusal, that is the pool's figures and what stood in the way.
+/// [`name_largest_label`] completes it.
 pub(crate) fn explain<D: Driver>(shared: &Shared<D>, state: &State<D>, failure: Failure) -> Error {
     let Refusal { requested_bytes, needed_bytes, cause } = match failure {
         Failure::Error(error) => return error,
@@ -210,10 +252,15 @@ pub(crate) fn explain<D: Driver>(shared: &Shared<D>, state: &State<D>, failure: 
     // Unfinished memory is asked about again and again, and no holder is to blame for it.
     let ((holder, holder_bytes), unfinished_bytes) = match cause {
         Cause::Unfinished(bytes) => (Default::default(), bytes),
-        _ => (largest_holder(shared, state), 0),
+        _ => {
+            // A block that another thread has freed looks live until its lane takes it back, and only
+            // the holder of the pool's lock may do that for the lane.
+            occupied(shared, state).for_each(|core| core.publish(&core.drain_all()));
+            (largest_child(state), 0)
+        }
     };
     let (stats, budget, child_bytes) =
-        (pool_stats(shared), state.memory().budget(), state.children().bytes());
+        (pool_stats(shared), state.memory.budget(), state.children.bytes());
     let unused_bytes =
         budget.reserved_bytes().saturating_sub(stats.allocated_bytes + stats.graph_bytes);
     let has_bytes =
@@ -238,10 +285,10 @@ pub(crate) fn explain<D: Driver>(shared: &Shared<D>, state: &State<D>, failure: 
         pending_bytes: stats.pending_bytes.max(unfinished_bytes),
         graph_bytes: stats.graph_bytes,
         child_bytes,
-        largest_free_bytes: in_lanes.fold(state.memory().unowned().largest_bytes(), u64::max),
+        largest_free_bytes: in_lanes.fold(state.memory.unowned().largest_bytes(), u64::max),
         holder,
         holder_bytes,
-        pages: if state.memory().may_map_views() {
+        pages: if state.memory.may_map_views() {
             Pages::Move
         } else {
             shared.config.memory.physical.remedy()

@@ -14,6 +14,9 @@ pub(crate) fn open_lane<D: Driver>(
     stream: &Arc<D::Stream>,
 ) -> Result<Open<D>, Error> {
     let (shared, capacity) = (pool.shared, pool.shared.config.capacities.lanes);
+    if shared.cores().is_empty() {
+        pool.state.reserve_for_lanes(&shared.config)?;
+    }
     let (mut holdings, mut reclaimer) = Reclaimer::of(pool);
     let handle = StreamRef::local(&shared.driver, stream)?.raw();
     if holdings.lanes.open_lanes().count() >= capacity as usize {

@@ -122,7 +122,7 @@ fn from_heap<'a, D: Driver>(
     miss.reclaimer.guards.take_overrun()?;
 
     let layout = Layout::new(config.checking, wanted.bytes, wanted.align);
-    let request = Request::hole(layout.block_bytes(), wanted.align, config.sizes);
+    let request = Request::hole(layout.block_bytes(), wanted.align, config.tuning);
     let (owner, block) = match scratch {
         Some(captured) => from_scratch(miss, recipient, lane, captured, request)?,
         None => {
@@ -200,7 +200,7 @@ pub(super) fn allocate<'a, D: Driver>(
     if bytes > shared.config.budget_bytes {
         return Err(Failure::refused(bytes, Cause::Oversized));
     }
-    let class = shared.config.sizes.class_of(bytes);
+    let class = shared.config.tuning.class_of(bytes);
     let place = |hole: Option<BlockId>| {
         let mut heaps = shared.core(lane).heaps();
         heaps.stock(bytes, Heap::RANGE_SPARES, true);

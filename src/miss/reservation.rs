@@ -36,13 +36,13 @@ fn fill<'a, D: Driver>(
     let (recipient, id) = (Recipient::of(miss.holdings.scope, lane)?, lane.id());
     loop {
         miss.reclaim_for(id)?;
-        let (lanes, sizes) = (&miss.holdings.lanes, miss.holdings.shared.config.sizes);
+        let (lanes, tuning) = (&miss.holdings.lanes, miss.holdings.shared.config.tuning);
         let heap_bytes = lanes.heap_bytes_for(id, bytes);
         if lanes.heap_bytes(id) >= heap_bytes {
             return Ok(());
         }
         // What the lane has free may end up in the hole too, so ask for all that is not in use.
-        let hole = Request::hole(heap_bytes - lanes.used_bytes(id), ALIGN, sizes);
+        let hole = Request::hole(heap_bytes - lanes.used_bytes(id), ALIGN, tuning);
         let block = allocate(miss, (recipient, hole), id, Remedies::ALL)?;
         miss.holdings.merge(id, block);
     }

@@ -34,7 +34,7 @@ fn look<D: Driver>(miss: &mut Miss<D>, search: &mut Search<D>) -> Result<(), Err
     let (Search { recipient, request, sweep, .. }, config) = (search, &holdings.shared.config);
     recipient
         .lane
-        .inspect(|&lane| holdings.lanes.activity_mut(lane).note_miss(request.bytes, config.sizes));
+        .inspect(|&lane| holdings.lanes.activity_mut(lane).note_miss(request.bytes, config.tuning));
     match request.reach {
         Reach::Surplus | Reach::AllSurplus => {
             if sweep.begin(holdings, recipient) {
@@ -73,7 +73,7 @@ fn carry_out<'a, D: Driver>(
     plan: &Plan,
 ) -> Result<Outcome<Found>, Failure> {
     let (Miss { holdings, map, layout, .. }, Search { recipient, request, .. }) = (miss, &*search);
-    let (context @ (scope, _), sizes) = (holdings.fence_context(), holdings.shared.config.sizes);
+    let (context @ (scope, _), tuning) = (holdings.fence_context(), holdings.shared.config.tuning);
     let (Recipient { stream, queue, .. }, again) = (*recipient, Outcome::Next(*request));
     let lane = || recipient.lane.expect("only a lane asks for this");
     let transfer = &mut Transfer::new(holdings, map, *recipient, request.reach == Reach::Busy);
@@ -92,7 +92,7 @@ fn carry_out<'a, D: Driver>(
                 && transfer.holdings.memory.add_pages(scope, anchor.end, bytes, page_bytes)?;
             let range = anchor.start..anchor.end + bytes;
             let share = match request.scratch {
-                Some(_) => policy::first_share(request, range, sizes),
+                Some(_) => policy::first_share(request, range, tuning),
                 None => range,
             };
             found(is_added.then_some(Found::Range(share)))
@@ -127,7 +127,7 @@ fn carry_out<'a, D: Driver>(
                 least_bytes,
                 queue.zip(stream),
             )?;
-            found(added.map(|segment| Found::Range(policy::first_share(request, segment, sizes))))
+            found(added.map(|segment| Found::Range(policy::first_share(request, segment, tuning))))
         }
         Plan::Release { level_bytes } => {
             if gather::make_room(transfer.holdings, transfer.map, level_bytes)? {
@@ -160,6 +160,6 @@ fn view_to_change<D: Driver>(
     let (views, has_passed) = (holdings.memory.views(), |fence| streams.has_passed(fence));
     streams.poll(scope, views.awaited(has_passed))?;
     let position =
-        policy::view_to_change(request, map, views, (config.sizes.page_bytes, sizes), has_passed);
-    Ok(position.filter(|_| config.sizes.heuristics.has(Heuristic::Mending)))
+        policy::view_to_change(request, map, views, (config.tuning.page_bytes, sizes), has_passed);
+    Ok(position.filter(|_| config.tuning.heuristics.has(Heuristic::Mending)))
 }

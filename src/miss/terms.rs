@@ -39,10 +39,10 @@ pub(super) fn terms<'a, D: Driver>(miss: &'a Miss<D>, search: &Search<D>) -> Ter
     let (Holdings { memory, lanes, .. }, config) = (holdings, &holdings.shared.config);
     let takes_over = |lane| {
         lanes.role(lane) == Some(Role::Open)
-            && lanes.activity(lane).takes_over(demand, config.sizes)
+            && lanes.activity(lane).takes_over(demand, config.tuning)
     };
     Terms {
-        sizes: config.sizes,
+        tuning: config.tuning,
         budget: memory.budget(),
         pages: memory.pages(),
         views: memory.views(),

@@ -1,6 +1,6 @@
 //! What a pool has needed so far, and whether its streams keep up.
 
-use super::Sizes;
+use super::Tuning;
 
 /// After a look that finds a stream busy, so many looks must find all streams idle before they count as idle.
 const IDLE_LOOKS: u32 = 64;
@@ -43,13 +43,13 @@ impl Demand {
     /// For example, a pool has needed 1,000 MiB at most, and holds 1,100 MiB with 300 MiB free in small
     /// holes. Growing for a request of 200 MiB would pass the ceiling of 1,132 MiB, so the request gets
     /// a view of the free pages instead.
-    pub(super) fn ceiling_bytes(&self, sizes: Sizes) -> u64 {
-        self.peak_bytes / 10 * 11 + sizes.slack_bytes()
+    pub(super) fn ceiling_bytes(&self, tuning: Tuning) -> u64 {
+        self.peak_bytes / 10 * 11 + tuning.slack_bytes()
     }
 
     /// The same for a pool of segments: 1.5 times its peak demand. Such a pool can have no views, so
     /// past its ceiling it gives back its free segments before it grows.
-    pub(super) fn segment_ceiling_bytes(&self, sizes: Sizes) -> u64 {
-        (self.peak_bytes / 2 * 3).max(self.peak_bytes + sizes.slack_bytes())
+    pub(super) fn segment_ceiling_bytes(&self, tuning: Tuning) -> u64 {
+        (self.peak_bytes / 2 * 3).max(self.peak_bytes + tuning.slack_bytes())
     }
 }

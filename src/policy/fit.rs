@@ -7,7 +7,7 @@
 use std::ops::Range;
 
 use super::map::Span;
-use super::{FreeMap, Goal, Plan, Request, Sizes, Terms};
+use super::{FreeMap, Goal, Plan, Request, Terms, Tuning};
 use crate::backing::Supply;
 use crate::block::ALIGN;
 use crate::lane::Class;
@@ -48,23 +48,23 @@ pub(super) fn best_fit<'a>(request: &Request, map: &'a FreeMap, terms: &Terms) -
 
 /// Where a heap's share of some free memory ends, if its block ends at `end`. A graph outside a
 /// group gets no more than it asks for, since nobody else can use what it has.
-fn share_end(request: &Request, end: u64, sizes: Sizes) -> u64 {
+fn share_end(request: &Request, end: u64, tuning: Tuning) -> u64 {
     let is_exact = request.scratch.is_some() && !request.is_contiguous;
-    end.next_multiple_of(if is_exact { ALIGN } else { sizes.step_bytes })
+    end.next_multiple_of(if is_exact { ALIGN } else { tuning.step_bytes })
 }
 
 /// How much of a span that fits to take.
 pub(super) fn take(request: &Request, span: &Span, terms: &Terms) -> Plan {
     if goes_to_far_end(request, span, terms) {
-        let step = terms.sizes.step_bytes;
+        let step = terms.tuning.step_bytes;
         return Plan::Take(((span.end - request.bytes) / step * step).max(span.start)..span.end);
     }
 
-    let end = share_end(request, request.end_from(span.start), terms.sizes);
+    let end = share_end(request, request.end_from(span.start), terms.tuning);
     Plan::Take(span.start..end.min(span.end))
 }
 
 /// The part of some new memory, with the free memory in front of it, that goes to the heap which asked.
-pub(crate) fn first_share(request: &Request, range: Range<u64>, sizes: Sizes) -> Range<u64> {
-    range.start..share_end(request, request.end_from(range.start), sizes).min(range.end)
+pub(crate) fn first_share(request: &Request, range: Range<u64>, tuning: Tuning) -> Range<u64> {
+    range.start..share_end(request, request.end_from(range.start), tuning).min(range.end)
 }

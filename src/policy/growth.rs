@@ -20,7 +20,7 @@ fn anchor(
     terms: &Terms,
     choice: &PageChoice,
 ) -> Option<Range<u64>> {
-    let (unit_bytes, page_bytes) = (terms.budget.unit_bytes(), terms.sizes.page_bytes);
+    let (unit_bytes, page_bytes) = (terms.budget.unit_bytes(), terms.tuning.page_bytes);
     let suits = |page: Page| choice.sizes.contains(&page.bytes());
     let short_of = |span: &Span| request.end_from(span.start).saturating_sub(span.end);
     let can_anchor = |span: &&Span| {
@@ -40,7 +40,7 @@ fn anchor(
 
 /// Growth that makes a hole for the block, if the budget has room for it.
 pub(super) fn extension(request: &Request, map: &FreeMap, terms: &Terms) -> Option<Plan> {
-    let coarse_bytes = terms.sizes.page_bytes;
+    let coarse_bytes = terms.tuning.page_bytes;
     // A large pool grows by whole large pages, which map faster by the byte.
     let is_coarse = request.goal == Goal::Hole(Class::Large)
         && terms.budget.reserved_bytes() / 128 >= coarse_bytes

@@ -4,7 +4,7 @@
 //! For example, a heap of 2 MiB serves buffers of 1 MiB that a second stream reads. Each free leaves no
 //! larger hole, so each buffer costs an event. With a heap of 32 MiB, one event answers for 16 buffers.
 
-use super::{Goal, Heuristic, Request, Sizes};
+use super::{Goal, Heuristic, Request, Tuning};
 use crate::block::ALIGN;
 use crate::lane::Batch;
 
@@ -24,16 +24,16 @@ pub(crate) struct Pace {
 impl Pace {
     /// After many batches in a row of only a few small blocks each, this returns a request for a
     /// hole of four such batches, in the heap that those blocks come from.
-    pub(crate) fn note_batch(&mut self, batch: Batch, sizes: Sizes) -> Option<Request> {
+    pub(crate) fn note_batch(&mut self, batch: Batch, tuning: Tuning) -> Option<Request> {
         let Batch { blocks, bytes } = batch;
-        let most_bytes = FULL_BATCH * sizes.step_bytes;
-        let is_short = (1..FULL_BATCH).contains(&blocks) && bytes <= blocks * sizes.step_bytes;
+        let most_bytes = FULL_BATCH * tuning.step_bytes;
+        let is_short = (1..FULL_BATCH).contains(&blocks) && bytes <= blocks * tuning.step_bytes;
         let patience = SHORT_BATCHES << self.futile;
         self.short_batches = if is_short { self.short_batches % patience + 1 } else { 0 };
         let is_due = self.short_batches == patience && 2 * bytes < most_bytes;
-        (is_due && sizes.heuristics.has(Heuristic::Pace)).then(|| {
-            let hole = Request::hole((4 * bytes).min(most_bytes), ALIGN, sizes).optional();
-            Request { goal: Goal::Hole(sizes.class_of(bytes / blocks)), ..hole }
+        (is_due && tuning.heuristics.has(Heuristic::Pace)).then(|| {
+            let hole = Request::hole((4 * bytes).min(most_bytes), ALIGN, tuning).optional();
+            Request { goal: Goal::Hole(tuning.class_of(bytes / blocks)), ..hole }
         })
     }
 

@@ -31,7 +31,7 @@ pub(crate) fn page_bytes_for(budget_bytes: u64, unit_bytes: u64) -> u64 {
 fn new_page_bytes(map: &FreeMap, terms: &Terms) -> u64 {
     let (unit_bytes, holes) = (terms.budget.unit_bytes(), map.spans().len().max(1) as u64);
     let most_bytes = terms.budget.limit_bytes() / 128 / holes / unit_bytes * unit_bytes;
-    if terms.sizes.adapts_pages {
+    if terms.tuning.adapts_pages {
         most_bytes.clamp(unit_bytes, terms.new_page_bytes)
     } else {
         terms.new_page_bytes
@@ -82,7 +82,7 @@ pub(super) fn page_choices(
         request.goal != Goal::Hole(Class::Small) && page_bytes > unit_bytes.max(largest_bytes / 4);
     let best_bytes = if prefers_large { largest_bytes } else { unit_bytes };
     // A pool that has gone over to smaller pages may still have some of its first size.
-    let sizes = [best_bytes, largest_bytes, unit_bytes, terms.sizes.page_bytes];
+    let sizes = [best_bytes, largest_bytes, unit_bytes, terms.tuning.page_bytes];
     let distinct = (0..sizes.len()).filter(move |&it| is_even && !sizes[..it].contains(&sizes[it]));
     let only = |bytes| PageChoice { page_bytes: bytes, unit_bytes: bytes, sizes: bytes..=bytes };
     distinct.map(move |it| only(sizes[it])).chain((!is_even).then_some(any))
@@ -102,7 +102,7 @@ pub(super) fn smaller_pages(request: &Request, map: &FreeMap, terms: &Terms) -> 
         if map.is_partial() && map.spans().len() >= MANY_HOLES { 0 } else { spare_bytes };
     let stranded_bytes = map.spans().iter().map(Span::bytes).sum::<u64>() - whole_bytes;
     let is_wasteful = stranded_bytes > spare_bytes.max(terms.budget.limit_bytes() / 80);
-    let page_bytes = match terms.sizes.adapts_pages && is_wasteful {
+    let page_bytes = match terms.tuning.adapts_pages && is_wasteful {
         true => terms.budget.unit_bytes(),
         false => terms.new_page_bytes,
     };

@@ -84,9 +84,9 @@ fn wait(request: &Request, map: &FreeMap, terms: &Terms) -> Option<Plan> {
 /// The next sweep, if one is left that could find anything.
 fn sweep(request: &Request, terms: &Terms) -> Option<Plan> {
     // A small heap would cut another lane's large hole in two, so it grows instead while that costs little.
-    let step_bytes = terms.sizes.step_bytes;
+    let step_bytes = terms.tuning.step_bytes;
     let may_grow = terms.budget.room_bytes() >= step_bytes
-        && terms.budget.reserved_bytes() + step_bytes <= terms.demand.ceiling_bytes(terms.sizes);
+        && terms.budget.reserved_bytes() + step_bytes <= terms.demand.ceiling_bytes(terms.tuning);
     match request.reach {
         _ if request.goal == Goal::Hole(Class::Small) && may_grow => None,
         Reach::Near if request.steals_first && terms.has_other_lanes => {
@@ -134,7 +134,7 @@ fn with_room(request: &Request, map: &FreeMap, terms: &Terms) -> Option<Plan> {
         Supply::Pages => match extension(request, map, terms) {
             Some(plan @ Plan::Extend { bytes, .. })
                 if terms.budget.reserved_bytes() + bytes
-                    > terms.demand.ceiling_bytes(terms.sizes)
+                    > terms.demand.ceiling_bytes(terms.tuning)
                     && request.spares_growth =>
             {
                 reuse().or_else(|| instead_of_growth(request, map, terms, bytes)).or(Some(plan))
@@ -161,7 +161,7 @@ fn instead_of_growth(
     let choice = page_choices(request, map, terms).next()?;
     match lacking_bytes(request, choice.free_bytes(map, terms.pages), &choice) {
         0 => Some(Plan::Map { sizes: choice.sizes }),
-        bytes if bytes + terms.sizes.step_bytes < growth_bytes => {
+        bytes if bytes + terms.tuning.step_bytes < growth_bytes => {
             growth(request, map, terms, &choice, bytes)
         }
         _ => None,

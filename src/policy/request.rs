@@ -2,7 +2,7 @@
 
 use std::ops::{Range, RangeInclusive};
 
-use super::{Demand, Heuristic, Sizes};
+use super::{Demand, Heuristic, Tuning};
 use crate::backing::{Budget, PageTable, Supply, Views};
 use crate::block::ALIGN;
 use crate::graph::ScratchOwner;
@@ -97,8 +97,8 @@ impl Request {
         }
     }
 
-    pub(crate) fn hole(bytes: u64, align: u64, sizes: Sizes) -> Self {
-        Self { align, steals_first: true, ..Self::new(Goal::Hole(sizes.class_of(bytes)), bytes) }
+    pub(crate) fn hole(bytes: u64, align: u64, tuning: Tuning) -> Self {
+        Self { align, steals_first: true, ..Self::new(Goal::Hole(tuning.class_of(bytes)), bytes) }
     }
 
     pub(super) fn optional(self) -> Self {
@@ -107,9 +107,9 @@ impl Request {
 
     /// The smallest free block that a map lists. A smaller one can hold neither a page nor the request,
     /// and is listed only if it touches other free memory.
-    pub(crate) fn least_bytes(&self, sizes: Sizes, budget: &Budget) -> u64 {
+    pub(crate) fn least_bytes(&self, tuning: Tuning, budget: &Budget) -> u64 {
         match self.goal {
-            _ if !self.reach.is_exhaustive() => sizes.step_bytes,
+            _ if !self.reach.is_exhaustive() => tuning.step_bytes,
             Goal::Hole(_) | Goal::Run => self.bytes.min(budget.unit_bytes()),
             Goal::Pages { .. } | Goal::Budget => budget.unit_bytes(),
         }
@@ -118,11 +118,11 @@ impl Request {
     /// Whether a map leaves out a small heap of `heap_bytes`, other than the recipient's. A small heap
     /// that loses memory takes as much again at once, from the middle of some large hole. So its memory
     /// is the last resort, unless there is much of it.
-    pub(crate) fn spares_small_heap(&self, heap_bytes: u64, sizes: Sizes) -> bool {
-        sizes.heuristics.has(Heuristic::SmallHeap)
+    pub(crate) fn spares_small_heap(&self, heap_bytes: u64, tuning: Tuning) -> bool {
+        tuning.heuristics.has(Heuristic::SmallHeap)
             && self.depth == 1
             && self.reach != Reach::Idle
-            && heap_bytes <= sizes.slack_bytes()
+            && heap_bytes <= tuning.slack_bytes()
     }
 
     /// Whether a map has gone far enough down one list of holes, or one queue, with so many blocks of so
@@ -150,7 +150,7 @@ impl Request {
 
 /// All that a plan depends on, besides the request and the map.
 pub(crate) struct Terms<'a> {
-    pub(crate) sizes: Sizes,
+    pub(crate) tuning: Tuning,
     pub(crate) budget: &'a Budget,
     pub(crate) pages: &'a PageTable,
     pub(crate) views: &'a Views,

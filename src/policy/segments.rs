@@ -17,11 +17,11 @@ pub(super) fn padded_bytes(request: &Request) -> u64 {
 /// A new segment, if the budget has room for one. Segments cannot merge, so they grow with the pool.
 pub(super) fn segment(request: &Request, terms: &Terms) -> Option<Plan> {
     let (least_bytes, room_bytes, step) =
-        (padded_bytes(request), terms.budget.room_bytes(), terms.sizes.step_bytes);
+        (padded_bytes(request), terms.budget.room_bytes(), terms.tuning.step_bytes);
     let usual_bytes =
-        (terms.budget.reserved_bytes() / 8).clamp(step, 16 * terms.sizes.page_bytes.max(step));
+        (terms.budget.reserved_bytes() / 8).clamp(step, 16 * terms.tuning.page_bytes.max(step));
     // A small segment is rounded up, and so is one that replaces others, for sizes that creep upward.
-    let rounded_bytes = if least_bytes <= terms.sizes.slack_bytes() {
+    let rounded_bytes = if least_bytes <= terms.tuning.slack_bytes() {
         least_bytes.next_power_of_two()
     } else if terms.has_ceiling && terms.budget.changes().trimmed_bytes > 0 {
         least_bytes + least_bytes / 8
@@ -35,15 +35,15 @@ pub(super) fn segment(request: &Request, terms: &Terms) -> Option<Plan> {
 /// As `segment`, but past the ceiling the idle segments go back first. The driver's free waits for
 /// the device, so that happens only if the map shows a good deal of memory to give back.
 pub(super) fn exchange_segments(request: &Request, map: &FreeMap, terms: &Terms) -> Option<Plan> {
-    let Terms { budget, demand, sizes, .. } = *terms;
+    let Terms { budget, demand, tuning, .. } = *terms;
     let plan @ Plan::Segment { bytes, .. } = segment(request, terms)? else { return None };
     let is_past_ceiling = terms.has_ceiling
         && !request.is_optional
         && request.scratch.is_none()
-        && budget.reserved_bytes() + bytes > demand.segment_ceiling_bytes(sizes);
+        && budget.reserved_bytes() + bytes > demand.segment_ceiling_bytes(tuning);
     Some(match request.reach {
         _ if !is_past_ceiling => plan,
-        Reach::Idle if whole_bytes(map, terms.pages) < sizes.slack_bytes() => plan,
+        Reach::Idle if whole_bytes(map, terms.pages) < tuning.slack_bytes() => plan,
         Reach::Idle => Plan::Release { level_bytes: 0 },
         _ => Plan::Look(Request { reach: Reach::Idle, ..*request }),
     })

@@ -9,8 +9,8 @@ use crate::lane::{Batch, Class};
 
 const PAGE: u64 = 2 * MIB;
 const BASE: u64 = 1 << 40;
-const SIZES: Sizes =
-    Sizes { step_bytes: PAGE, page_bytes: PAGE, adapts_pages: true, heuristics: Heuristics::ALL };
+const TUNING: Tuning =
+    Tuning { step_bytes: PAGE, page_bytes: PAGE, adapts_pages: true, heuristics: Heuristics::ALL };
 
 /// A pool, drawn with one character for each page: `o` is free in the recipient's heap, `u` is
 /// unowned, `x` is another lane's surplus, `b` is free and busy, and `#` is live.
@@ -31,7 +31,7 @@ fn at(page: u64) -> u64 {
 }
 
 fn hole(pages: u64) -> Request {
-    Request::hole(pages * PAGE, crate::block::ALIGN, SIZES)
+    Request::hole(pages * PAGE, crate::block::ALIGN, TUNING)
 }
 
 fn demand_of(pages: u64) -> Demand {
@@ -87,7 +87,7 @@ impl Scene {
     /// Follows a search as far as its first plan that would change something.
     fn decide(&self, mut request: Request) -> (Plan, Request, FreeMap) {
         let terms = Terms {
-            sizes: SIZES,
+            tuning: TUNING,
             budget: &self.budget,
             pages: &self.pages,
             views: &self.views,
@@ -316,7 +316,7 @@ fn a_search_sweeps_as_widely_as_it_must() {
     assert_eq!(reach(Scene { has_more_surplus: true, ..scene("xx#") }, hole(2)), Reach::Surplus);
 
     // A small heap grows without a sweep, up to the ceiling.
-    let small = Request::hole(256, 256, SIZES);
+    let small = Request::hole(256, 256, TUNING);
     assert_eq!(reach(scene("x#"), small), Reach::Near);
     assert_eq!(
         reach(Scene { demand: demand_of(0), ..scene("x###################") }, small),
@@ -347,7 +347,7 @@ fn a_map_lists_many_blocks_and_more_bytes_than_are_asked_for_and_a_deeper_one_mo
 fn the_ceiling_follows_the_greatest_need_since_the_last_trim() {
     let mut demand = Demand::default();
     let is_just_above = |demand: &Demand, pages: u64| {
-        (pages * PAGE..pages * PAGE * 5 / 4).contains(&demand.ceiling_bytes(SIZES))
+        (pages * PAGE..pages * PAGE * 5 / 4).contains(&demand.ceiling_bytes(TUNING))
     };
     [10_000, 3000].into_iter().for_each(|pages| demand.note_needed(pages * PAGE));
     assert!(is_just_above(&demand, 10_000));
@@ -360,7 +360,7 @@ fn no_lane_takes_over_for_a_while_after_a_busy_stream_was_seen() {
     let (mut demand, activity) = (Demand::default(), heavy_lane());
     let mut after = |count, was_idle| {
         (0..count).for_each(|_| demand.note_look(was_idle));
-        activity.takes_over(&demand, SIZES)
+        activity.takes_over(&demand, TUNING)
     };
     assert_eq!(
         [after(1, true), after(1, false), after(2, true), after(10_000, true)],
@@ -442,7 +442,7 @@ fn a_sweep_leaves_more_when_it_is_early_and_to_light_lanes() {
     let mut demand = Demand::default();
     demand.note_needed(10_000 * PAGE);
     let keeps = |reach, ready_pages: u64, weight, pages: u64| {
-        let mut allowance = Allowance::new(reach, &demand, ready_pages * PAGE, SIZES);
+        let mut allowance = Allowance::new(reach, &demand, ready_pages * PAGE, TUNING);
         allowance.spend(weight, pages * PAGE).then(|| allowance.would_widen())
     };
     let kept = |weight| {
@@ -461,7 +461,7 @@ fn a_sweep_leaves_more_when_it_is_early_and_to_light_lanes() {
 
 fn heavy_lane() -> Activity {
     let mut activity = Activity::default();
-    activity.note_miss(100 * PAGE, SIZES);
+    activity.note_miss(100 * PAGE, TUNING);
     activity
 }
 
@@ -470,7 +470,7 @@ fn after_turns(allocations: u64, free_pages: u64, lanes: usize) -> Activity {
     let (mut activity, heap_bytes, free_bytes) = (heavy_lane(), 1000 * PAGE, free_pages * PAGE);
     for turn in 1..=10 {
         let end = TurnEnd { allocations: turn * allocations, heap_bytes, free_bytes, lanes };
-        activity.end_turn(Class::Large, &end, SIZES);
+        activity.end_turn(Class::Large, &end, TUNING);
     }
     activity
 }
@@ -490,7 +490,7 @@ fn a_lane_keeps_its_memory_only_after_short_turns() {
         (   0,  100,  4, false),
     ] {
         let activity = after_turns(allocations, free_pages, lanes);
-        let verdict = (activity.is_keeper(), activity.takes_over(&Demand::default(), SIZES));
+        let verdict = (activity.is_keeper(), activity.takes_over(&Demand::default(), TUNING));
         assert_eq!(verdict, (keeps, !keeps), "{allocations}, {free_pages}, {lanes}");
     }
 }
@@ -505,9 +505,9 @@ fn a_keeper_stays_one_for_as_long_as_sweeps_show_the_reason() {
     };
     let (alternating, mut concurrent) = (after_turns(1, 100, 4), heavy_lane());
     assert_eq!([sweeps(alternating, 5, 5), sweeps(alternating, 0, 1000)], [None, Some(1)]);
-    concurrent.note_overlap(256, SIZES);
+    concurrent.note_overlap(256, TUNING);
     assert!(!concurrent.is_keeper());
-    concurrent.note_overlap(PAGE, SIZES);
+    concurrent.note_overlap(PAGE, TUNING);
     let [idle, busy] = [0, 5].map(|own| sweeps(concurrent, own, 5).unwrap());
     assert!(2 < idle && idle < busy);
 }
@@ -516,7 +516,9 @@ fn a_keeper_stays_one_for_as_long_as_sweeps_show_the_reason() {
 fn the_heap_that_is_lengthened_is_the_one_that_the_blocks_come_from() {
     let goal = |bytes| {
         let mut pace = Pace::default();
-        (0..1000).find_map(|_| pace.note_batch(Batch { blocks: 2, bytes }, SIZES)).map(|it| it.goal)
+        (0..1000)
+            .find_map(|_| pace.note_batch(Batch { blocks: 2, bytes }, TUNING))
+            .map(|it| it.goal)
     };
     assert_eq!(
         [PAGE - 512, PAGE].map(goal),
@@ -530,7 +532,7 @@ fn a_heap_is_lengthened_only_for_a_long_run_of_short_batches_of_small_blocks() {
         let mut pace = Pace::default();
         (0..1000).find_map(|miss| {
             let (blocks, bytes) = batch(miss);
-            Some((miss, pace.note_batch(Batch { blocks, bytes }, SIZES)?.bytes))
+            Some((miss, pace.note_batch(Batch { blocks, bytes }, TUNING)?.bytes))
         })
     };
     assert!(

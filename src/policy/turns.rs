@@ -14,7 +14,7 @@
 //!   holds up to 4 GiB, and stops missing.
 //! - If four threads allocate at the same time, each lane keeps its memory from the first overlap on.
 
-use super::{Demand, Heuristic, Reach, Sizes};
+use super::{Demand, Heuristic, Reach, Tuning};
 use crate::lane::Class;
 
 /// A turn of so many allocations is long, since its one miss is under 1% of them.
@@ -67,8 +67,8 @@ pub(crate) struct Activity {
 }
 
 impl Activity {
-    pub(crate) fn note_miss(&mut self, bytes: u64, sizes: Sizes) {
-        if sizes.class_of(bytes) == Class::Large && self.main_class(sizes) == Class::Small {
+    pub(crate) fn note_miss(&mut self, bytes: u64, tuning: Tuning) {
+        if tuning.class_of(bytes) == Class::Large && self.main_class(tuning) == Class::Small {
             // What the lane did with small blocks is no reason to keep large ones.
             (self.short_turns, self.credit) = (0, 0);
         }
@@ -80,18 +80,18 @@ impl Activity {
     }
 
     /// The heap that decides the lane's standing: the large one, unless the lane has only small blocks.
-    fn main_class(&self, sizes: Sizes) -> Class {
-        sizes.class_of(self.largest_miss_bytes)
+    fn main_class(&self, tuning: Tuning) -> Class {
+        tuning.class_of(self.largest_miss_bytes)
     }
 
     pub(crate) fn is_keeper(&self) -> bool {
         self.credit > 0
     }
 
-    pub(crate) fn standing(&self, demand: &Demand, sizes: Sizes) -> Standing {
+    pub(crate) fn standing(&self, demand: &Demand, tuning: Tuning) -> Standing {
         if self.is_keeper() {
             Standing::Keeper
-        } else if self.largest_miss_bytes > (demand.peak_bytes() / 64).max(sizes.slack_bytes() / 2)
+        } else if self.largest_miss_bytes > (demand.peak_bytes() / 64).max(tuning.slack_bytes() / 2)
         {
             Standing::Heavy
         } else {
@@ -105,9 +105,9 @@ impl Activity {
     /// But the next sweep puts all that memory behind one fence, used or not. On a busy stream the
     /// whole of it would then count as in flight, and the pool would grow by as much at every turn.
     /// A lane whose last two turns were short may be about to become a keeper, and must not keep it all.
-    pub(crate) fn takes_over(&self, demand: &Demand, sizes: Sizes) -> bool {
-        sizes.heuristics.has(Heuristic::TakeOver)
-            && self.standing(demand, sizes) == Standing::Heavy
+    pub(crate) fn takes_over(&self, demand: &Demand, tuning: Tuning) -> bool {
+        tuning.heuristics.has(Heuristic::TakeOver)
+            && self.standing(demand, tuning) == Standing::Heavy
             && demand.are_streams_idle()
             && self.short_turns < SHORT_TURNS / 2
     }
@@ -139,28 +139,28 @@ impl Activity {
 
     /// This lane's thread and another have each been allocating at least `bytes` at the same time.
     /// A few small blocks say nothing about a lane's large heap, so they do not make it a keeper.
-    pub(crate) fn note_overlap(&mut self, bytes: u64, sizes: Sizes) {
+    pub(crate) fn note_overlap(&mut self, bytes: u64, tuning: Tuning) {
         let is_telling =
-            sizes.class_of(bytes) == Class::Large || self.main_class(sizes) == Class::Small;
-        if is_telling && sizes.heuristics.has(Heuristic::Concurrency) {
+            tuning.class_of(bytes) == Class::Large || self.main_class(tuning) == Class::Small;
+        if is_telling && tuning.heuristics.has(Heuristic::Concurrency) {
             (self.credit, self.short_turns) = (FULL_CREDIT, 0);
         }
     }
 
     /// A sweep is about to take from the lane's heap of this class. Says whether the lane keeps its
     /// memory instead, because its turns have been too short.
-    pub(crate) fn end_turn(&mut self, class: Class, end: &TurnEnd, sizes: Sizes) -> bool {
-        if class != self.main_class(sizes) || end.allocations == self.at_turn_end {
+    pub(crate) fn end_turn(&mut self, class: Class, end: &TurnEnd, tuning: Tuning) -> bool {
+        if class != self.main_class(tuning) || end.allocations == self.at_turn_end {
             return false;
         }
         let allocations =
             end.allocations - std::mem::replace(&mut self.at_turn_end, end.allocations);
         let is_empty = end.free_bytes >= end.heap_bytes / 4 * 3;
         let is_request = allocations >= REQUEST_ALLOCATIONS
-            && end.free_bytes >= REQUEST_STEPS * sizes.step_bytes;
+            && end.free_bytes >= REQUEST_STEPS * tuning.step_bytes;
         let is_long =
             allocations >= LONG_TURN || (is_empty && (is_request || end.lanes > MOST_COPIES));
-        let is_short = !is_long && sizes.heuristics.has(Heuristic::ShortTurns);
+        let is_short = !is_long && tuning.heuristics.has(Heuristic::ShortTurns);
         self.short_turns = if is_short { self.short_turns.saturating_add(1) } else { 0 };
         if self.short_turns >= SHORT_TURNS {
             self.credit = FULL_CREDIT;
@@ -190,8 +190,8 @@ impl Weight {
 
     /// The smallest hole that a sweep takes. A hole that stayed behind in a heavy heap would change
     /// where blocks go from pass to pass, and no view would serve twice.
-    pub(crate) fn least_bytes(self, sizes: Sizes) -> u64 {
-        if self == Self::Heavy { 1 } else { sizes.step_bytes }
+    pub(crate) fn least_bytes(self, tuning: Tuning) -> u64 {
+        if self == Self::Heavy { 1 } else { tuning.step_bytes }
     }
 }
 
@@ -209,15 +209,18 @@ pub(crate) struct Allowance {
 impl Allowance {
     /// Memory that is swept from a busy stream can be used only once its fence has passed. So a heavy
     /// lane is swept well before the `ready_bytes` of unowned memory run out.
-    pub(crate) fn new(reach: Reach, demand: &Demand, ready_bytes: u64, sizes: Sizes) -> Self {
-        if !sizes.heuristics.has(Heuristic::Allowance) {
+    pub(crate) fn new(reach: Reach, demand: &Demand, ready_bytes: u64, tuning: Tuning) -> Self {
+        if !tuning.heuristics.has(Heuristic::Allowance) {
             return Self { left_bytes: [0; 3], early_bytes: [0; 3] };
         }
         let early_bytes @ [heavy, light, _] = match reach {
             Reach::Surplus => [ready_bytes / 2, demand.peak_bytes() / 16, 0],
             _ => [0; 3],
         };
-        Self { left_bytes: [heavy, light + sizes.slack_bytes(), sizes.slack_bytes()], early_bytes }
+        Self {
+            left_bytes: [heavy, light + tuning.slack_bytes(), tuning.slack_bytes()],
+            early_bytes,
+        }
     }
 
     /// Says whether a heap may keep its `bytes` of free memory.

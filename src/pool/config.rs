@@ -5,7 +5,7 @@ use std::sync::{Arc, Weak};
 use crate::backing::{Checking, Setup};
 use crate::error::{Error, OutOfMemory, Table};
 use crate::meter::{Labels, Recorder};
-use crate::policy::Sizes;
+use crate::policy::Tuning;
 use crate::stream::CaptureGate;
 use crate::sync::Mutex;
 
@@ -38,13 +38,20 @@ pub(crate) struct Capacities {
     pub(crate) graphs: u32,
 }
 
+impl Capacities {
+    /// Each graph may need a lane for its scratch memory. One more leaves room for a closed lane.
+    pub(super) fn lane_entries(self) -> u32 {
+        self.lanes + self.graphs + 1
+    }
+}
+
 pub(crate) struct Config {
     pub(crate) name: String,
     pub(crate) memory: Setup,
     pub(crate) budget_bytes: u64,
     /// Whether it uses views to keep near what it needs, and not only once its budget is spent.
     pub(crate) has_ceiling: bool,
-    pub(crate) sizes: Sizes,
+    pub(crate) tuning: Tuning,
     pub(crate) capacities: Capacities,
     pub(crate) may_steal: bool,
     pub(crate) checking: Checking,

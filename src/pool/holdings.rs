@@ -160,7 +160,7 @@ impl<'a, D: Driver> Holdings<'a, D> {
             return Ok(lane);
         }
         let (shared, config) = (self.shared, &self.shared.config);
-        let (small_bytes, recorder) = (config.sizes.small_bytes(), config.recorder.as_ref());
+        let (small_bytes, recorder) = (config.tuning.small_bytes(), config.recorder.as_ref());
         let add = || Core::add(shared, &shared.driver, &shared.blocks, small_bytes, recorder);
         let full = Error::Capacity { setting: "lanes", capacity: config.capacities.lanes };
         let core = shared.core(self.lanes.take_vacant().or_else(add).ok_or(full)?);

@@ -65,24 +65,7 @@ pub(crate) struct State<D: Driver> {
     pub(crate) stray_events: Vec<(D, Option<driver::Event>)>,
 }
 
-/// Later layers may look at the state. They change it only through this folder's operations.
 impl<D: Driver> State<D> {
-    pub(crate) fn memory(&self) -> &Memory {
-        &self.memory
-    }
-
-    pub(crate) fn lanes(&self) -> &LaneTable {
-        &self.lanes
-    }
-
-    pub(crate) fn graphs(&self) -> &Graphs {
-        &self.graphs
-    }
-
-    pub(crate) fn children(&self) -> &Children<D> {
-        &self.children
-    }
-
     pub(crate) fn freeze(&mut self) {
         self.memory.budget_mut().set_frozen(true);
     }
@@ -91,9 +74,18 @@ impl<D: Driver> State<D> {
         let (bytes, budget) = (bytes.min(config.budget_bytes), self.memory.budget_mut());
         budget.set_limit(bytes);
         let page_bytes = policy::page_bytes_for(bytes, budget.unit_bytes());
-        if config.sizes.adapts_pages {
-            self.memory.set_page_bytes(page_bytes.min(config.sizes.page_bytes));
+        if config.tuning.adapts_pages {
+            self.memory.set_page_bytes(page_bytes.min(config.tuning.page_bytes));
         }
+    }
+
+    /// Gets host memory for the tables that only lanes use, before the first lane opens. Even an empty
+    /// table costs a system call, and a page for the host allocator's header.
+    pub(crate) fn reserve_for_lanes(&mut self, config: &Config) -> Result<(), Error> {
+        self.lanes = LaneTable::new(config.capacities.lane_entries())?;
+        self.layout = Layout::new(config.memory.pages as usize)?;
+        self.graphs.reserve(config.capacities.graphs)?;
+        self.memory.reserve_views()
     }
 
     pub(crate) fn new_group(&mut self) -> GraphGroup {
@@ -116,32 +108,30 @@ impl<D: Driver> Shared<D> {
         origin: Origin<D>,
     ) -> Result<Handle<D>, Error> {
         let (setup, capacities) = (config.memory, config.capacities);
-        // Each graph may need a lane for its scratch memory. One more leaves room for a closed lane.
-        let lanes = capacities.lanes + capacities.graphs + 1;
         let state = State {
             memory: Memory::new(
                 setup,
                 Budget::new(config.budget_bytes, unit_bytes),
                 origin.parents_peers(),
             )?,
-            lanes: LaneTable::new(lanes)?,
-            graphs: Graphs::new(capacities.graphs)?,
+            lanes: LaneTable::new(0)?,
+            graphs: Graphs::new(),
             children: Children::new(),
             guards: Guards::default(),
             demand: Demand::default(),
             map: FreeMap::new(4 * setup.blocks as usize + setup.pages as usize + 8)?,
-            layout: Layout::new(setup.pages as usize)?,
+            layout: Layout::new(0)?,
             origin,
             sleep: Sleep::default(),
             stray_events: Vec::new(),
         };
         let blocks = Arc::new(Blocks::new(setup.blocks)?);
         Ok(Kept::new(Self {
-            streams: Streams::new(capacities.lanes, config.capture_gate.clone()),
+            streams: Streams::new(capacities.lanes, config.capture_gate.clone())?,
             records: Records::new(&blocks),
             blocks,
             counters: PoolCounters::default(),
-            cores: Table::new(lanes).ok_or(NO_HOST_MEMORY)?,
+            cores: Table::new(capacities.lane_entries()).ok_or(NO_HOST_MEMORY)?,
             launches: Mutex::new(Launches::new()),
             owned_captures: Word::default(),
             peers: Word::default(),

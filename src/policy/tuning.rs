@@ -62,7 +62,7 @@ impl Heuristics {
 
 /// The sizes that a pool works in, and the heuristics that it follows.
 #[derive(Clone, Copy)]
-pub(crate) struct Sizes {
+pub(crate) struct Tuning {
     /// The least that a lane is given at a time, while there is room. It is 2 MiB, or less in a
     /// pool of under 256 MiB.
     pub(crate) step_bytes: u64,
@@ -73,7 +73,7 @@ pub(crate) struct Sizes {
     pub(crate) heuristics: Heuristics,
 }
 
-impl Sizes {
+impl Tuning {
     /// Blocks under this size go to a lane's small heap.
     pub(crate) fn small_bytes(self) -> u64 {
         self.step_bytes / 2
