@@ -1,7 +1,5 @@
 //! Allocating, freeing, growing and failing make no host allocation.
 
-use std::alloc::{GlobalAlloc, Layout, System};
-use std::cell::Cell;
 use std::sync::Arc;
 
 use cupool::driver::{
@@ -9,42 +7,10 @@ use cupool::driver::{
 };
 use cupool::sim::{CaptureMode, Fault, Sim, SimStream};
 use cupool::{Backing, Builder, Checking, Driver, GIB, Lane, MIB, Pool, Recorder};
-
-thread_local! {
-    /// This thread's host allocations, while they are being counted.
-    static COUNT: Cell<Option<u64>> = const { Cell::new(None) };
-}
-
-struct Counting;
-
-// SAFETY: it passes every call on to the system's allocator.
-unsafe impl GlobalAlloc for Counting {
-    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        COUNT.set(COUNT.get().map(|count| count + 1));
-        // SAFETY: the caller's promise.
-        unsafe { System.alloc(layout) }
-    }
-
-    unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {
-        // SAFETY: the caller's promise.
-        unsafe { System.dealloc(pointer, layout) }
-    }
-}
+use cupool_testkit::host_heap::{Counting, host_allocations, uncounted};
 
 #[global_allocator]
 static ALLOCATOR: Counting = Counting;
-
-fn host_allocations(work: impl FnOnce()) -> u64 {
-    COUNT.set(Some(0));
-    work();
-    COUNT.take().unwrap()
-}
-
-fn uncounted<R>(work: impl FnOnce() -> R) -> R {
-    let (count, result) = (COUNT.take(), work());
-    COUNT.set(count);
-    result
-}
 
 /// The simulated device, whose own bookkeeping stands for a driver's and is not counted.
 #[derive(Clone)]

@@ -1,17 +1,10 @@
 //! The list, the heap and the arena against simple models, on seeded inputs.
 
-#[path = "models/arena.rs"]
-mod arena;
-#[path = "models/heap.rs"]
-mod heap;
-#[path = "models/input.rs"]
-mod input;
-#[path = "models/list.rs"]
-mod list;
-
 use std::cell::Cell;
 
 use cupool::arena::{Arena, Heap, Joins, Node, Nodes, Shortage};
+use cupool_testkit::input;
+use cupool_testkit::models::{arena, heap, list};
 
 #[test]
 fn list_matches_its_model_through_interruptions_and_tag_wrap() {

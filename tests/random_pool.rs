@@ -3,16 +3,11 @@
 //! A failure names its seed. `SEED=n cargo test --test random_pool seeded` shrinks that program
 //! and prints its steps. With `INPUT=file` in place of the seed, it does so for a fuzzer's input.
 
-#[path = "models/graphs/mod.rs"]
-mod graphs;
-#[path = "models/input.rs"]
-mod input;
-#[path = "models/pool/mod.rs"]
-mod pool;
-
 use std::panic::catch_unwind;
 
-use pool::{Faults, RECORD_BYTES};
+use cupool_testkit::input;
+use cupool_testkit::models::graphs;
+use cupool_testkit::models::pool::{self, Faults, RECORD_BYTES};
 
 fn run(bytes: &[u8]) {
     pool::run(bytes, Faults::FromInput);

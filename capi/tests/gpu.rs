@@ -1,15 +1,13 @@
 //! The C functions on a real device.
 
-mod common;
-
 use std::ffi::c_void;
 use std::mem::MaybeUninit;
 use std::sync::Arc;
 use std::time::Duration;
 
-use common::{CPool, MIB, OK, c};
 use cupool::cudarc::driver::{CudaContext, CudaStream, result, sys};
 use cupool_capi::ffi::*;
+use cupool_testkit::capi::{CPool, MIB, OK, c};
 
 const BYTES: usize = 2 * MIB;
 

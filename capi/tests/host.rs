@@ -1,15 +1,13 @@
 //! The C functions, on host memory.
 
-mod common;
-
 use std::ffi::CStr;
 use std::mem::MaybeUninit;
 use std::ptr::{null, null_mut};
 use std::sync::{Barrier, mpsc};
 
-use common::{CPool, MIB, OK, c, host_config};
 use cupool_capi::ffi::Status::*;
 use cupool_capi::ffi::*;
+use cupool_testkit::capi::{CPool, MIB, OK, c, host_config, script};
 
 const A: usize = 0x1000;
 const B: usize = 0x2000;
@@ -28,7 +26,7 @@ fn random_scripts_agree_with_the_model() {
             (state >> 40) as u8
         };
         println!("seed {seed}");
-        common::script::run(&(0..2002).map(byte).collect::<Vec<u8>>());
+        script::run(&(0..2002).map(byte).collect::<Vec<u8>>());
     }
 }
 
@@ -254,6 +252,8 @@ fn threads_share_streams_pass_blocks_on_and_forget_streams_meanwhile() {
 fn a_forked_child_gets_an_error_whatever_another_thread_was_doing() {
     use std::sync::atomic::{AtomicBool, Ordering};
 
+    use cupool_testkit::fork::in_child;
+
     let (pool, is_done) = (pool(16 * MIB), AtomicBool::new(false));
     let kept = pool.malloc(1, A).unwrap();
     let is_refused = || {
@@ -268,16 +268,7 @@ fn a_forked_child_gets_an_error_whatever_another_thread_was_doing() {
                 _ = pool.free(1);
             }
         });
-        // SAFETY: the child never returns into the test harness, and an alarm ends it if it hangs.
-        let statuses = [(); 10].map(|()| unsafe {
-            let (child, mut status) = (libc::fork(), -1);
-            if child == 0 {
-                libc::alarm(2);
-                libc::_exit((!is_refused()).into());
-            }
-            libc::waitpid(child, &mut status, 0);
-            status
-        });
+        let statuses = [(); 10].map(|()| in_child(|| assert!(is_refused())));
         is_done.store(true, Ordering::Relaxed);
         statuses
     });

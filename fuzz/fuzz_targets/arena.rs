@@ -1,9 +1,6 @@
-//! Drives the model in tests/models/arena.rs.
+//! Drives the arena's model.
 #![no_main]
 
-#[path = "../../tests/models/arena.rs"]
-mod arena;
-#[path = "../../tests/models/input.rs"]
-mod input;
+use cupool_testkit::models::arena;
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| arena::run(bytes));

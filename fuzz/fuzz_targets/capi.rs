@@ -1,7 +1,6 @@
-//! Drives the C interface with the model in capi/tests/common/script.rs.
+//! Drives the C interface with right and wrong calls.
 #![no_main]
 
-#[path = "../../capi/tests/common/mod.rs"]
-mod common;
+use cupool_testkit::capi::script;
 
-libfuzzer_sys::fuzz_target!(|bytes: &[u8]| common::script::run(bytes));
+libfuzzer_sys::fuzz_target!(|bytes: &[u8]| script::run(bytes));

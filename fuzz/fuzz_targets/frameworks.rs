@@ -1,13 +1,6 @@
-//! Drives the Python package's pool with the model in python/tests/simulated/model.rs.
+//! Drives the Python package's pool under PyTorch's and CuPy's rules.
 #![no_main]
 
-#[path = "../../tests/models/input.rs"]
-mod input;
-#[path = "../../python/tests/simulated/model.rs"]
-mod model;
-#[path = "../../python/tests/simulated/rig.rs"]
-mod rig;
-#[path = "../../python/tests/simulated/witness.rs"]
-mod witness;
+use cupool_testkit::frameworks::model;
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| model::run(bytes));

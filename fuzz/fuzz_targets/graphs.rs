@@ -1,9 +1,6 @@
-//! Drives the model in tests/models/graphs/.
+//! Drives random programs of owned graphs.
 #![no_main]
 
-#[path = "../../tests/models/graphs/mod.rs"]
-mod graphs;
-#[path = "../../tests/models/input.rs"]
-mod input;
+use cupool_testkit::models::graphs;
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| graphs::run(bytes));

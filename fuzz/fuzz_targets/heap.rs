@@ -1,9 +1,6 @@
-//! Drives the model in tests/models/heap.rs.
+//! Drives the heap's model.
 #![no_main]
 
-#[path = "../../tests/models/heap.rs"]
-mod heap;
-#[path = "../../tests/models/input.rs"]
-mod input;
+use cupool_testkit::models::heap;
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| heap::run(bytes));

@@ -1,9 +1,6 @@
-//! Drives the model in tests/models/list.rs.
+//! Drives the list's model.
 #![no_main]
 
-#[path = "../../tests/models/input.rs"]
-mod input;
-#[path = "../../tests/models/list.rs"]
-mod list;
+use cupool_testkit::models::list;
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| list::run(bytes));

@@ -1,10 +1,7 @@
-//! Drives the model in tests/models/pool/.
+//! Drives random programs on the whole pool.
 #![no_main]
 
-#[path = "../../tests/models/input.rs"]
-mod input;
-#[path = "../../tests/models/pool/mod.rs"]
-mod pool;
+use cupool_testkit::models::pool;
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     pool::run(bytes, pool::Faults::FromInput);

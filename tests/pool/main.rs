@@ -52,10 +52,7 @@ const fn mib(count: u64) -> usize {
 
 #[track_caller]
 fn limit_of<T: std::fmt::Debug>(result: Result<T, Error>) -> Limit {
-    match result {
-        Err(Error::OutOfMemory(figures)) => figures.limit,
-        other => panic!("not out of memory: {other:?}"),
-    }
+    cupool_testkit::out_of_memory(result).limit
 }
 
 #[track_caller]

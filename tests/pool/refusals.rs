@@ -89,16 +89,8 @@ fn a_forked_child_never_waits_for_a_thread_that_it_lacks() {
                 pool.trim().unwrap();
             }
         });
-        // SAFETY: the child makes one call, and an alarm ends it if that hangs.
-        let statuses = [(); 5].map(|()| unsafe {
-            let (child, mut status) = (libc::fork(), -1);
-            if child == 0 {
-                libc::alarm(2);
-                libc::_exit((lane.alloc::<u8>(1).err() != Some(cupool::Error::Forked)).into());
-            }
-            libc::waitpid(child, &mut status, 0);
-            status
-        });
+        let allocate = || assert_eq!(lane.alloc::<u8>(1).err(), Some(cupool::Error::Forked));
+        let statuses = [(); 5].map(|()| cupool_testkit::fork::in_child(allocate));
         is_done.store(true, Ordering::Relaxed);
         statuses
     });

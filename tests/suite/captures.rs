@@ -7,8 +7,9 @@ use std::thread;
 use cupool::driver::RawStream;
 use cupool::sim::CaptureMode;
 use cupool::{Backing, Driver, DriverError, Error, Limit, Pool};
+use cupool_testkit::out_of_memory;
 
-use crate::rig::{MIB, PATIENCE, Rig, Stream, out_of_memory};
+use crate::rig::{MIB, PATIENCE, Rig, Stream};
 
 scenarios!(
     housekeeping_during_capture,

@@ -256,17 +256,7 @@ impl Rig for Gpu {
 
     #[cfg(unix)]
     fn in_forked_child(&self, child: impl FnOnce()) {
-        // SAFETY: the child never returns into the test harness, and an alarm ends it if it hangs.
-        unsafe {
-            let (pid, mut status) = (libc::fork(), 0);
-            if pid == 0 {
-                libc::alarm(5);
-                let outcome = std::panic::catch_unwind(std::panic::AssertUnwindSafe(child));
-                libc::_exit(outcome.is_err().into());
-            }
-            assert!(pid > 0 && libc::waitpid(pid, &mut status, 0) == pid);
-            assert_eq!(status, 0, "the child's wait status");
-        }
+        assert_eq!(cupool_testkit::fork::in_child(child), 0, "the child's wait status");
     }
 
     #[cfg(not(unix))]

@@ -2,8 +2,9 @@
 
 use cupool::sim::CaptureMode;
 use cupool::{Error, Lane, Pool};
+use cupool_testkit::out_of_memory;
 
-use crate::rig::{Bytes, MIB, Rig, eventually, out_of_memory};
+use crate::rig::{Bytes, MIB, Rig, eventually};
 
 scenarios!(
     graph_keeps_an_address_allocated_before_the_capture,

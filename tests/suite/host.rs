@@ -3,8 +3,9 @@
 use std::time::Duration;
 
 use cupool::{Backing, Error, GIB, Limit, Pool};
+use cupool_testkit::out_of_memory;
 
-use crate::rig::{MIB, PATIENCE, Rig, out_of_memory};
+use crate::rig::{MIB, PATIENCE, Rig};
 use crate::simulated;
 
 scenarios!(

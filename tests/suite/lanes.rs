@@ -1,8 +1,9 @@
 //! Memory flowing between lanes, and staying put when it should.
 
 use cupool::{Error, Lane, Limit};
+use cupool_testkit::out_of_memory;
 
-use crate::rig::{MIB, PATIENCE, Rig, out_of_memory};
+use crate::rig::{MIB, PATIENCE, Rig};
 
 scenarios!(
     lanes_join_and_leave_and_their_slots_are_reused,

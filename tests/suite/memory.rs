@@ -1,8 +1,9 @@
 //! Budgets, running out of holes, and giving memory back.
 
 use cupool::{Backing, Lane, Limit, Pool};
+use cupool_testkit::out_of_memory;
 
-use crate::rig::{Bytes, MIB, Rig, out_of_memory};
+use crate::rig::{Bytes, MIB, Rig};
 
 scenarios!(
     cached_block_in_the_way,

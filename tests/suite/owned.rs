@@ -5,10 +5,11 @@ use std::thread;
 
 use cupool::driver::{RawStream, entered};
 use cupool::{Access, Driver, Error, Graph, Lane, Pool};
+use cupool_testkit::out_of_memory;
 
 use crate::host::pinned;
 use crate::replays::heir_of_a_held_read;
-use crate::rig::{Bytes, MIB, Rig, out_of_memory};
+use crate::rig::{Bytes, MIB, Rig};
 use crate::simulated;
 
 scenarios!(

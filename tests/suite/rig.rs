@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use cupool::driver::{Addressable, RawStream};
 use cupool::sim::CaptureMode;
-use cupool::{Buffer, Builder, Driver, Error, HostBuffer, Lane, OutOfMemory, Pool, View, ViewMut};
+use cupool::{Buffer, Builder, Driver, HostBuffer, Lane, Pool, View, ViewMut};
 
 pub const MIB: usize = 1 << 20;
 /// How long a scenario waits for what must happen. Only a failure takes this long.
@@ -165,13 +165,5 @@ pub fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
     while !holds() {
         assert!(start.elapsed() < PATIENCE, "gave up waiting until {what}");
         thread::sleep(Duration::from_millis(1));
-    }
-}
-
-#[track_caller]
-pub fn out_of_memory<T: std::fmt::Debug>(result: Result<T, Error>) -> OutOfMemory {
-    match result {
-        Err(Error::OutOfMemory(figures)) => figures,
-        other => panic!("expected to run out of memory, and got {other:?}"),
     }
 }

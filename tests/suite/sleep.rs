@@ -3,9 +3,10 @@
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use cupool::{Backing, Checking, Error, Limit, Slab};
+use cupool_testkit::out_of_memory;
 
 use crate::marks::pinned_lane;
-use crate::rig::{MIB, Rig, out_of_memory};
+use crate::rig::{MIB, Rig};
 
 scenarios!(
     contents_and_graphs_outlast_a_sleep_of_each_kind_of_pool,

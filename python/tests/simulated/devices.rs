@@ -5,8 +5,7 @@ use std::sync::Arc;
 use cupool::sim::{Sim, SimStream};
 use cupool_capi::ffi::Config;
 use cupool_python::Recorded;
-
-use crate::rig::{LARGE, MIB, Rig, tight};
+use cupool_testkit::frameworks::rig::{LARGE, MIB, Rig, tight};
 
 const PEER: u64 = 1 << 1;
 

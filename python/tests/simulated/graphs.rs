@@ -4,8 +4,7 @@ use cupool::sim::{CaptureMode, Sim, SimStream};
 use cupool_capi::Capacities;
 use cupool_capi::ffi::{CUPOOL_MEMORY_PINNED, Config};
 use cupool_python::PrivateId;
-
-use crate::rig::{LARGE, MIB, Rig, begin_route, recorded, tight};
+use cupool_testkit::frameworks::rig::{LARGE, MIB, Rig, begin_route, recorded, tight};
 
 #[test]
 fn graphs_of_one_graph_pool_share_scratch_until_the_last_is_gone() {

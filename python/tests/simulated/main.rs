@@ -2,17 +2,15 @@
 
 mod devices;
 mod graphs;
-#[path = "../../../tests/models/input.rs"]
-mod input;
-mod model;
 mod pages;
 mod private;
-mod rig;
 mod sleep;
 mod streams;
 mod traces;
 mod waits;
-mod witness;
+
+use cupool_testkit::frameworks::model;
+use cupool_testkit::input;
 
 #[test]
 fn seeded_programs_pass_the_judge() {

@@ -2,9 +2,8 @@
 
 use cupool::sim::Sim;
 use cupool_capi::ffi::{CUPOOL_CANNOT_GROW, Config, Status};
-
-use crate::input::{Input, for_seeds};
-use crate::rig::{MIB, Outside, Rig};
+use cupool_testkit::frameworks::rig::{MIB, Outside, Rig};
+use cupool_testkit::input::{Input, for_seeds};
 
 const CARD_BYTES: u64 = 48 << 30;
 

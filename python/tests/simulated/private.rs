@@ -3,8 +3,7 @@
 use cupool::sim::{Sim, SimStream};
 use cupool_capi::ffi::{CUPOOL_CANNOT_GROW, Config, Status};
 use cupool_python::PrivateId;
-
-use crate::rig::{BUDGET, LARGE, MIB, PLAIN, Rig, source, tight};
+use cupool_testkit::frameworks::rig::{BUDGET, LARGE, MIB, PLAIN, Rig, source, tight};
 
 const POOL: PrivateId = PrivateId(0, 1);
 

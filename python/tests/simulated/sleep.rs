@@ -5,8 +5,9 @@ use cupool::sim::Sim;
 use cupool_capi::Result;
 use cupool_capi::ffi::{CUPOOL_CANNOT_GROW, Config};
 use cupool_python::PrivateId;
-
-use crate::rig::{BUDGET, LARGE, MIB, Outside, Rig, is_asleep, recorded, source, tight};
+use cupool_testkit::frameworks::rig::{
+    BUDGET, LARGE, MIB, Outside, Rig, is_asleep, recorded, source, tight,
+};
 
 const POOL: PrivateId = PrivateId(0, 1);
 

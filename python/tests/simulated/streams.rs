@@ -7,8 +7,7 @@ use cupool::sim::Sim;
 use cupool_capi::ffi::{
     CUPOOL_CANNOT_STEAL, CUPOOL_MEMORY_DEVICE_PLAIN, CUPOOL_MEMORY_MANAGED, Config,
 };
-
-use crate::rig::{BUDGET, LARGE, MIB, Rig, recorded, tight};
+use cupool_testkit::frameworks::rig::{BUDGET, LARGE, MIB, Rig, recorded, tight};
 
 /// Makes a block on the side stream, reads it on the main one, and frees it with no record.
 fn read_and_free_unrecorded(rig: &Rig, bytes: u64) {

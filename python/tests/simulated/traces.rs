@@ -5,8 +5,7 @@ use cupool_capi::Settings;
 use cupool_capi::ffi::Config;
 use cupool_cli::trace::{Action, Trace};
 use cupool_python::FrameworkPool;
-
-use crate::rig::{PAGED, source};
+use cupool_testkit::frameworks::rig::{PAGED, source};
 
 const SINGLE_STREAM: [&str; 7] = [
     "bert-serve",

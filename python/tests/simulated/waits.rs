@@ -5,8 +5,7 @@ use std::sync::{Arc, Barrier};
 use cupool::sim::{CaptureMode, Sim};
 use cupool_capi::ffi::Config;
 use cupool_python::{FrameworkPool, PrivateId, Source};
-
-use crate::rig::{BUDGET, LARGE, MIB, PLAIN, Rig, settings, source, tight};
+use cupool_testkit::frameworks::rig::{BUDGET, LARGE, MIB, PLAIN, Rig, settings, source, tight};
 
 /// Runs `meanwhile` while another thread is inside the first wait that `waiter` makes.
 fn during_wait(rig: &Rig, waiter: impl FnOnce() + Send, meanwhile: impl FnOnce()) {

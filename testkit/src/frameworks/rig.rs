@@ -1,5 +1,4 @@
 //! A framework's calls.
-#![allow(dead_code, reason = "the fuzzer uses a part")]
 
 use std::collections::HashMap;
 use std::ops::Range;
@@ -14,28 +13,38 @@ use cupool_python::{
     ALIGN, Filter, FrameworkPool, FromPytorch, Observer, PrivateId, Recorded, Source,
 };
 
+/// 2^20 bytes.
 pub const MIB: u64 = 1 << 20;
+/// The budget of [`tight`].
 pub const BUDGET: u64 = 64 * MIB;
 /// More than half of the budget.
 pub const LARGE: u64 = 40 * MIB;
 
-/// An ordinary request of PyTorch's, with expandable segments on and off.
+/// An ordinary request of PyTorch's, with expandable segments on.
 pub const PAGED: FromPytorch = FromPytorch { wants_plain: false, relieve: &|| {} };
+/// The same request with expandable segments off.
 pub const PLAIN: FromPytorch = FromPytorch { wants_plain: true, ..PAGED };
 
+/// A framework's pool and three streams.
 pub struct Rig {
     /// Whether it plays CuPy, and not PyTorch.
     is_cupy: bool,
+    /// The pool under test.
     pub pool: FrameworkPool<Sim>,
+    /// The pool's device.
     pub sim: Sim,
+    /// The legacy default stream, which is a framework's usual one.
     pub main: Arc<SimStream>,
+    /// A second stream for eager work.
     pub side: Arc<SimStream>,
+    /// The stream that graphs are captured on.
     pub capturing: Arc<SimStream>,
 }
 
 /// `cudaMalloc` and `cudaFree`, or a caller's allocator that is built on them.
 struct Plain(Sim, Mutex<HashMap<u64, u64>>);
 
+/// An allocator that takes each block straight from the driver.
 pub fn source(sim: &Sim) -> Option<Arc<dyn Source>> {
     Some(Arc::new(Plain(sim.clone(), Mutex::default())))
 }
@@ -66,6 +75,7 @@ impl Source for Plain {
 pub struct Outside(Sim, Backing, pub Range<u64>);
 
 impl Outside {
+    /// Allocates `bytes`, which go back to the driver at the drop.
     pub fn new(sim: &Sim, backing: Backing, bytes: u64) -> Self {
         // SAFETY: the callers' backings ignore the stream.
         let allocate = || unsafe { sim.allocate(backing, bytes, RawStream::LEGACY) };
@@ -84,10 +94,12 @@ impl Drop for Outside {
     }
 }
 
+/// Whether a call was refused because its pool is asleep.
 pub fn is_asleep<T>(result: Result<T>) -> bool {
     result.is_err_and(|error| error.status() == Status::CupoolErrorAsleep)
 }
 
+/// Reads `config`, with small capacities so that the pool is quick to build and to audit.
 pub fn settings(config: Config) -> Settings {
     let config = Config { max_allocations: 4096, max_graphs: config.max_graphs.max(16), ..config };
     // SAFETY: it has no name.
@@ -99,6 +111,7 @@ pub fn open(sim: &Sim, config: Config, observer: Option<Arc<dyn Observer>>) -> F
     FrameworkPool::new(sim.clone(), &settings(config), observer).unwrap()
 }
 
+/// PyTorch's pool.
 pub fn open_for_pytorch(
     sim: &Sim,
     config: Config,
@@ -113,6 +126,7 @@ pub fn recorded(stream: u64, is_lasting: bool) -> Recorded {
     Recorded { stream, device: is_lasting.then_some(0), is_lasting }
 }
 
+/// Settings under which two [`LARGE`] blocks do not fit at once.
 pub fn tight() -> Config {
     Config { budget_bytes: BUDGET as usize, ..Config::default() }
 }
@@ -129,6 +143,7 @@ pub fn in_capture(sim: &Sim) -> Filter {
     })
 }
 
+/// Sends the requests of the streams that `filter` accepts to the private pool `id`.
 pub fn begin_route(pool: &FrameworkPool<Sim>, id: PrivateId, filter: Filter, current: &SimStream) {
     let filter: Arc<Mutex<Filter>> = Arc::new(filter.into());
     let begin = || {
@@ -143,10 +158,12 @@ pub fn begin_route(pool: &FrameworkPool<Sim>, id: PrivateId, filter: Filter, cur
 }
 
 impl Rig {
+    /// A rig that plays PyTorch.
     pub fn new(sim: &Sim, config: Config) -> Self {
         Self::over(open_for_pytorch(sim, config, None), sim, false)
     }
 
+    /// A rig that plays CuPy.
     pub fn for_cupy(sim: &Sim, config: Config) -> Self {
         Self::over(open(sim, config, None), sim, true)
     }
@@ -161,6 +178,7 @@ impl Rig {
         Self::run_on(|sim| Self::new(sim, config), test);
     }
 
+    /// As [`run`](Self::run), with a rig that plays CuPy.
     pub fn run_as_cupy(config: Config, test: impl Fn(&Self)) {
         Self::run_on(|sim| Self::for_cupy(sim, config), test);
     }
@@ -174,6 +192,7 @@ impl Rig {
         }
     }
 
+    /// Allocates as the rig's framework does, and checks the alignment.
     pub fn alloc(&self, stream: &SimStream, bytes: u64) -> Result<u64> {
         // SAFETY: the stream is borrowed.
         let address = unsafe {
@@ -186,16 +205,19 @@ impl Rig {
         Ok(address)
     }
 
+    /// A new block, with a write of `value` queued on `stream`.
     pub fn filled(&self, stream: &SimStream, bytes: u64, value: u8) -> u64 {
         let address = self.alloc(stream, bytes).unwrap();
         stream.write(address, bytes, value);
         address
     }
 
+    /// Frees a block, which must succeed.
     pub fn free(&self, address: u64) {
         self.pool.free(address).unwrap();
     }
 
+    /// As `Tensor.record_stream`.
     pub fn record(&self, address: u64, stream: &SimStream) {
         // SAFETY: the stream is borrowed.
         unsafe { self.pool.record_stream(address, Recorded::bare(stream.raw().0)) }.unwrap();
@@ -216,6 +238,7 @@ impl Rig {
         }
     }
 
+    /// How often the host has waited for the whole device.
     pub fn waits(&self) -> u64 {
         self.sim.calls("synchronize_device")
     }
@@ -228,11 +251,13 @@ impl Rig {
         output
     }
 
+    /// Begins a capture whose requests go to the private pool `id`.
     pub fn begin(&self, id: PrivateId) {
         begin_route(&self.pool, id, in_capture(&self.sim), &self.capturing);
         self.capturing.begin_capture(CaptureMode::Global);
     }
 
+    /// As `torch.cuda.graph`: captures `body`, with its requests in the private pool `id`.
     pub fn capture<T>(&self, id: PrivateId, body: impl FnOnce(&SimStream) -> T) -> (SimGraph, T) {
         self.begin(id);
         let output = body(&self.capturing);
@@ -241,6 +266,7 @@ impl Rig {
         (graph, output)
     }
 
+    /// Destroys a graph, and gives up its hold on its private pool.
     pub fn release(&self, id: PrivateId, graph: SimGraph) {
         self.pool.release_private(id).unwrap();
         drop(graph);

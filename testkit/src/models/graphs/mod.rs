@@ -44,6 +44,7 @@ struct World {
     has_faults: bool,
 }
 
+/// Runs a program, and panics on a violation, a leak, or an error with no cause.
 pub fn run(bytes: &[u8]) {
     let input = &mut Input(bytes);
     let sim = Sim::new(4 * BUDGET_BYTES).with_page_bytes(4 * KIB).with_seed(input.byte().into());

@@ -1,5 +1,4 @@
 //! Bytes read as choices. The property tests feed the models seeded bytes, and the fuzzer its own.
-#![allow(dead_code, reason = "each model uses a part")]
 
 use std::panic::{self, AssertUnwindSafe};
 
@@ -9,10 +8,12 @@ const MAX_REPORTED: usize = 3;
 pub struct Input<'a>(pub &'a [u8]);
 
 impl Input<'_> {
+    /// Whether every byte has been read.
     pub fn is_spent(&self) -> bool {
         self.0.is_empty()
     }
 
+    /// The next byte.
     pub fn byte(&mut self) -> u8 {
         self.0.split_off_first().copied().unwrap_or(0)
     }
@@ -27,6 +28,7 @@ impl Input<'_> {
         self.below(times) == times - 1
     }
 
+    /// One of `choices`, which is not empty.
     pub fn pick<T: Copy>(&mut self, choices: &[T]) -> T {
         choices[self.below(choices.len())]
     }

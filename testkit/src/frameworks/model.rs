@@ -13,12 +13,12 @@ use cupool_capi::Error;
 use cupool_capi::ffi::*;
 use cupool_python::{ALIGN, Checkpoint, FrameworkPool, PrivateId};
 
-use crate::input::Input;
-use crate::rig::{
+use super::rig::{
     MIB, Outside, PAGED, PLAIN, begin_route, in_capture, is_asleep, open, open_for_pytorch,
     recorded, source,
 };
-use crate::witness::Witness;
+use super::witness::Witness;
+use crate::input::Input;
 
 const PAGE_BYTES: u64 = 2 * MIB;
 /// The second has a caller's allocator.
@@ -79,6 +79,7 @@ struct Program<'a> {
     wants_plain: bool,
 }
 
+/// Runs a program, and panics on a violation, a leak, or figures that disagree with the events.
 pub fn run(bytes: &[u8]) {
     let mut input = Input(bytes);
     let sim = Sim::new(1 << 30).with_seed(input.byte().into());

@@ -4,6 +4,7 @@ use cupool::arena::{Arena, Block, MAX_BYTES, Node, Shortage};
 
 use crate::input::Input;
 
+/// Runs a program, frees what is left, and allocates the whole capacity in one block.
 pub fn run(bytes: &[u8]) {
     let mut input = Input(bytes);
     let capacity = input.pick(&[1, 1000, 1 << 16, MAX_BYTES]);

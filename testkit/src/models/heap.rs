@@ -43,6 +43,7 @@ struct Model<'a> {
     walls: BTreeSet<u64>,
 }
 
+/// Runs a program, and panics at the first step after which the heap and the vector differ.
 pub fn run(bytes: &[u8]) {
     let mut input = Input(bytes);
     let nodes: [Node; NODES] = std::array::from_fn(|_| Node::default());

@@ -30,6 +30,7 @@ use self::slabs::Paged;
 use self::sleep::Rest;
 use crate::input::Input;
 
+/// The length of one step of the input.
 pub const RECORD_BYTES: usize = 6;
 
 /// The program's streams are non-blocking, but for the last three.
@@ -79,13 +80,16 @@ pub const DRIVER_CALLS: [&str; 32] = [
 
 /// Where a run's driver failures come from.
 #[derive(Clone, Copy, Debug)]
-#[allow(dead_code, reason = "each user has its own")]
 pub enum Faults {
+    /// No call fails.
     None,
+    /// Steps of the program stage the failures.
     FromInput,
     /// The call with this index fails, and if `lasting` all after it until the program ends.
     At {
+        /// The first call that builds the root pool has index 0.
         call: u64,
+        /// Whether the driver stays dead.
         lasting: bool,
     },
 }
@@ -156,7 +160,6 @@ pub fn run(bytes: &[u8], faults: Faults) -> Sim {
 }
 
 /// Runs a program, and prints its steps.
-#[allow(dead_code, reason = "only the seeded test has a use for it")]
 pub fn run_aloud(bytes: &[u8]) {
     run_with(bytes, Faults::FromInput, true);
 }

@@ -1,12 +1,6 @@
 //! Driver calls that fail, capacities that run out, and handlers that panic.
 
-#[path = "faults/copies.rs"]
 mod copies;
-#[path = "models/input.rs"]
-mod input;
-#[path = "models/pool/mod.rs"]
-mod pool;
-#[path = "faults/sleep.rs"]
 mod sleep;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -16,7 +10,8 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use cupool::cudarc::driver::LaunchConfig;
 use cupool::sim::{CaptureMode, Fault, Live, Sim, SimKernel};
 use cupool::{Backing, Builder, Checking, Error, MIB, Pool};
-use pool::{DRIVER_CALLS, Faults, RECORD_BYTES};
+use cupool_testkit::input;
+use cupool_testkit::models::pool::{self, DRIVER_CALLS, Faults, RECORD_BYTES};
 
 const PAGE: usize = 2 * MIB as usize;
 const BUDGET: usize = 4 * PAGE;

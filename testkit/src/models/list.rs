@@ -45,6 +45,7 @@ impl Links for Interrupter<'_> {
     }
 }
 
+/// Runs a program, and panics if a list and its vector differ.
 pub fn run(bytes: &[u8]) {
     let mut input = Input(bytes);
     let lists = [(); 2].map(|()| List::with_tag(u32::MAX - input.below(16) as u32));

@@ -1,5 +1,4 @@
 //! A pool driven through the C functions, for the tests and the fuzz target.
-#![allow(dead_code, reason = "each test binary uses a part")]
 
 pub mod script;
 
@@ -9,9 +8,12 @@ use std::ptr::null_mut;
 
 use cupool_capi::ffi::*;
 
+/// 2^20 bytes, as the C interface counts them.
 pub const MIB: usize = 1 << 20;
+/// The status of a call that succeeded.
 pub const OK: Status = Status::CupoolOk;
 
+/// The settings of a pool of host memory, which needs no GPU.
 pub fn host_config(budget_bytes: usize) -> Config {
     Config { memory: CUPOOL_MEMORY_HOST, budget_bytes, ..Config::default() }
 }
@@ -23,16 +25,19 @@ pub struct CPool(pub *mut PoolHandle);
 unsafe impl Sync for CPool {}
 
 /// Calls a C function whose first argument is the pool.
+#[macro_export]
 macro_rules! c {
     ($function:ident($pool:expr $(, $argument:expr)*)) => {{
         let pool = $pool.handle();
+        #[allow(clippy::macro_metavars_in_unsafe, reason = "only tests call it")]
         // SAFETY: the pool is live, and the tests pass live streams and valid pointers.
         unsafe { $function(pool $(, $argument)*) }
     }};
 }
-pub(crate) use c;
+pub use c;
 
 impl CPool {
+    /// Calls `cupool_create`, and returns its status and its message if it fails.
     pub fn new(config: &Config) -> Result<Self, (Status, String)> {
         let (mut pool, mut why) = (MaybeUninit::uninit(), [1; 1024]);
         // SAFETY: the pointers are to locals, and the call always writes the handle and the message.
@@ -46,22 +51,26 @@ impl CPool {
         }
     }
 
+    /// The pool, as the C functions take it.
     pub fn handle(&self) -> Option<&PoolHandle> {
         // SAFETY: this value holds a reference.
         unsafe { self.0.as_ref() }
     }
 
+    /// Calls `cupool_malloc`, and checks that a failure leaves a null address.
     pub fn malloc(&self, bytes: usize, stream: usize) -> Result<usize, Status> {
         let mut address = MaybeUninit::new(std::ptr::dangling_mut());
         outcome(c!(cupool_malloc(self, Some(&mut address), bytes, stream as _)), address)
     }
 
+    /// As [`malloc`](Self::malloc), with `cupool_malloc_wait`.
     pub fn malloc_wait(&self, bytes: usize, stream: usize, wait_ms: u32) -> Result<usize, Status> {
         let mut address = MaybeUninit::new(std::ptr::dangling_mut());
         let status = c!(cupool_malloc_wait(self, Some(&mut address), bytes, stream as _, wait_ms));
         outcome(status, address)
     }
 
+    /// Calls `cupool_free`.
     pub fn free(&self, address: usize) -> Status {
         c!(cupool_free(self, address as _))
     }
@@ -74,6 +83,7 @@ impl CPool {
         (status, unsafe { needed.assume_init() })
     }
 
+    /// Calls `cupool_get_stats`, which must succeed.
     pub fn stats(&self) -> Statistics {
         let mut stats = MaybeUninit::uninit();
         assert_eq!(c!(cupool_get_stats(self, Some(&mut stats))), OK);
@@ -94,6 +104,7 @@ impl CPool {
         unsafe { (free.assume_init(), total.assume_init()) }
     }
 
+    /// The whole text of `cupool_last_error`.
     pub fn last_error(&self) -> String {
         let length = c!(cupool_last_error(self, null_mut(), 0));
         let mut text = vec![1_u8; length + 1];

@@ -1,0 +1,5 @@
+//! The Python package's pools on the simulated device, called as PyTorch and CuPy call them.
+
+pub mod model;
+pub mod rig;
+mod witness;

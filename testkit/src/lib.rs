@@ -1,0 +1,30 @@
+//! The rigs and models that cupool's tests and fuzz targets share.
+//!
+//! A *rig* sets up a pool and wraps the calls that tests make on it. A *model* reads bytes as a
+//! program, runs the program, and panics if a result differs from a simpler account of what must
+//! happen. The seeded tests and the fuzzer feed the same models.
+//!
+//! A rig that only one test program uses stays beside that program.
+
+#[cfg(feature = "capi")]
+pub mod capi;
+#[cfg(unix)]
+pub mod fork;
+#[cfg(feature = "frameworks")]
+pub mod frameworks;
+pub mod host_heap;
+pub mod input;
+pub mod models;
+
+use std::fmt::Debug;
+
+use cupool::{Error, OutOfMemory};
+
+/// The figures of a request that had to run out of memory. Panics on any other result.
+#[track_caller]
+pub fn out_of_memory<T: Debug>(result: Result<T, Error>) -> OutOfMemory {
+    match result {
+        Err(Error::OutOfMemory(figures)) => figures,
+        other => panic!("expected to run out of memory, and got {other:?}"),
+    }
+}
