@@ -11,21 +11,21 @@ use super::clock::{Clock, QueueId};
 use super::memory::Memory;
 use super::order::{Event, Handle};
 use super::report::{Fault, Outcome, Rule, Violation};
+use super::verdict::{self, Verdict};
 use super::work::Queue;
 use crate::driver::{DriverError, DriverResult, GraphWatch, RawEvent, RawStream};
 
-/// The first violations tell the story, and a long run must not hoard the rest.
-const VIOLATIONS_KEPT: usize = 64;
 const GATE_POLL: Duration = Duration::from_micros(200);
 const TIMEOUT: u32 = 909;
 
-#[derive(Default)]
 pub(super) struct Machine {
     state: Mutex<State>,
     /// Whether `is_eager` has to take the lock. Relaxed, like `forked`: neither publishes data, and
     /// a caller that must see a change is ordered after it by its own means.
     pub alert: AtomicBool,
     pub forked: AtomicBool,
+    /// The id of the process that made the machine.
+    process: u32,
 }
 
 pub(super) struct Context {
@@ -55,7 +55,7 @@ pub(super) struct State {
     /// The last launch and the watches of each graph that is destroyed but not yet idle.
     pub retired: Vec<(Clock, Vec<Arc<GraphWatch>>)>,
 
-    pub violations: Vec<Violation>,
+    pub verdict: Verdict,
     pub calls: BTreeMap<&'static str, u64>,
     pub counts_is_eager: bool,
     pub fault: Option<Fault>,
@@ -69,6 +69,11 @@ pub(super) struct State {
 }
 
 impl Machine {
+    pub fn new() -> Self {
+        let (state, alert, forked) = Default::default();
+        Self { state, alert, forked, process: std::process::id() }
+    }
+
     /// Runs `f` under the lock, then the destructors of the graphs that it left idle.
     pub fn with<T>(&self, f: impl FnOnce(&mut State) -> T) -> T {
         let mut state = self.state.lock().unwrap_or_else(PoisonError::into_inner);
@@ -119,6 +124,30 @@ impl Machine {
     }
 }
 
+/// Fails a test that ends with a violation that nobody has read.
+impl Drop for Machine {
+    fn drop(&mut self) {
+        // A second panic would abort the process. A forked child has a copy of its parent's
+        // violations, which the parent has yet to read.
+        if thread::panicking() || self.process != std::process::id() {
+            return;
+        }
+        let state = self.state.get_mut().unwrap_or_else(PoisonError::into_inner);
+        // A queued check finds its wrong bytes only when it runs. A test that has read a violation
+        // broke a rule on purpose, and is not failed for what its leftover work would then read.
+        if !state.verdict.has_shown_any() {
+            while state.step() {}
+        }
+        let unread = state.verdict.unread();
+        assert!(
+            unread.is_empty(),
+            "the simulated device ended with unread violations, with seed {}:\n{}",
+            state.seed,
+            verdict::lines(unread)
+        );
+    }
+}
+
 impl State {
     pub fn new_id(&mut self) -> u64 {
         self.last_id += 1;
@@ -133,9 +162,7 @@ impl State {
     }
 
     pub fn report(&mut self, rule: Rule, detail: String) {
-        if self.violations.len() < VIOLATIONS_KEPT {
-            self.violations.push(Violation { rule, detail });
-        }
+        self.verdict.record(Violation { rule, detail });
     }
 
     /// A number below `bound`, by SplitMix64.

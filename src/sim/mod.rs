@@ -21,6 +21,8 @@
 //! # Ok::<(), cupool::driver::DriverError>(())
 //! ```
 //!
+//! A violation that nobody reads fails the test: see [`Sim`](Sim#unread-violations).
+//!
 //! Work counts as finished only once the host has seen it finish, by a query, a sync or a graph's
 //! destructor. What one thread has seen holds for all, so races among host threads are not judged.
 //!
@@ -40,6 +42,7 @@ mod report;
 mod stream;
 #[cfg(all(test, not(loom)))]
 mod tests;
+mod verdict;
 mod work;
 
 use std::fmt;
@@ -61,6 +64,24 @@ use crate::driver::RawStream;
 /// One context of one simulated device. Clones name the same context.
 ///
 /// Settings, counts, faults and violations belong to the whole machine.
+///
+/// # Unread violations
+///
+/// Dropping a machine's last handle panics with the text of each violation that neither
+/// [`violations`](Self::violations) nor [`take_violations`](Self::take_violations) has returned. So
+/// a test that never asks still fails, and so does one whose pool breaks a rule as it is dropped:
+///
+/// ```should_panic
+/// let sim = cupool::sim::Sim::new(1 << 30);
+/// sim.stream().read(0x1000, 1); // nothing is mapped there
+/// ```
+///
+/// The drop first runs the work that no gate holds, unless a violation has been read. It does not
+/// panic on a thread that is already panicking, or in a forked child.
+///
+/// Every context, stream and graph of the machine is a handle, and a pool holds one until its last
+/// lane and buffer have gone. The panic comes on the thread that drops the last of these. A test
+/// that leaks one, or keeps one in a static, must end with [`assert_clean`](Self::assert_clean).
 #[derive(Clone)]
 pub struct Sim {
     machine: Arc<Machine>,
@@ -71,7 +92,7 @@ pub struct Sim {
 impl Sim {
     /// A new machine with one device of this size, 2 MiB pages and seed 0.
     pub fn new(total_bytes: u64) -> Self {
-        let sim = Self::add_device(Arc::default(), total_bytes);
+        let sim = Self::add_device(Arc::new(Machine::new()), total_bytes);
         sim.with_page_bytes(2 << 20).with_patience(Duration::from_secs(5))
     }
 
@@ -249,14 +270,14 @@ impl Sim {
         })
     }
 
-    /// The first 64 violations.
+    /// The first 64 violations, which then count as [read](Self#unread-violations).
     pub fn violations(&self) -> Vec<Violation> {
-        self.machine.with(|state| state.violations.clone())
+        self.machine.with(|state| state.verdict.read().to_vec())
     }
 
     /// Returns the violations and forgets them, for a test that expects some.
     pub fn take_violations(&self) -> Vec<Violation> {
-        self.machine.with(|state| std::mem::take(&mut state.violations))
+        self.machine.with(|state| state.verdict.take())
     }
 
     /// Runs all work that is not held, without the host learning of it.
@@ -272,8 +293,8 @@ impl Sim {
     pub fn assert_clean(&self) {
         self.run_unheld();
         let seed = self.machine.with(|state| state.seed);
-        let lines: Vec<_> = self.violations().iter().map(Violation::to_string).collect();
-        assert!(lines.is_empty(), "violations with seed {seed}:\n{}", lines.join("\n"));
+        let found = self.violations();
+        assert!(found.is_empty(), "violations with seed {seed}:\n{}", verdict::lines(&found));
     }
 
     /// What has not been given back.

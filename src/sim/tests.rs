@@ -100,6 +100,7 @@ fn the_seed_decides_a_race() {
         sim.synchronize();
         let mut byte = 0;
         unsafe { sim.download(&raw mut byte, x, 1, a.raw()) }.unwrap();
+        expect(&sim, &[Rule::Race]);
         byte
     };
     let winners: Vec<_> = (0..32).map(winner).collect();

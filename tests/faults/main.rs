@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use cupool::cudarc::driver::LaunchConfig;
-use cupool::sim::{CaptureMode, Fault, Live, Sim, SimKernel};
+use cupool::sim::{CaptureMode, Fault, Live, Rule, Sim, SimKernel};
 use cupool::{Backing, Builder, Checking, Error, MIB, Pool};
 use cupool_testkit::input;
 use cupool_testkit::models::pool::{self, DRIVER_CALLS, Faults, RECORD_BYTES};
@@ -160,6 +160,9 @@ fn closing_under_a_dead_driver_says_so_and_frees_nothing_in_use() {
     let sim = sim.with_patience(std::time::Duration::ZERO);
     assert!(matches!(pool.close(), Err(Error::Driver(_))));
     assert_eq!(sim.live().bytes, PAGE as u64);
+    // The pool cannot query its events, so it waits for the device, and the gate makes that time out.
+    let found = sim.take_violations();
+    assert!(!found.is_empty() && found.iter().all(|it| it.rule == Rule::Deadlock), "{found:?}");
 }
 
 /// The random programs check their own statistics, contents and leaks.

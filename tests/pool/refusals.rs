@@ -1,6 +1,6 @@
 //! Requests that must be refused, and what the refusal advises.
 
-use cupool::sim::Sim;
+use cupool::sim::{Rule, Sim};
 use cupool::{Backing, Checking, DriverError, GIB, Limit, MIB, Pool};
 
 use crate::{Bench, assert_says, limit_of, mib};
@@ -34,8 +34,10 @@ fn a_simulated_kernel_cannot_put_an_invalid_value_on_the_host() {
 #[test]
 fn a_copy_on_another_simulated_machine_is_an_error() {
     let bench = Bench::new(|builder| builder.backing(Backing::Pinned));
-    let (x, far) = (bench.lane.alloc::<u8>(777).unwrap(), Sim::new(GIB).stream());
-    assert!(x.to_vec(&far).is_err());
+    let (x, far) = (bench.lane.alloc::<u8>(777).unwrap(), Sim::new(GIB));
+    assert!(x.to_vec(&far.stream()).is_err());
+    // The pool takes the other machine for another context, whose driver then refuses the address.
+    assert_eq!(Vec::from_iter(far.violations().iter().map(|it| it.rule)), [Rule::BadAddress]);
 }
 
 #[test]
