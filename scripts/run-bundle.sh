@@ -73,7 +73,8 @@ run_tests() {
     local program all module names
     for program in "$bundle"/tests/*; do
         all=$("$program" --list --ignored "$filter" | sed -n 's/: test$//p' | grep "$@") || continue
-        all=$(awk -F:: '{ print (NF > 1 ? $1 : "."), $0 }' <<<"$all")
+        # Put each test's module before its name. The suite's inner `gpu` modules count as their parents.
+        all=$(sed -E 's/^(.+)::[^:]+$/\1 &/; s/::gpu / /; / /!s/^/. /' <<<"$all")
         for module in $(cut -d' ' -f1 <<<"$all" | sort -u); do
             mapfile -t names < <(awk -v module="$module" '$1 == module { print $2 }' <<<"$all")
             step "$section $(basename "${program%-*}") ${module#.}" \

@@ -3,9 +3,11 @@
 use cupool::GIB;
 use cupool::sim::{Rule, Sim};
 
-use crate::rig::{MIB, Rig};
-use crate::simulated::{self, SEEDS, Simulated};
-use crate::{gpu, graphs, lanes, marks, memory, owned, replays, slabs, streams, views};
+use crate::graphs::{held, owned, replays};
+use crate::memory::{budgets, lanes, views};
+use crate::ordering::{marks, slabs, streams};
+use crate::rig::simulated::{self, SEEDS, Simulated};
+use crate::rig::{MIB, Rig, gpu};
 
 #[test]
 fn dropping_the_pools_waits_fails_each_scenario_that_needs_one() {
@@ -20,10 +22,10 @@ fn dropping_the_pools_waits_fails_each_scenario_that_needs_one() {
         streams::recycled_handle_of_an_owned_stream,
         streams::recycled_handle_of_a_borrowed_stream,
         lanes::stranded_memory_of_a_busy_lane,
-        memory::pages_move_under_another_streams_queued_work,
+        budgets::pages_move_under_another_streams_queued_work,
         views::a_view_that_another_stream_reads_keeps_its_pages,
-        graphs::a_graphs_output_outlives_its_capture,
-        graphs::forked_streams_allocate_and_share_buffers,
+        held::a_graphs_output_outlives_its_capture,
+        held::forked_streams_allocate_and_share_buffers,
         replays::a_replay_follows_the_last_owner_of_a_block_from_another_lane,
         replays::a_later_use_follows_a_replay_whose_fork_wrote_the_buffer,
         replays::a_fork_with_no_lane_is_ordered_with_the_other_branches,

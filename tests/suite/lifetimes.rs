@@ -123,7 +123,9 @@ fn gpu_teardown_from_an_exit_handler() {
         // SAFETY: the handler is a plain function.
         let register = || assert_eq!(unsafe { libc::atexit(drop_a_pool) }, 0);
         register();
-        crate::gpu::run(|gpu| LEFT.with_borrow_mut(|left| left.extend([parts(gpu), parts(gpu)])));
+        crate::rig::gpu::run(|gpu| {
+            LEFT.with_borrow_mut(|left| left.extend([parts(gpu), parts(gpu)]))
+        });
         register();
         std::process::exit(0);
     }

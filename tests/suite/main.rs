@@ -10,7 +10,7 @@ macro_rules! scenarios {
         mod sim {
             $(#[test]
             fn $name() {
-                crate::simulated::run(super::$name);
+                crate::rig::simulated::run(super::$name);
             })*
         }
 
@@ -18,30 +18,17 @@ macro_rules! scenarios {
             $(#[test]
             #[ignore = "needs a GPU"]
             fn $name() {
-                crate::gpu::run(super::$name);
+                crate::rig::gpu::run(super::$name);
             })*
         }
     };
 }
 
-mod gpu;
 mod rig;
-mod simulated;
 
-mod captures;
-mod devices;
 mod graphs;
-mod host;
-mod interop;
 mod judge;
-mod lanes;
 mod lifetimes;
-mod marks;
 mod memory;
-mod owned;
-mod replays;
-mod slabs;
-mod sleep;
+mod ordering;
 mod soak;
-mod streams;
-mod views;

@@ -6,8 +6,7 @@ use std::time::{Duration, Instant};
 
 use cupool::{Error, Pool};
 
-use crate::rig::{Bytes, MIB, Rig};
-use crate::{gpu, simulated};
+use crate::rig::{Bytes, MIB, Rig, gpu, simulated};
 
 const THREADS: usize = 8;
 /// The threads can hold 32 buffers of up to 8 MiB between them.

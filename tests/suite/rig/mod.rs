@@ -1,5 +1,8 @@
 //! What a scenario needs of a device.
 
+pub mod gpu;
+pub mod simulated;
+
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::Arc;
 use std::thread;

@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use cupool::{Backing, Checking, Error, Limit, Slab};
 use cupool_testkit::out_of_memory;
 
-use crate::marks::pinned_lane;
+use crate::ordering::marks::pinned_lane;
 use crate::rig::{MIB, Rig};
 
 scenarios!(

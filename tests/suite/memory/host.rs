@@ -5,8 +5,7 @@ use std::time::Duration;
 use cupool::{Backing, Error, GIB, Limit, Pool};
 use cupool_testkit::out_of_memory;
 
-use crate::rig::{MIB, PATIENCE, Rig};
-use crate::simulated;
+use crate::rig::{MIB, PATIENCE, Rig, simulated};
 
 scenarios!(
     staging_buffer_recycled,

@@ -7,10 +7,9 @@ use cupool::driver::{RawStream, entered};
 use cupool::{Access, Driver, Error, Graph, Lane, Pool};
 use cupool_testkit::out_of_memory;
 
-use crate::host::pinned;
-use crate::replays::heir_of_a_held_read;
-use crate::rig::{Bytes, MIB, Rig};
-use crate::simulated;
+use crate::graphs::replays::heir_of_a_held_read;
+use crate::memory::host::pinned;
+use crate::rig::{Bytes, MIB, Rig, simulated};
 
 scenarios!(
     launches_and_other_streams_are_ordered_both_ways,
@@ -399,7 +398,7 @@ fn a_launch_waits_once_for_each_stream_that_has_used_its_buffers_since() {
 #[test]
 #[ignore = "needs a GPU"]
 fn gpu_a_slice_that_a_launch_could_change_is_refused() {
-    crate::gpu::run(|rig| {
+    crate::rig::gpu::run(|rig| {
         let (mut lane, a) = rig.lane(&pinned(rig, BLOCK));
         let [mut input, mut output, mut replayed] =
             [(); 3].map(|()| lane.alloc_host::<u8>(64).unwrap());

@@ -2,8 +2,7 @@
 
 use cupool::{Backing, Error};
 
-use crate::rig::{MIB, Rig};
-use crate::simulated;
+use crate::rig::{MIB, Rig, simulated};
 
 const BLOCK: usize = 4 * MIB;
 

@@ -12,7 +12,7 @@ use cupool::driver::RawStream;
 use cupool::sim::CaptureMode;
 use cupool::{Cuda, HostBuffer, Launch, View, ViewMut};
 
-use crate::rig::Rig;
+use super::Rig;
 
 /// A gate gives up after this long, so that a blocked host fails the test and does not hang it.
 const GATE_LIMIT: Duration = Duration::from_secs(3);
@@ -58,7 +58,7 @@ fn open_device() -> Arc<CudaContext> {
 
 impl Gpu {
     fn new(context: Arc<CudaContext>) -> Self {
-        let module = context.load_module(include_str!("kernels.ptx").into()).unwrap();
+        let module = context.load_module(include_str!("../kernels.ptx").into()).unwrap();
         let [write, check, gate] =
             ["write_bytes", "check_bytes", "gate"].map(|name| module.load_function(name).unwrap());
         let flags = sys::CU_MEMHOSTALLOC_PORTABLE | sys::CU_MEMHOSTALLOC_DEVICEMAP;

@@ -4,7 +4,7 @@ use cupool::driver::RawStream;
 use cupool::slab::{Batch, Block, SharedBlock};
 use cupool::{Driver, Error, Slab};
 
-use crate::marks::pinned_lane;
+use crate::ordering::marks::pinned_lane;
 use crate::rig::{MIB, Rig, Stream, eventually};
 
 scenarios!(

@@ -12,8 +12,8 @@ use cupool::Plain;
 use cupool::half::{bf16, f16};
 use cupool::sim::CaptureMode;
 
-use crate::gpu::{self, Gpu};
-use crate::host::pinned;
+use crate::memory::host::pinned;
+use crate::rig::gpu::{self, Gpu};
 use crate::rig::{MIB, Rig};
 
 fn copies<T: Plain + ValidAsZeroBits + Copy + PartialEq + Debug>(rig: &Gpu, from: fn(f32) -> T) {

@@ -328,7 +328,7 @@ fn overwrite_and_check<R: Rig>(
 
 #[test]
 fn reuse_on_one_stream_needs_no_event() {
-    crate::simulated::run(|rig| {
+    crate::rig::simulated::run(|rig| {
         let (lane, _) = rig.lane(&rig.pool(BLOCK));
         rig.filled(&lane, BLOCK, 0);
         let calls = rig.sim.total_calls();

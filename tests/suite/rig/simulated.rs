@@ -9,7 +9,7 @@ use cupool::driver::RawStream;
 use cupool::sim::{self, CaptureMode, Live, Sim, SimGraph, SimStream};
 use cupool::{Driver, GIB, HostBuffer, View, ViewMut};
 
-use crate::rig::{PATIENCE, Rig};
+use super::{PATIENCE, Rig};
 
 pub const SEEDS: u64 = 8;
 

@@ -1,0 +1,7 @@
+//! Where a pool's memory comes from, and how it moves between lanes and back to the driver.
+
+pub mod budgets;
+pub mod host;
+pub mod lanes;
+mod sleep;
+pub mod views;
