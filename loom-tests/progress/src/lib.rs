@@ -4,8 +4,8 @@
 //! Nothing here is timed. A thread counts as held up when it has taken far more steps than its work
 //! needs, and the paused one is then let go.
 
-#[cfg(not(loom))]
-compile_error!("run cargo in progress-tests/ with RUSTFLAGS unset, so that it passes --cfg loom");
+#[cfg(not(all(loom, stepped)))]
+compile_error!("run cargo in loom-tests/progress/ with RUSTFLAGS unset, so that it sets its cfgs");
 
 use std::cell::{Cell, RefCell};
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
