@@ -19,3 +19,6 @@ pub use ffi::AnyAllocator;
 pub use settings::{Budget, Settings, open_device};
 pub use sleep::sleep;
 pub use streams::BorrowStream;
+// Only the loom models use the table from outside.
+#[cfg(loom)]
+pub use table::{Entry, Table};

@@ -28,7 +28,7 @@ struct Slot<T> {
 /// another that holds the same key.
 ///
 /// Keys are 1 to 2^63 - 1; any other is never found. Callers keep keys unique.
-pub(crate) struct Table<T> {
+pub struct Table<T> {
     /// A power of two of them.
     slots: Box<[Slot<T>]>,
 }
@@ -38,7 +38,7 @@ unsafe impl<T: Send> Sync for Table<T> {}
 
 impl<T> Table<T> {
     /// Makes room for `entries`, or returns `None` if the host cannot.
-    pub(crate) fn new(entries: usize) -> Option<Self> {
+    pub fn new(entries: usize) -> Option<Self> {
         let count = entries.max(1).checked_mul(2)?.checked_next_power_of_two()?;
         // SAFETY: there are at least two slots, and an empty one is all zeros.
         unsafe { zeroed(count) }.map(|slots| Self { slots })
@@ -60,7 +60,7 @@ impl<T> Table<T> {
 
     /// Adds an entry, or hands `value` back if the key is out of range or no slot is empty.
     #[inline(always)]
-    pub(crate) fn insert(&self, key: u64, value: T) -> Result<(), T> {
+    pub fn insert(&self, key: u64, value: T) -> Result<(), T> {
         if !is_key(key) {
             return Err(value);
         }
@@ -100,7 +100,7 @@ impl<T> Table<T> {
 
     /// Finds an entry and keeps other threads from it, waiting if one has it now.
     #[inline(always)]
-    pub(crate) fn get(&self, key: u64) -> Option<Entry<'_, T>> {
+    pub fn get(&self, key: u64) -> Option<Entry<'_, T>> {
         if !is_key(key) {
             return None;
         }
@@ -133,7 +133,7 @@ impl<T> Table<T> {
     }
 
     /// The keys present, as far as this thread has seen. Linear in the capacity.
-    pub(crate) fn keys(&self) -> impl Iterator<Item = u64> {
+    pub fn keys(&self) -> impl Iterator<Item = u64> {
         // Relaxed: a key gives no access to its value.
         let words = self.slots.iter().map(|slot| slot.word.load(Ordering::Relaxed));
         words.filter(|&word| word != EMPTY).map(|word| word & !HELD)
@@ -184,7 +184,7 @@ fn is_key(key: u64) -> bool {
 }
 
 /// Sole access to one value, until dropped.
-pub(crate) struct Entry<'a, T> {
+pub struct Entry<'a, T> {
     table: &'a Table<T>,
     slot: &'a Slot<T>,
     key: u64,
@@ -201,7 +201,7 @@ impl<T> Entry<'_, T> {
 
     /// Takes the value out of the table.
     #[inline(always)]
-    pub(crate) fn remove(self) -> T {
+    pub fn remove(self) -> T {
         let entry = ManuallyDrop::new(self);
         // SAFETY: the entry holds an initialised value, and the slot is marked empty next.
         let value = unsafe { (*entry.slot.value.get()).assume_init_read() };
@@ -241,5 +241,4 @@ impl<T> Drop for Entry<'_, T> {
 }
 
 #[cfg(all(test, not(loom)))]
-#[path = "table/tests.rs"]
 mod tests;

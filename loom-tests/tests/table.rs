@@ -1,39 +1,10 @@
-//! The C interface's table of addresses, compiled here from the shipped source.
-#![allow(dead_code, reason = "the models use a part of the table's code")]
-
-#[path = "../../capi/src/table.rs"]
-mod table;
+//! The C interface's table of addresses.
 
 use std::sync::Arc;
 
+use cupool_capi::{Entry, Table};
 use cupool_loom_tests::explore;
 use loom::thread::{JoinHandle, spawn};
-use table::{Entry, Table};
-
-mod sync {
-    pub use loom::sync::atomic::{AtomicU32, AtomicU64, Ordering};
-
-    /// Taking the pointer counts as a write.
-    pub struct UnsafeCell<T>(loom::cell::UnsafeCell<T>);
-
-    impl<T> UnsafeCell<T> {
-        pub fn new(value: T) -> Self {
-            Self(loom::cell::UnsafeCell::new(value))
-        }
-
-        pub fn get(&self) -> *mut T {
-            self.0.with_mut(|pointer| pointer)
-        }
-    }
-
-    pub unsafe fn zeroed<T: Default>(count: usize) -> Option<Box<[T]>> {
-        Some((0..count).map(|_| T::default()).collect())
-    }
-
-    pub fn back_off(_: &mut u32) {
-        loom::thread::yield_now();
-    }
-}
 
 type Shared = Arc<Table<u64>>;
 

@@ -7,6 +7,17 @@ unsafe extern "Rust" {
     pub safe fn cupool_step();
 }
 
+pub mod alloc {
+    /// Loom reports one of these that is never dropped. Here it is only a wrapper.
+    pub struct Track<T>(pub T);
+
+    impl<T> Track<T> {
+        pub fn new(value: T) -> Self {
+            Self(value)
+        }
+    }
+}
+
 pub mod cell {
     pub struct UnsafeCell<T>(std::cell::UnsafeCell<T>);
 

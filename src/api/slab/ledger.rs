@@ -38,6 +38,17 @@ pub(super) struct Ledger {
     pub(super) shares: Box<[AtomicU64]>,
     /// The blocks that are back, plus one for the owner, once the flag is up.
     settled: AtomicU64,
+    /// Has loom report a ledger that is never freed.
+    #[cfg(loom)]
+    _leak_check: loom::alloc::Track<()>,
+}
+
+/// Has loom check that every use of the counts precedes the freeing of the ledger.
+#[cfg(loom)]
+impl Drop for Ledger {
+    fn drop(&mut self) {
+        self.shares.iter_mut().chain([&mut self.settled]).for_each(|count| count.with_mut(|_| ()));
+    }
 }
 
 /// The length of the free list whose first block is `top`, if that list still stands.
@@ -93,6 +104,8 @@ impl Owner {
             depths: (0..blocks).map(|index| AtomicU32::new(blocks - index)).collect(),
             shares: (0..blocks).map(|_| AtomicU64::new(0)).collect(),
             settled: AtomicU64::new(0),
+            #[cfg(loom)]
+            _leak_check: loom::alloc::Track::new(()),
         };
         ledger.links.iter().zip(1..blocks).for_each(|(link, next)| link.set(next));
         ledger.free.0.push_chain(&*ledger.links, 0, blocks - 1);

@@ -1,5 +1,7 @@
 //! Equal blocks of one buffer, known by index, as a paged KV cache needs.
 
+#[cfg(loom)]
+mod bare;
 mod copy;
 mod ledger;
 mod loan;
@@ -9,6 +11,8 @@ mod tokens;
 use std::fmt;
 use std::sync::Arc;
 
+#[cfg(loom)]
+pub use self::bare::Bare;
 use self::ledger::Owner;
 pub use self::loan::Loan;
 use self::pending::Pending;

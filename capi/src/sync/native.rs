@@ -1,4 +1,4 @@
-//! What the table needs of the platform. loom-tests/ compiles the table over its own version.
+//! The standard library's atomics and cell, and the host's zeroed memory.
 
 use std::alloc::{Layout, alloc_zeroed};
 pub(crate) use std::cell::UnsafeCell;
