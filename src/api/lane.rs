@@ -5,11 +5,10 @@ use std::time::Duration;
 
 use cudarc::driver::{DeviceRepr, ValidAsZeroBits};
 
-use super::buffer::{check_host_visible, has_invalid_patterns};
+use super::buffer::{bytes_of, check_host_visible, has_invalid_patterns};
 use super::retry::{persist, while_pending};
 use super::{Buffer, Growable, HostBuffer, Launch, Plain, Pool};
 use crate::GIB;
-use crate::arena::MAX_BYTES;
 use crate::backing::Checking;
 use crate::block::ALIGN;
 use crate::driver::{Cuda, Driver, Launcher};
@@ -69,13 +68,6 @@ enum Effort {
 }
 
 const NO_WAIT: Effort = Effort::Wait(Duration::ZERO);
-
-/// The size of `count` elements, if any pool could hold them.
-pub(super) fn bytes_of(count: usize, element_bytes: usize) -> Result<u64, Error> {
-    let bytes =
-        (count as u64).checked_mul(element_bytes as u64).filter(|&bytes| bytes <= MAX_BYTES);
-    bytes.ok_or(Error::TooLarge { count, element_bytes })
-}
 
 impl<D: Driver> Lane<D> {
     pub(super) fn open(pool: &Pool<D>, stream: &Arc<D::Stream>) -> Result<Self, Error> {

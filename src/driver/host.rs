@@ -4,8 +4,8 @@ use std::ptr::{self, with_exposed_provenance_mut as pointer};
 use std::sync::Arc;
 
 use super::{
-    Backing, Capabilities, Capture, Driver, DriverError, DriverResult, GraphWatch, Place, RawEvent,
-    RawPage, RawStream, os, unsupported,
+    Addressable, Backing, Capabilities, Capture, Driver, DriverError, DriverResult, GraphWatch,
+    Place, RawEvent, RawPage, RawStream, os, unsupported,
 };
 
 /// The unit in which Windows reserves addresses, and a multiple of every common page size.
@@ -189,3 +189,6 @@ unsafe impl Driver for Host {
         Ok(())
     }
 }
+
+// SAFETY: its addresses are the operating system's.
+unsafe impl Addressable for Host {}

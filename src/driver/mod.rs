@@ -384,8 +384,3 @@ pub trait HostCopies: Send + Sync {
     fn load(&self, address: u64, bytes: u64) -> Vec<u8>;
     fn store(&self, address: u64, data: &[u8]);
 }
-
-// SAFETY: CUDA has unified addressing on every 64-bit platform.
-unsafe impl Addressable for Cuda {}
-// SAFETY: its addresses are the operating system's.
-unsafe impl Addressable for Host {}

@@ -6,10 +6,9 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::thread::{self, ThreadId};
 use std::time::{Duration, Instant};
 
-use super::capture::{Graph, Recording};
+use super::capture::{Graph, Point, Recording};
 use super::clock::{Clock, QueueId};
 use super::memory::Memory;
-use super::order::{Event, Handle};
 use super::report::{Fault, Outcome, Rule, Violation};
 use super::verdict::{self, Verdict};
 use super::work::Queue;
@@ -33,6 +32,24 @@ pub(super) struct Context {
     pub legacy: QueueId,
     /// The context that it is a green context of, or else its own number.
     pub primary: usize,
+}
+
+pub(super) struct Handle {
+    pub queue: QueueId,
+    /// Whether it came from `Driver::create_stream`.
+    pub counted: bool,
+}
+
+pub(super) struct Event {
+    pub context: usize,
+    pub mark: Mark,
+}
+
+#[derive(Clone)]
+pub(super) enum Mark {
+    Unrecorded,
+    Work(Clock),
+    Captured(Point),
 }
 
 #[derive(Default)]

@@ -2,32 +2,14 @@
 
 use std::thread;
 
-use super::capture::{self, Point};
+use super::capture;
 use super::clock::{Clock, QueueId};
-use super::machine::State;
+use super::machine::{Event, Handle, Mark, State};
 use super::report::{INVALID_HANDLE, Outcome, Rule, failed, refused};
 use super::work::Command;
 use crate::driver::{Backing, DriverError, RawEvent, RawStream};
 
 const FIRST_HANDLE: u64 = 0x100;
-
-pub(super) struct Handle {
-    pub queue: QueueId,
-    /// Whether it came from `Driver::create_stream`.
-    pub counted: bool,
-}
-
-pub(super) struct Event {
-    context: usize,
-    mark: Mark,
-}
-
-#[derive(Clone)]
-enum Mark {
-    Unrecorded,
-    Work(Clock),
-    Captured(Point),
-}
 
 impl State {
     /// Takes the handle that was destroyed last, as the real driver does.

@@ -2,9 +2,9 @@
 
 use std::time::Duration;
 
+use super::plain::bytes_of;
 use super::{Buffer, Extent};
 use crate::Error;
-use crate::api::lane::bytes_of;
 use crate::api::retry::persist;
 use crate::driver::{Cuda, Driver};
 use crate::miss::{self, Miss};

@@ -25,7 +25,7 @@ pub use self::host::HostBuffer;
 pub use self::ipc::{Imported, IpcHandle};
 pub use self::launch::{KernelArg, Launch};
 pub use self::plain::Plain;
-pub(crate) use self::plain::has_invalid_patterns;
+pub(crate) use self::plain::{bytes_of, has_invalid_patterns};
 pub use self::shared::SharedBuffer;
 pub use self::view::{View, ViewMut};
 use crate::block::Access;

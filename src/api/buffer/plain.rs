@@ -1,6 +1,9 @@
-//! Types that any bytes make a valid value of.
+//! The elements of a buffer: the types that any bytes make a valid value of, and the size of many.
 
 use cudarc::driver::DeviceRepr;
+
+use crate::arena::MAX_BYTES;
+use crate::error::Error;
 
 /// A type that can be read from memory that nobody has initialised for it.
 ///
@@ -35,3 +38,10 @@ plain!(float8::F8E4M3, float8::F8E5M2);
 
 // SAFETY: an array adds no padding to its elements.
 unsafe impl<T: Plain, const N: usize> Plain for [T; N] {}
+
+/// The size of `count` elements, if any pool could hold them.
+pub(crate) fn bytes_of(count: usize, element_bytes: usize) -> Result<u64, Error> {
+    let bytes =
+        (count as u64).checked_mul(element_bytes as u64).filter(|&bytes| bytes <= MAX_BYTES);
+    bytes.ok_or(Error::TooLarge { count, element_bytes })
+}

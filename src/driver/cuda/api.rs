@@ -7,7 +7,6 @@ use std::ffi::c_void;
 
 use libloading::Library;
 
-use super::PageFlags;
 use crate::driver::{DriverError, DriverResult};
 use crate::error::Error;
 
@@ -41,6 +40,15 @@ pub(super) struct PageProperties {
     location: Location,
     win32_metadata: usize,
     flags: [u8; 8],
+}
+
+/// The optional properties of a page.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) struct PageFlags {
+    /// The page can be exported as a file descriptor.
+    pub(super) is_shareable: bool,
+    /// The page can be registered with a network card.
+    pub(super) is_for_rdma: bool,
 }
 
 impl PageProperties {

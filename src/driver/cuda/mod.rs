@@ -13,10 +13,9 @@ use std::sync::{Arc, OnceLock};
 
 use cudarc::driver::CudaContext;
 
-use self::api::{Api, IpcBytes, PageProperties, call};
-use self::pages::PageFlags;
+use self::api::{Api, IpcBytes, PageFlags, PageProperties, call};
 use self::wait::FreesThatWait;
-use super::{Driver, DriverError, DriverResult, ForkWatch, Scope};
+use super::{Addressable, Driver, DriverError, DriverResult, ForkWatch, Scope};
 use crate::error::Error;
 
 /// Opens the primary context of a GPU. With no driver, an old one or no such device, this returns
@@ -145,6 +144,9 @@ impl Cuda {
         unsafe { call!(self, cuIpcCloseMemHandle(address)) }
     }
 }
+
+// SAFETY: CUDA has unified addressing on every 64-bit platform.
+unsafe impl Addressable for Cuda {}
 
 impl Drop for Bound {
     fn drop(&mut self) {

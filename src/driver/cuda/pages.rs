@@ -5,16 +5,8 @@
 //! real one, and the flags that fail are left out. A pool that needs no pages pays nothing.
 
 use super::Cuda;
-use super::api::{PageProperties, call, output};
+use super::api::{PageFlags, PageProperties, call, output};
 use crate::driver::{Driver, DriverError, DriverResult, RawPage};
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) struct PageFlags {
-    /// The page can be exported as a file descriptor.
-    pub(super) is_shareable: bool,
-    /// The page can be registered with a network card.
-    pub(super) is_for_rdma: bool,
-}
 
 impl PageFlags {
     /// These flags, and then each choice of fewer. Sharing goes last, since a caller has asked for it.
