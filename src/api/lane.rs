@@ -149,7 +149,7 @@ impl<D: Driver> Lane<D> {
         self.allocate(len, align, NO_WAIT)
     }
 
-    /// As [`alloc`](Self::alloc), from the lane's own heap or not at all. It waits for no other
+    /// As [`alloc`](Self::alloc), from the lane's own memory or not at all. It waits for no other
     /// thread, and takes back the lane's freed buffers that other streams have finished with.
     ///
     /// Other lanes may take this one's free memory: [`reserve`](Self::reserve) keeps it.

@@ -6,7 +6,7 @@ use std::hash::Hash;
 
 use serde_json::{Value, json};
 
-use super::{slot, slots};
+use super::time::{slot, slots};
 use crate::replay::Placement;
 use crate::trace::{Action, Kind, Trace};
 

@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use super::{slot, slots};
+use super::time::{slot, slots};
 use crate::replay::Placement;
 use crate::trace::{Event, Trace};
 

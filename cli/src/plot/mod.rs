@@ -1,17 +1,16 @@
 //! One self-contained web page that shows where a trace's memory went.
-//!
-//! Time is counted in *slots*. Slot 0 is the state before the recording, and slot `n + 1` the state
-//! after the event with the number `n`.
 
 mod blocks;
 mod curves;
 mod moments;
+mod time;
 
 use serde_json::json;
 
 use self::blocks::Blocks;
 use self::curves::Curves;
 use self::moments::Moments;
+use self::time::slots;
 use crate::progress::Progress;
 use crate::replay::{Failure, Placement, Settings, simulated};
 use crate::trace::Trace;
@@ -73,13 +72,4 @@ pub fn page(
         }
         limit = (blocks.len() as f64 * 0.97 * MAX_DATA_BYTES as f64 / text.len() as f64) as usize;
     }
-}
-
-/// The first slot that shows what happened at, or just before, the event with this number.
-fn slot(number: Option<usize>) -> usize {
-    number.map_or(0, |number| number + 1)
-}
-
-fn slots(trace: &Trace) -> usize {
-    1 + trace.events[trace.prelude..].iter().filter(|event| event.is_buffer()).count()
 }

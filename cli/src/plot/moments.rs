@@ -6,7 +6,7 @@ use std::collections::{BTreeMap, HashMap};
 use serde_json::{Value, json};
 
 use super::blocks::{Block, Blocks, Holder};
-use super::{slot, slots};
+use super::time::{slot, slots};
 use crate::replay::{Placement, Stop};
 use crate::trace::{Event, Kind, Refusal, Trace};
 

@@ -3,10 +3,16 @@
 use std::sync::Arc;
 
 use cupool::sim::Sim;
-use cupool::{Cuda, Driver, DriverError, Error, GIB, Host, HostStream, cudarc};
+use cupool::{Cuda, Driver, DriverError, Error, Host, HostStream, cudarc};
 
-use super::{Patterns, Settings};
-use crate::trace::{MAX_LIVE_BYTES, Trace};
+/// How much of a block is written and read back. Its first and last 64 bytes always are.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Patterns {
+    /// Every byte is written, and up to four inner places are read.
+    Whole,
+    /// 64 bytes in every MiB are written and read, which leaves most of the memory untouched.
+    Sparse,
+}
 
 /// A driver that can make streams.
 pub trait Memory: Driver {
@@ -57,14 +63,4 @@ impl Memory for Sim {
     fn new_stream(&self) -> Result<Arc<Self::Stream>, Error> {
         Ok(self.stream())
     }
-}
-
-/// The largest device that is simulated.
-pub(crate) const MAX_SIMULATED_BYTES: u64 = 4 * MAX_LIVE_BYTES;
-
-/// A simulated device with room for the budget, and ample room for each thread's copy of a trace.
-pub fn simulated(trace: &Trace, settings: Settings) -> Sim {
-    let ample_bytes = trace.peak_needed_bytes.saturating_mul(4 * settings.threads as u64);
-    let bytes = ample_bytes.max(settings.budget_bytes.unwrap_or(0));
-    Sim::new(bytes.clamp(80 * GIB, MAX_SIMULATED_BYTES).next_multiple_of(GIB))
 }

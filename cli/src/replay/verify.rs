@@ -11,7 +11,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use cupool::{Buffer, Driver, Lane, MIB, Pool};
 
-use super::{Failure, Held, Memory, Observer, Player, Settings, each_thread};
+use super::{Failure, Held, Memory, Observer, Patterns, Player, Settings, each_thread};
 use crate::progress::Progress;
 use crate::trace::Trace;
 
@@ -21,15 +21,6 @@ const JOURNAL_SAMPLES: usize = 4096;
 const GRID_BYTES: usize = MIB as usize;
 /// The most inner samples of a block that is filled whole. Each costs a driver call.
 const WHOLE_SAMPLES: usize = 4;
-
-/// How much of a block is written and read back. Its first and last 64 bytes always are.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Patterns {
-    /// Every byte is written, and up to four inner places are read.
-    Whole,
-    /// 64 bytes in every MiB are written and read, which leaves most of the memory untouched.
-    Sparse,
-}
 
 /// The live blocks of all threads, by first address.
 type Addresses = Mutex<BTreeMap<u64, Mark>>;

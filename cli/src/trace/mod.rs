@@ -13,19 +13,14 @@
 mod allowance;
 mod graphs;
 mod ledger;
+mod open;
 mod rmm;
 mod torch;
 mod vary;
 
 use std::fmt;
-use std::fs::File;
-use std::io::{self, BufRead, BufReader, Read};
+use std::io;
 use std::ops::Range;
-use std::path::Path;
-
-use flate2::bufread::MultiGzDecoder;
-
-use self::allowance::Allowance;
 
 /// The most rows in a log, or events and blocks in a snapshot.
 pub const MAX_ROWS: u64 = 50_000_000;
@@ -207,34 +202,6 @@ impl From<io::Error> for Error {
 }
 
 impl Trace {
-    /// The name of the [`bundled`](Self::bundled) trace.
-    pub const BUNDLED: &str = "resnet-serve-1";
-
-    /// ResNet-50 serving batches of varied size, as recorded from PyTorch.
-    pub fn bundled() -> Self {
-        let log: &[u8] = include_bytes!("../../traces/resnet-serve-1.csv.gz");
-        Self::read(log, Self::BUNDLED, None).expect("the bundled trace is valid")
-    }
-
-    /// Reads a log, or a snapshot of one device, from a file.
-    pub fn open(path: impl AsRef<Path>) -> Result<Self, Error> {
-        let file = path.as_ref().display().to_string();
-        match File::open(path) {
-            Ok(input) => Self::read(input, &file, None),
-            Err(error) => Err(Error { file, ..error.into() }),
-        }
-    }
-
-    /// Reads a log or a snapshot, plain or gzipped, telling them apart by content.
-    ///
-    /// `file` names the input in errors. `device` picks one of a snapshot's devices, and is needed
-    /// only if several were used.
-    pub fn read(input: impl Read, file: &str, device: Option<u32>) -> Result<Self, Error> {
-        let allowance = Allowance::default();
-        unpack(BufReader::new(allowance.counting(input)), device, &allowance)
-            .map_err(|error| Error { file: file.to_owned(), ..error })
-    }
-
     /// Each event with its number, which is `None` in the prelude. One of graph memory has the number
     /// of the recorded event that it precedes.
     pub fn numbered(&self) -> impl Iterator<Item = (Option<usize>, &Event)> {
@@ -302,35 +269,5 @@ impl Trace {
     /// The most that the recorded allocator had reserved, if that is known.
     pub fn peak_recorded_reserved_bytes(&self) -> Option<u64> {
         self.recorded_reserved().map(|(_, bytes)| bytes).max()
-    }
-}
-
-fn unpack(
-    mut input: impl BufRead,
-    device: Option<u32>,
-    allowance: &Allowance,
-) -> Result<Trace, Error> {
-    if input.fill_buf()?.starts_with(b"\x1f\x8b") {
-        parse(BufReader::new(MultiGzDecoder::new(input)), device, allowance)
-    } else {
-        parse(input, device, allowance)
-    }
-}
-
-fn parse(
-    mut input: impl BufRead,
-    device: Option<u32>,
-    allowance: &Allowance,
-) -> Result<Trace, Error> {
-    match input.fill_buf()? {
-        [] => Err(Error::new(None, "the file is empty")),
-        [b'P', b'K', 3, 4, ..] => Err(Error::new(
-            None,
-            "this is a zip archive, a workbook or a checkpoint; give a CSV log or a memory snapshot",
-        )),
-        [torch::PROTO, ..] => {
-            torch::read(input, device, allowance).map_err(|cause| Error::new(None, cause))
-        }
-        _ => rmm::read(input, allowance),
     }
 }
