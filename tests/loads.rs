@@ -178,6 +178,59 @@ fn segments_that_have_been_exchanged_settle() {
 }
 
 #[test]
+fn the_ceiling_takes_no_segment_that_another_lane_keeps() {
+    for (backing, may_steal) in
+        [(Backing::Plain, true), (Backing::Pinned, true), (Backing::Plain, false)]
+    {
+        let pool = builder().backing(backing).take_from_lanes(may_steal).build().unwrap();
+        let lanes = lanes(&pool, 2);
+        let (before, after) = last_pass(&pool, 20, |_| {
+            for (lane, bytes) in lanes.iter().zip([64 * MIB, 200 * MIB]) {
+                take(lane, bytes);
+                pool.driver().synchronize();
+            }
+        });
+        assert_eq!(after.misses, before.misses, "{backing:?}");
+        assert!(may_steal || pool.driver().calls("free") == 0);
+    }
+}
+
+#[test]
+fn sizes_that_creep_up_on_lanes_that_keep_their_memory_level_off() {
+    let pool = builder().backing(Backing::Pinned).build().unwrap();
+    let lanes = lanes(&pool, 4);
+    (0..2000).for_each(|step| drop(take(&lanes[step % 4], (100 + step as u64 / 4) * MIB)));
+    assert!(pool.stats().peak_reserved_bytes <= 4 * 600 * MIB / 2 * 3, "{:?}", pool.stats());
+}
+
+#[test]
+fn a_capture_gives_no_segment_back_for_the_ceiling() {
+    let pool = builder().backing(Backing::Plain).build().unwrap();
+    let mut lane = lanes(&pool, 1).remove(0);
+    take(&lane, 100 * MIB);
+    pool.driver().synchronize();
+    let captured = lane.capture(|lane| {
+        drop(lane.alloc::<u8>(4096)?);
+        Ok::<_, cupool::Error>((lane.alloc::<u8>(4096)?, lane.alloc::<u8>(200 << 20)?))
+    });
+    assert_eq!((captured.is_ok(), pool.driver().calls("free")), (true, 0));
+}
+
+#[test]
+fn many_alternating_lanes_do_not_each_keep_a_large_peak() {
+    let pool = builder().build().unwrap();
+    let lanes = lanes(&pool, 32);
+    let _live = Vec::from_iter(lanes.iter().map(|lane| take(lane, 8 * MIB)));
+    let churn = || lanes.iter().for_each(|lane| drop(take(lane, 8 * MIB)));
+    (0..20).for_each(|_| churn());
+    for lane in &lanes {
+        take(lane, GIB);
+        churn();
+    }
+    assert!(pool.stats().peak_reserved_bytes <= 2 * GIB, "{:?}", pool.stats());
+}
+
+#[test]
 fn try_alloc_serves_small_buffers_from_a_reservation() {
     let pool = builder().build().unwrap();
     let lane = lanes(&pool, 1).remove(0);

@@ -54,8 +54,10 @@ impl Blocks {
             // Acquire: pairs with the Release in `list_bare`.
             let block = BlockId(cell.load(Ordering::Acquire));
             let is_found = block != BlockId::EMPTY && self.uses(block).address() == address;
-            // Relaxed: a vacant cell guards no data.
-            is_found.then(|| cell.store(BlockId::EMPTY.0, Ordering::Relaxed)).map(|()| block)
+            // Relaxed: a vacant cell guards no data. Of two calls for one address, only one succeeds.
+            let (vacant, relaxed) = (BlockId::EMPTY.0, Ordering::Relaxed);
+            (is_found && cell.compare_exchange(block.0, vacant, relaxed, relaxed).is_ok())
+                .then_some(block)
         })
     }
 }

@@ -18,7 +18,7 @@ pub(crate) fn survey<D: Driver>(
     request: &Request,
 ) -> Result<(), Error> {
     let reach = request.reach;
-    let recipient = if reach == Reach::Idle { &Recipient::OUTSIDER } else { recipient };
+    let recipient = if reach.is_for_release() { &Recipient::OUTSIDER } else { recipient };
     map.clear();
     add_unowned(holdings, map, recipient, reach)?;
     for &lane in holdings.lanes.ordinary().iter().rev() {

@@ -10,8 +10,8 @@ use crate::block::SLICE;
 use crate::driver::Driver;
 use crate::error::{Error, Failure, Table};
 use crate::lane::{Class, LaneId};
-use crate::policy::{Allowance, Demand, Heuristic, Request, TurnEnd, Weight};
-use crate::pool::{Config, Holdings, LaneTable, Role};
+use crate::policy::{Allowance, Demand, Heuristic, LaneState, Request, Weight};
+use crate::pool::{Config, Core, Holdings, LaneTable, Role};
 use crate::stream::Fence;
 
 /// Whether a sweep for the recipient takes a lane's surplus.
@@ -57,16 +57,16 @@ impl Sweep {
         }
         let Holdings { shared, lanes, .. } = holdings;
         let since_sweep = |lane| lanes.activity(lane).since_sweep(shared.core(lane).handed_out());
-        let others = lanes.open_lanes().map(since_sweep).sum::<u64>()
-            / (lanes.count_missed().max(2) as u64 - 1);
+        let missed = lanes.count_missed();
+        let others = lanes.open_lanes().map(since_sweep).sum::<u64>() / (missed.max(2) as u64 - 1);
         for position in lanes.positions() {
-            let lane = lanes.ordinary()[position];
-            let is_recipient = Some(lane) == recipient.lane;
-            lanes.activity_mut(lane).note_sweep(
-                shared.core(lane).handed_out(),
-                others,
-                is_recipient,
-            );
+            let core = shared.core(lanes.ordinary()[position]);
+            if lanes.activity(core.id()).alternates() {
+                refresh(lanes, core);
+            }
+            let (state, is_recipient) =
+                (lane_state(lanes, core, missed), Some(core.id()) == recipient.lane);
+            lanes.activity_mut(core.id()).note_sweep(&state, others, is_recipient);
         }
         true
     }
@@ -131,9 +131,7 @@ impl Sweep {
             }
             // The warm path counts no sizes, so the change in the lane's used bytes stands for them.
             let before_bytes = lanes.used_bytes(lane);
-            if let Some(heaps) = core.try_heaps() {
-                lanes.set_heaps(lane, heaps.owned_bytes(), heaps.used_bytes());
-            }
+            refresh(lanes, core);
             let bytes =
                 request.bytes.min(missing_bytes.max(lanes.used_bytes(lane).abs_diff(before_bytes)));
             for lane in [lane, own] {
@@ -165,12 +163,24 @@ pub(crate) fn take_over<D: Driver>(
 
 /// Makes the large holes of a lane that is outgrowing its segments unowned. If the lane's stream is
 /// never idle, only that lets their fence pass, so that a later miss can give the segments back.
-pub(crate) fn age_own_segments(holdings: &mut Holdings<impl Driver>, lane: LaneId) {
-    if holdings.lanes.role(lane) == Some(Role::Open) && holdings.lanes.reservation_bytes(lane) == 0
-    {
+pub(crate) fn age_own_segments(holdings: &mut Holdings<impl Driver>, recipient: &Recipient) {
+    if let Some(lane) = recipient.lane.filter(|&it| holdings.lanes.reservation_bytes(it) == 0) {
         let least_bytes = holdings.shared.config.tuning.slack_bytes();
         holdings.disown((lane, Class::Large), least_bytes, |bytes, _| bytes);
     }
+}
+
+/// Brings the table's figures for a lane up to date, unless the lane's own thread has the claim.
+fn refresh(lanes: &mut LaneTable, core: &Core<impl Driver>) {
+    if let Some(heaps) = core.try_heaps() {
+        lanes.set_heaps(core.id(), heaps.owned_bytes(), heaps.used_bytes());
+    }
+}
+
+/// A lane's state for the policy. It is one of so many `missed` lanes.
+fn lane_state(lanes: &LaneTable, core: &Core<impl Driver>, missed: usize) -> LaneState {
+    let (free_bytes, heap_bytes) = (lanes.surplus_bytes(core.id()), lanes.spare_bytes(core.id()));
+    LaneState { allocations: core.handed_out(), heap_bytes, free_bytes, lanes: missed }
 }
 
 /// Makes the holes of a lane's heaps unowned, unless the policy lets the lane keep them. The lane is
@@ -185,8 +195,7 @@ fn take_surplus<D: Driver>(
     let (core, tuning, table) =
         (holdings.shared.core(lane), holdings.shared.config.tuning, &*holdings.lanes);
     let (activity, is_open) = (*table.activity(lane), table.role(lane) == Some(Role::Open));
-    let (free_bytes, heap_bytes) = (table.surplus_bytes(lane), table.spare_bytes(lane));
-    let end = TurnEnd { allocations: core.handed_out(), heap_bytes, free_bytes, lanes };
+    let end @ LaneState { free_bytes, .. } = lane_state(table, core, lanes);
     let heaps = core.heaps();
     let largest = Class::BOTH.map(|class| heaps.heap(class).roughly_largest_bytes());
     let small_bytes = heaps.heap(Class::Small).owned_bytes().min(free_bytes);

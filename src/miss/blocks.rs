@@ -126,7 +126,7 @@ fn from_heap<'a, D: Driver>(
     let (owner, block) = match scratch {
         Some(captured) => from_scratch(miss, recipient, lane, captured, request)?,
         None => {
-            // A view costs a miss at each use, which lanes keep their memory to avoid.
+            // Keepers hold their memory in order to stop missing. Each use of a view is a miss, so they grow instead.
             let spares_growth =
                 config.has_ceiling && !miss.holdings.lanes.is_among_keepers(lane.id());
             let request = Request { spares_growth, begins_turn: wanted.begins_turn, ..request };
@@ -196,7 +196,7 @@ pub(super) fn allocate<'a, D: Driver>(
     remedies: Remedies,
 ) -> Result<OwnedBlock, Failure> {
     let (shared, Request { bytes, align, .. }) = (miss.holdings.shared, request);
-    // No heap is asked for more than a budget can be, which guard zones could make it.
+    // Guard zones can take a request past the largest size that a heap can search for, but no budget is that large.
     if bytes > shared.config.budget_bytes {
         return Err(Failure::refused(bytes, Cause::Oversized));
     }
@@ -228,8 +228,8 @@ pub(super) fn allocate<'a, D: Driver>(
     search(miss, (recipient, request), remedies, attempt)
 }
 
-/// Adds a hole to a lane's heap, if that costs other lanes nothing. They must be free to steal it back.
-/// Says whether the heap has grown.
+/// Adds a hole to a lane's heap, from unowned memory or by growth, and says whether it has. No buffer needs
+/// the hole, so a pool in which other lanes could not steal it again adds none.
 pub(crate) fn lengthen<'a, D: Driver>(
     miss: &mut Miss<'a, D>,
     open: &'a Open<D>,

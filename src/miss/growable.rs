@@ -60,7 +60,8 @@ fn lengthen<'a, D: Driver>(
     }
     let request =
         Request { steals_first: true, ..Request::new(Goal::Pages { at: range.end }, short_bytes) };
-    // Of a lane that has a reservation, it may have only the rest, as any other lane may.
+    // A growable block may not use its lane's reservation. A recipient with no class is none of the lane's
+    // heaps, so it gets only what any other lane could steal.
     let is_reserved =
         recipient.lane.is_some_and(|lane| miss.holdings.lanes.reservation_bytes(lane) > 0);
     let recipient = Recipient { class: (!is_reserved).then_some(Class::Large), ..recipient };
@@ -85,7 +86,8 @@ pub(crate) fn grow<'a, D: Driver>(
         mapped?;
     }
 
-    // The request falls if a handler's panic kept the buffer from learning of its last growth.
+    // This difference can be negative: if a handler panicked in the last growth, the record has that
+    // growth's size and the buffer does not.
     let more_requested = bytes.wrapping_sub(requested_bytes);
     lane.edit(|_| lane.counters().count_growth(more_requested, record.bytes() - block_bytes));
     // The log's format has no row for growth, and a free must have its allocation's size.

@@ -14,7 +14,8 @@
 //! | attempt | reach | what the map shows | plan |
 //! |---|---|---|---|
 //! | 1 | `Near` | B's own small holes | look again, after a sweep |
-//! | 2 | `Surplus` | also A's 300 MiB, now unowned and past their fence | take 100 MiB of them |
+//! | 2 | `Surplus` | also A's 300 MiB, now unowned and past their fence | take over all 300 MiB |
+//! | 3 | | | none: B's heap places the block |
 //!
 //! Had A's stream been busy, the second map would have left the 300 MiB out, and the plan would have
 //! been to grow. With the budget spent, two more attempts would have widened the reach to `Finished` and

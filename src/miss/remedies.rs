@@ -28,7 +28,7 @@ impl Remedies {
         Self { retire_views: true, gather_records: true, wait_for_device: true };
     /// For a request that has another way to be served.
     pub(super) const NO_WAIT: Self = Self { wait_for_device: false, ..Self::ALL };
-    /// For a request that nobody is waiting for.
+    /// For an optional request, whose failure costs the caller nothing.
     pub(super) const NONE: Self =
         Self { retire_views: false, gather_records: false, wait_for_device: false };
 
@@ -89,7 +89,8 @@ fn wait_for_device<D: Driver>(
     let ((scope, streams), Recipient { lane, stream, queue, .. }) =
         (holdings.fence_context(), search.asker);
     let is_stream_ordered = holdings.shared.config.memory.traits.is_stream_ordered;
-    // Otherwise a stream may have its own freed memory as it is.
+    // A stream may usually reuse its own freed memory while work on it is queued, and then needs no wait.
+    // It may not if the host can touch the memory, or if the memory must go back to the driver.
     let needs_it_idle = stream.is_none()
         || search.first.reach == Reach::Idle
         || (holdings.memory.supply() == Supply::Segments && !is_stream_ordered);

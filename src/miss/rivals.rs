@@ -50,7 +50,8 @@ impl<'a, D: Driver> Rivals<'a, D> {
         self.allocations.take().is_some_and(|before| before != self.count(lanes))
     }
 
-    /// Each thread of a rival finishes at most two allocations once it is paused, so a search ends.
+    /// Sends the rivals' allocations to the pool's lock. A thread can still finish the allocation that it is in,
+    /// and one that read the flag just too early, so the rivals outrun a search only a few more times.
     pub(super) fn pause(&mut self, lanes: &LaneTable) {
         self.are_paused = true;
         self.cores(lanes).for_each(|core| core.set_paused(true));

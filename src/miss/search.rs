@@ -13,7 +13,7 @@ const MOST_FAILED_PLANS: u32 = 6;
 
 /// Repeats `attempt` until it has served the request, or has failed in a way that no remedy cures.
 ///
-/// The loop ends. A request's reach and depth only widen between failures, growth is bounded by the
+/// The loop ends. Between failures a request's reach only widens, each reach has a deepest map, growth is bounded by the
 /// budget, failed plans are counted, lanes that outrun the search are paused, and each remedy is used once.
 pub(super) fn search<'a, D: Driver, R>(
     miss: &mut Miss<'a, D>,

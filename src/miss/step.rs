@@ -4,7 +4,6 @@ use std::ops::{Range, RangeInclusive};
 
 use super::context::{Miss, Outcome, Search};
 use super::terms::{has_other_lanes, needed_bytes, terms};
-use crate::backing::Supply;
 use crate::block::OwnedBlock;
 use crate::driver::Driver;
 use crate::error::{Error, Failure};
@@ -43,16 +42,13 @@ fn look<D: Driver>(miss: &mut Miss<D>, search: &mut Search<D>) -> Result<(), Err
             }
             sweep.run(holdings, demand, recipient, request)?;
         }
-        // A deeper map, and a map of busy memory, follow one for which the blocks have been collected.
-        Reach::Near | Reach::Busy => {}
+        Reach::Near => {}
+        Reach::Outgrown => gather::age_own_segments(holdings, recipient),
+        // These maps come straight after a first exhaustive one, for which the blocks were collected.
+        Reach::Busy => {}
         Reach::Finished | Reach::Idle if request.depth > 1 => {}
         Reach::Idle if recipient.lane.is_none() => reclaimer.reclaim_all(holdings)?,
         Reach::Finished | Reach::Idle => reclaimer.collect_ordinary(holdings, |_, _| true)?,
-    }
-    if let (Reach::Idle, Supply::Segments, Some(lane)) =
-        (request.reach, holdings.memory.supply(), recipient.lane)
-    {
-        gather::age_own_segments(holdings, lane);
     }
     gather::survey(holdings, map, recipient, request)?;
     if request.reach == Reach::Near {

@@ -7,7 +7,9 @@ use crate::gather::{Recipient, is_victim};
 use crate::policy::Terms;
 use crate::pool::{Holdings, LaneTable, Role};
 
-/// What the pool needs now: all that it has, but for the free memory that any lane could use.
+/// What the pool needs now: all that it has, but for unowned memory and the surplus that a sweep could take.
+/// In a pool of segments no surplus counts, since several keepers' outgrown segments would lift the
+/// ceiling for one another without end.
 pub(super) fn needed_bytes(holdings: &Holdings<impl Driver>, recipient: &Recipient) -> u64 {
     let Holdings { shared, memory, lanes, .. } = holdings;
     let in_turns = lanes.ordinary().iter().filter(|&&lane| {
@@ -51,7 +53,7 @@ pub(super) fn terms<'a, D: Driver>(miss: &'a Miss<D>, search: &Search<D>) -> Ter
         new_page_bytes: memory.page_bytes(),
         can_wait: recipient.can_wait(config),
         demand,
-        has_ceiling: config.has_ceiling,
+        has_ceiling: config.has_ceiling && recipient.queue.is_some(),
         may_take_over: recipient.lane.is_some_and(takes_over),
         has_other_lanes: has_other_lanes(lanes, recipient),
         has_more_surplus: search.sweep.has_more(),

@@ -7,7 +7,7 @@ const IDLE_LOOKS: u32 = 64;
 
 #[derive(Default)]
 pub(crate) struct Demand {
-    /// The most that has been live, in flight or asked for at one miss, since the last trim.
+    /// The most that has been live, in quarantine, held by keepers or asked for at one miss, since the last trim.
     peak_bytes: u64,
     /// How many of the [`IDLE_LOOKS`] are still to come.
     looks_until_idle: u32,

@@ -5,7 +5,7 @@
 //! 1. unowned memory whose work has finished, or ran on the recipient's own stream;
 //! 2. the same, after a sweep;
 //! 3. a view of free pages, if growth would pass the ceiling;
-//! 4. growth.
+//! 4. growth, before which a pool of segments that is past its ceiling gives back those that it has outgrown.
 //!
 //! Once the pool cannot grow enough ([`under_pressure`]), a miss looks into every lane:
 //!
@@ -39,6 +39,9 @@ const MOST_RETIRED_VIEWS: usize = 16;
 /// The next step for a request, given a map that was made for its reach.
 pub(crate) fn plan(request: &Request, map: &FreeMap, terms: &Terms) -> Plan {
     let plan = match (request.goal, request.reach) {
+        (Goal::Hole(_), Reach::Outgrown) => {
+            exchange_segments(request, map, terms).or(look(request, Reach::Finished))
+        }
         (Goal::Hole(_), Reach::Idle) => growth_after_release(request, map, terms),
         (Goal::Hole(_), Reach::Finished | Reach::Busy) => best_fit(request, map, terms)
             .map(|span| take(request, span, terms))
@@ -255,7 +258,7 @@ fn growth_after_release(request: &Request, map: &FreeMap, terms: &Terms) -> Opti
     let fits = map.spans().iter().any(|span| request.end_from(span.start) <= span.end);
     let grown = match terms.supply {
         Supply::Pages => extension(request, map, terms),
-        _ => exchange_segments(request, map, terms),
+        _ => segment(request, terms),
     };
     grown.or_else(|| release(map, terms, padded_bytes(request))).or(fits.then_some(Plan::StartOver))
 }

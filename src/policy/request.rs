@@ -18,6 +18,9 @@ pub(crate) enum Reach {
     Surplus,
     /// The same, after a sweep that leaves the other lanes only a little in all.
     AllSurplus,
+    /// The unowned memory on which no stream has work, once the recipient's own large holes have been
+    /// added to it. A pool of segments gives this back when it is past its ceiling.
+    Outgrown,
     /// Every free byte that needs no wait.
     Finished,
     /// Also what the recipient's stream would have to wait for.
@@ -27,6 +30,11 @@ pub(crate) enum Reach {
 }
 
 impl Reach {
+    /// Whether the memory is to leave the pool, so that even the recipient's own work must have finished.
+    pub(crate) fn is_for_release(self) -> bool {
+        matches!(self, Self::Outgrown | Self::Idle)
+    }
+
     /// Whether a map looks into every lane, and at blocks of any size.
     pub(crate) fn is_exhaustive(self) -> bool {
         matches!(self, Self::Finished | Self::Busy | Self::Idle)
@@ -61,8 +69,8 @@ pub(crate) struct Request {
     pub(crate) depth: u64,
     /// Whether a take-over may still serve it. A search has at most one.
     pub(crate) may_take_over: bool,
-    /// Whether it is the first large request of a lane's turn. The lane's own holes are then tried only
-    /// after a take-over has been.
+    /// Whether it is the first large request of a lane's turn. Such a request tries a take-over first,
+    /// and the lane's own holes second.
     pub(crate) begins_turn: bool,
     /// Whether a view may serve it while the budget still has room.
     pub(crate) spares_growth: bool,
@@ -162,7 +170,8 @@ pub(crate) struct Terms<'a> {
     /// Whether the recipient's stream may be made to wait for another.
     pub(crate) can_wait: bool,
     pub(crate) demand: &'a Demand,
-    /// Whether the pool has no budget of the caller's, and so keeps near its demand.
+    /// Whether a pool of segments keeps to its ceiling. It does unless the caller has set a budget, or the
+    /// recipient's stream is capturing.
     pub(crate) has_ceiling: bool,
     /// What [`Activity::takes_over`](super::Activity::takes_over) says of the recipient.
     pub(crate) may_take_over: bool,

@@ -32,19 +32,19 @@ pub(super) fn segment(request: &Request, terms: &Terms) -> Option<Plan> {
     (room_bytes >= least_bytes).then_some(Plan::Segment { bytes, least_bytes })
 }
 
-/// As `segment`, but past the ceiling the idle segments go back first. The driver's free waits for
+/// As `segment`, but past the ceiling the outgrown segments go back first. Other lanes lose none that a
+/// sweep has left them. The driver's free waits for
 /// the device, so that happens only if the map shows a good deal of memory to give back.
 pub(super) fn exchange_segments(request: &Request, map: &FreeMap, terms: &Terms) -> Option<Plan> {
     let Terms { budget, demand, tuning, .. } = *terms;
     let plan @ Plan::Segment { bytes, .. } = segment(request, terms)? else { return None };
     let is_past_ceiling = terms.has_ceiling
         && !request.is_optional
-        && request.scratch.is_none()
         && budget.reserved_bytes() + bytes > demand.segment_ceiling_bytes(tuning);
     Some(match request.reach {
         _ if !is_past_ceiling => plan,
-        Reach::Idle if whole_bytes(map, terms.pages) < tuning.slack_bytes() => plan,
-        Reach::Idle => Plan::Release { level_bytes: 0 },
-        _ => Plan::Look(Request { reach: Reach::Idle, ..*request }),
+        Reach::Outgrown if whole_bytes(map, terms.pages) < tuning.slack_bytes() => plan,
+        Reach::Outgrown => Plan::Release { level_bytes: 0 },
+        _ => Plan::Look(Request { reach: Reach::Outgrown, ..*request }),
     })
 }

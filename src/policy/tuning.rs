@@ -9,7 +9,7 @@ use crate::lane::Class;
 pub enum Heuristic {
     /// A miss takes other lanes' free memory before the pool grows.
     Sweep,
-    /// A pool with no budget uses views instead of growing far past what it has needed.
+    /// A pool with no budget uses views, or gives segments back, instead of growing far past what it has needed.
     Ceiling,
     /// A lane whose turn begins gets all the memory that the other lanes have left.
     TakeOver,

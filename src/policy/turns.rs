@@ -19,8 +19,8 @@ use crate::lane::Class;
 
 /// A turn of so many allocations is long, since its one miss is under 1% of them.
 const LONG_TURN: u64 = 128;
-/// A shorter turn counts as long if it was a whole request: at least so many allocations, which have
-/// left so many steps of memory free. The GPU's work on 256 MiB takes far longer than a miss.
+/// A shorter turn counts as long if it was a whole request: one that made four allocations or more, and
+/// has left its lane with 128 steps (256 MiB) free. The GPU's work on 256 MiB takes far longer than a miss.
 const REQUEST_ALLOCATIONS: u64 = 4;
 const REQUEST_STEPS: u64 = 128;
 /// Lanes that are empty between their turns would each keep a copy of the same peak. So they may keep
@@ -44,8 +44,8 @@ pub(crate) enum Standing {
     Light,
 }
 
-/// A lane's state at the moment when a sweep would end its turn.
-pub(crate) struct TurnEnd {
+/// What a sweep sees of a lane.
+pub(crate) struct LaneState {
     /// The lane's count of all its allocations so far.
     pub(crate) allocations: u64,
     /// What its heaps own, and how much of that is free.
@@ -53,6 +53,17 @@ pub(crate) struct TurnEnd {
     pub(crate) free_bytes: u64,
     /// How many open lanes have ever missed, this one included.
     pub(crate) lanes: usize,
+}
+
+impl LaneState {
+    fn is_empty(&self) -> bool {
+        self.free_bytes >= self.heap_bytes / 4 * 3
+    }
+
+    /// Whether keeping its memory would make it one of too many copies of the same peak.
+    fn is_one_copy_too_many(&self) -> bool {
+        self.is_empty() && self.lanes > MOST_COPIES
+    }
 }
 
 /// What the misses so far have shown about one lane.
@@ -88,6 +99,11 @@ impl Activity {
         self.credit > 0
     }
 
+    /// Whether it is a keeper because its turns are short.
+    pub(crate) fn alternates(&self) -> bool {
+        self.is_keeper() && self.short_turns >= SHORT_TURNS
+    }
+
     pub(crate) fn standing(&self, demand: &Demand, tuning: Tuning) -> Standing {
         if self.is_keeper() {
             Standing::Keeper
@@ -120,13 +136,22 @@ impl Activity {
     /// A sweep begins, for this lane or for another. Since the last sweep, each other lane has made
     /// `others` allocations on average.
     ///
-    /// A keeper is not swept, so only this shows whether it still needs its memory. A lane that was
-    /// concurrent stops being a keeper after 64 sweeps, or after 8 if it is idle. A lane with short turns
-    /// stays a keeper while it goes on making a few allocations between other lanes' misses, and
-    /// stops once it has been idle for a long turn of each other lane.
-    pub(crate) fn note_sweep(&mut self, allocations: u64, others: u64, is_recipient: bool) {
-        let cost = match (self.since_sweep(allocations), self.short_turns >= SHORT_TURNS) {
-            (1..LONG_TURN, true) if self.is_keeper() && !is_recipient => {
+    /// A keeper is not swept, so only this shows whether it still needs its memory:
+    ///
+    /// | the keeper | stops being one |
+    /// |---|---|
+    /// | was concurrent, and is idle | after 8 sweeps |
+    /// | was concurrent, and goes on allocating | after 64 sweeps with no new overlap |
+    /// | alternates, and is idle | once each other lane has had a long turn |
+    /// | alternates, and makes a few allocations between other lanes' misses | if it is empty, and one of more than eight lanes |
+    pub(crate) fn note_sweep(&mut self, lane: &LaneState, others: u64, is_recipient: bool) {
+        let allocations = lane.allocations;
+        let cost = match (self.since_sweep(allocations), self.alternates()) {
+            (_, true) if !is_recipient && lane.is_one_copy_too_many() => {
+                self.short_turns = 0;
+                FULL_CREDIT
+            }
+            (1..LONG_TURN, true) if !is_recipient => {
                 self.credit = FULL_CREDIT;
                 0
             }
@@ -149,17 +174,17 @@ impl Activity {
 
     /// A sweep is about to take from the lane's heap of this class. Says whether the lane keeps its
     /// memory instead, because its turns have been too short.
-    pub(crate) fn end_turn(&mut self, class: Class, end: &TurnEnd, tuning: Tuning) -> bool {
+    pub(crate) fn end_turn(&mut self, class: Class, end: &LaneState, tuning: Tuning) -> bool {
         if class != self.main_class(tuning) || end.allocations == self.at_turn_end {
             return false;
         }
         let allocations =
             end.allocations - std::mem::replace(&mut self.at_turn_end, end.allocations);
-        let is_empty = end.free_bytes >= end.heap_bytes / 4 * 3;
         let is_request = allocations >= REQUEST_ALLOCATIONS
             && end.free_bytes >= REQUEST_STEPS * tuning.step_bytes;
-        let is_long =
-            allocations >= LONG_TURN || (is_empty && (is_request || end.lanes > MOST_COPIES));
+        let is_long = allocations >= LONG_TURN
+            || (is_request && end.is_empty())
+            || end.is_one_copy_too_many();
         let is_short = !is_long && tuning.heuristics.has(Heuristic::ShortTurns);
         self.short_turns = if is_short { self.short_turns.saturating_add(1) } else { 0 };
         if self.short_turns >= SHORT_TURNS {
