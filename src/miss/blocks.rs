@@ -129,7 +129,8 @@ fn from_heap<'a, D: Driver>(
             // Keepers hold their memory in order to stop missing. Each use of a view is a miss, so they grow instead.
             let spares_growth =
                 config.has_ceiling && !miss.holdings.lanes.is_among_keepers(lane.id());
-            let request = Request { spares_growth, begins_turn: wanted.begins_turn, ..request };
+            let request = Request { spares_growth, ..request };
+            let request = if wanted.begins_turn { request.beginning_a_turn() } else { request };
             (lane.id(), allocate(miss, (recipient, request), lane.id(), Remedies::ALL)?)
         }
     };

@@ -121,10 +121,7 @@ fn with_room(request: &Request, map: &FreeMap, terms: &Terms) -> Option<Plan> {
     }
     if request.begins_turn {
         // The lane's own holes are the next best thing, once a sweep has found nothing to take over.
-        let afresh = Request { begins_turn: false, ..*request };
-        return sweep(request, terms)
-            .filter(|_| request.reach == Reach::Near)
-            .or(Some(Plan::Look(afresh)));
+        return Some(Plan::Look(request.within_a_turn()));
     }
     if let Some(span) = best_fit(request, map, terms) {
         // A lane that uses up what others have left sweeps now, so that more will have aged when it needs it.

@@ -109,6 +109,20 @@ impl Request {
         Self { align, steals_first: true, ..Self::new(Goal::Hole(tuning.class_of(bytes)), bytes) }
     }
 
+    /// The same request as the first of a lane's turn, which starts with a sweep.
+    pub(crate) fn beginning_a_turn(self) -> Self {
+        Self { begins_turn: true, reach: Reach::Surplus, ..self }
+    }
+
+    /// The same request as any other of the turn.
+    pub(super) fn within_a_turn(self) -> Self {
+        if self.begins_turn {
+            Self { begins_turn: false, reach: Reach::Near, ..self }
+        } else {
+            self
+        }
+    }
+
     pub(super) fn optional(self) -> Self {
         Self { is_optional: true, steals_first: false, ..self }
     }
@@ -142,7 +156,7 @@ impl Request {
 
     /// Where a search that began with this request goes on, when a plan made at `reach` has failed.
     pub(crate) fn after_failure(self, reach: Reach) -> Self {
-        let afresh = Self { begins_turn: false, ..self };
+        let afresh = self.within_a_turn();
         match reach {
             Reach::Surplus | Reach::AllSurplus => Self { steals_first: false, ..afresh },
             _ if self.reach == Reach::Idle || self.is_optional => afresh,
