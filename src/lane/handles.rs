@@ -347,8 +347,9 @@ impl<D: Driver, P: PoolOfLanes<D>> Held<D, P> {
         if !record.is_tracked()
             && let Some(mut heaps) = core.claim().try_take_as_owner(caller)
         {
-            core.counters().count_free(record.requested_bytes(), record.bytes());
-            return heaps.take_back_untracked(block, record);
+            let (requested_bytes, bytes) = (record.requested_bytes(), record.bytes());
+            core.counters().count_free(requested_bytes, bytes);
+            return heaps.take_back_untracked(block, record, bytes);
         }
         // SAFETY: the caller's promise.
         unsafe { Self::free_slowly(pointer, id, caller) }

@@ -157,13 +157,13 @@ impl Heaps {
             while self.free_part(records, block.id()).is_some() {}
             self.freed_views.push(records, block);
         } else {
-            self.free(block, record);
+            self.free(block, record, record.bytes());
         }
     }
 
     #[inline(always)]
-    fn free(&mut self, block: OwnedBlock, record: &Record) {
-        self.used_bytes -= record.bytes();
+    fn free(&mut self, block: OwnedBlock, record: &Record, bytes: u64) {
+        self.used_bytes -= bytes;
         self.heap_mut(Class::holding(record)).free(block);
     }
 
@@ -174,11 +174,11 @@ impl Heaps {
         self.heap_mut(Class::holding(record)).remove_owned(block)
     }
 
-    /// Takes back the block of a buffer that only the lane's stream has used.
+    /// Takes back the block, of `bytes`, of a buffer that only the lane's stream has used.
     #[inline(always)]
-    pub(super) fn take_back_untracked(&mut self, block: OwnedBlock, record: &Record) {
+    pub(super) fn take_back_untracked(&mut self, block: OwnedBlock, record: &Record, bytes: u64) {
         self.returned += 1;
-        self.free(block, record);
+        self.free(block, record, bytes);
     }
 
     /// Takes back the block of any buffer.
@@ -187,7 +187,7 @@ impl Heaps {
         self.returned += 1;
         let (record, uses) = (records.get(block.id()), || records.table().uses(block.id()));
         if !record.is_tracked() {
-            self.free(block, record);
+            self.free(block, record, record.bytes());
         } else if uses().is_view_at_home() {
             self.merge(records, block);
         } else {

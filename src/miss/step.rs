@@ -50,6 +50,10 @@ fn look<D: Driver>(miss: &mut Miss<D>, search: &mut Search<D>) -> Result<(), Err
         Reach::Idle if recipient.lane.is_none() => reclaimer.reclaim_all(holdings)?,
         Reach::Finished | Reach::Idle => reclaimer.collect_ordinary(holdings, |_, _| true)?,
     }
+    if request.begins_turn {
+        // The plan for such a request reads no map, and lanes that share pay for this step at every turn.
+        return Ok(());
+    }
     gather::survey(holdings, map, recipient, request)?;
     if request.reach == Reach::Near {
         demand.note_look(map.unfinished_bytes() == 0);

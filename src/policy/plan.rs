@@ -100,16 +100,14 @@ fn sweep(request: &Request, terms: &Terms) -> Option<Plan> {
     }
 }
 
-/// Whether a lane that takes over has anything to take: memory that other lanes have left, and that
-/// either holds the request or can go into a view.
+/// Whether a lane that takes over should do so now. It does when its turn begins. It also does at any later
+/// miss, if other lanes have left memory that either holds the request or can go into a view.
 fn should_take_over(request: &Request, map: &FreeMap, terms: &Terms) -> bool {
     let is_offered =
         request.may_take_over && request.steals_first && request.goal == Goal::Hole(Class::Large);
     let is_of_use = || !terms.views.is_empty() || best_fit(request, map, terms).is_some();
-    is_offered
-        && terms.may_take_over
-        && map.spans().iter().any(|span| span.is_foreign)
-        && is_of_use()
+    let has_any = || map.spans().iter().any(|span| span.is_foreign) && is_of_use();
+    is_offered && terms.may_take_over && (request.begins_turn || has_any())
 }
 
 /// Serves a request from unowned memory or other lanes' surplus, or else by growth.
@@ -120,7 +118,7 @@ fn with_room(request: &Request, map: &FreeMap, terms: &Terms) -> Option<Plan> {
             .or(Some(Plan::TakeOver));
     }
     if request.begins_turn {
-        // The lane's own holes are the next best thing, once a sweep has found nothing to take over.
+        // The sweep has found a stream busy, so the lane uses its own holes after all.
         return Some(Plan::Look(request.within_a_turn()));
     }
     if let Some(span) = best_fit(request, map, terms) {

@@ -152,8 +152,8 @@ def test_graph_memory_has_a_row_and_a_place_on_the_map(plot: Plot) -> None:
     page = plot(SAMPLES / "torch-graph.pickle")
     assert "held for graphs\n2.002 GiB" in page.inner_text("#figures")
     assert rows(page, "#at-peak .holders")[0][2] == "1.002 GiB"
-    assert tip(page, 0.98, 0.75).startswith("Held for graphs\n1 GiB")
-    assert tip(page, 0.6, 0.75).startswith("workload (serve.py:10)\n1 GiB")
+    assert tip(page, 0.98, 0.25).startswith("Held for graphs\n1 GiB")
+    assert tip(page, 0.6, 0.25).startswith("workload (serve.py:10)\n1 GiB")
 
 
 def test_a_buffer_that_outlives_its_run_hides_no_other_block(plot: Plot, tmp_path: Path) -> None:
