@@ -90,6 +90,23 @@ fn one_thread_that_alternates_with_huge_buffers_stops_missing() {
 }
 
 #[test]
+fn lanes_that_alternate_in_a_tight_budget_share_and_map_few_pages() {
+    let pool = builder().budget(2000 * MIB).build().unwrap();
+    let lanes = lanes(&pool, 8);
+    let (before, after) = last_pass(&pool, 5, |_| {
+        let (mut random, mut live) = (Rng::with_seed(1), Vec::new());
+        for _ in 0..4000 {
+            let lane = &lanes[random.usize(..8)];
+            live.push(take(lane, size_between(&mut random, KIB, 64 * MIB)));
+            if live.len() > 200 {
+                live.swap_remove(random.usize(..live.len()));
+            }
+        }
+    });
+    assert!(after.page_moves == before.page_moves && after.page_moves < 1000, "{after:?}");
+}
+
+#[test]
 fn lanes_that_have_alternated_share_again_once_their_turns_are_long() {
     let pool = builder().build().unwrap();
     let lanes = lanes(&pool, 4);

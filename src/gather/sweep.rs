@@ -55,18 +55,21 @@ impl Sweep {
         if std::mem::replace(&mut self.has_begun, true) {
             return false;
         }
-        let Holdings { shared, lanes, .. } = holdings;
+        let (shared, lanes) = (holdings.shared, &*holdings.lanes);
         let since_sweep = |lane| lanes.activity(lane).since_sweep(shared.core(lane).handed_out());
         let missed = lanes.count_missed();
         let others = lanes.open_lanes().map(since_sweep).sum::<u64>() / (missed.max(2) as u64 - 1);
-        for position in lanes.positions() {
-            let core = shared.core(lanes.ordinary()[position]);
-            if lanes.activity(core.id()).alternates() {
-                refresh(lanes, core);
+        for position in holdings.lanes.positions() {
+            let lane = holdings.lanes.ordinary()[position];
+            if holdings.lanes.activity(lane).alternates() {
+                refresh(holdings.lanes, shared.core(lane));
             }
-            let (state, is_recipient) =
-                (lane_state(lanes, core, missed), Some(core.id()) == recipient.lane);
-            lanes.activity_mut(core.id()).note_sweep(&state, others, is_recipient);
+            let state = lane_state(holdings, lane, missed);
+            holdings.lanes.activity_mut(lane).note_sweep(
+                &state,
+                others,
+                Some(lane) == recipient.lane,
+            );
         }
         true
     }
@@ -178,9 +181,19 @@ fn refresh(lanes: &mut LaneTable, core: &Core<impl Driver>) {
 }
 
 /// A lane's state for the policy. It is one of so many `missed` lanes.
-fn lane_state(lanes: &LaneTable, core: &Core<impl Driver>, missed: usize) -> LaneState {
-    let (free_bytes, heap_bytes) = (lanes.surplus_bytes(core.id()), lanes.spare_bytes(core.id()));
-    LaneState { allocations: core.handed_out(), heap_bytes, free_bytes, lanes: missed }
+fn lane_state(
+    Holdings { shared, memory, lanes, .. }: &Holdings<impl Driver>,
+    lane: LaneId,
+    missed: usize,
+) -> LaneState {
+    LaneState {
+        allocations: shared.core(lane).handed_out(),
+        heap_bytes: lanes.spare_bytes(lane),
+        free_bytes: lanes.surplus_bytes(lane),
+        lanes: missed,
+        is_pool_tight: !memory.views().is_empty()
+            && memory.budget().room_bytes() < shared.config.tuning.slack_bytes(),
+    }
 }
 
 /// Makes the holes of a lane's heaps unowned, unless the policy lets the lane keep them. The lane is
@@ -195,7 +208,7 @@ fn take_surplus<D: Driver>(
     let (core, tuning, table) =
         (holdings.shared.core(lane), holdings.shared.config.tuning, &*holdings.lanes);
     let (activity, is_open) = (*table.activity(lane), table.role(lane) == Some(Role::Open));
-    let end @ LaneState { free_bytes, .. } = lane_state(table, core, lanes);
+    let end @ LaneState { free_bytes, .. } = lane_state(holdings, lane, lanes);
     let heaps = core.heaps();
     let largest = Class::BOTH.map(|class| heaps.heap(class).roughly_largest_bytes());
     let small_bytes = heaps.heap(Class::Small).owned_bytes().min(free_bytes);

@@ -469,7 +469,13 @@ fn heavy_lane() -> Activity {
 fn after_turns(allocations: u64, free_pages: u64, lanes: usize) -> Activity {
     let (mut activity, heap_bytes, free_bytes) = (heavy_lane(), 1000 * PAGE, free_pages * PAGE);
     for turn in 1..=10 {
-        let end = LaneState { allocations: turn * allocations, heap_bytes, free_bytes, lanes };
+        let end = LaneState {
+            allocations: turn * allocations,
+            heap_bytes,
+            free_bytes,
+            lanes,
+            is_pool_tight: false,
+        };
         activity.end_turn(Class::Large, &end, TUNING);
     }
     activity
@@ -499,8 +505,13 @@ fn a_lane_keeps_its_memory_only_after_short_turns() {
 fn a_keeper_stays_one_for_as_long_as_sweeps_show_the_reason() {
     let sweeps = |mut activity: Activity, own: u64, others: u64| {
         (1..10_000).find(|sweep| {
-            let lane =
-                LaneState { allocations: sweep * own, heap_bytes: PAGE, free_bytes: 0, lanes: 4 };
+            let lane = LaneState {
+                allocations: sweep * own,
+                heap_bytes: PAGE,
+                free_bytes: 0,
+                lanes: 4,
+                is_pool_tight: false,
+            };
             activity.note_sweep(&lane, others, false);
             !activity.is_keeper()
         })

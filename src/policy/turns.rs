@@ -53,6 +53,8 @@ pub(crate) struct LaneState {
     pub(crate) free_bytes: u64,
     /// How many open lanes have ever missed, this one included.
     pub(crate) lanes: usize,
+    /// Whether the pool has spent its budget, and has needed views.
+    pub(crate) is_pool_tight: bool,
 }
 
 impl LaneState {
@@ -60,9 +62,10 @@ impl LaneState {
         self.free_bytes >= self.heap_bytes / 4 * 3
     }
 
-    /// Whether keeping its memory would make it one of too many copies of the same peak.
-    fn is_one_copy_too_many(&self) -> bool {
-        self.is_empty() && self.lanes > MOST_COPIES
+    /// Whether the lane must share however short its turns are. In a tight pool, memory that a lane keeps
+    /// only makes the other lanes map more views.
+    fn must_share(&self) -> bool {
+        self.is_pool_tight || (self.is_empty() && self.lanes > MOST_COPIES)
     }
 }
 
@@ -143,11 +146,11 @@ impl Activity {
     /// | was concurrent, and is idle | after 8 sweeps |
     /// | was concurrent, and goes on allocating | after 64 sweeps with no new overlap |
     /// | alternates, and is idle | once each other lane has had a long turn |
-    /// | alternates, and makes a few allocations between other lanes' misses | if it is empty, and one of more than eight lanes |
+    /// | alternates, and makes a few allocations between other lanes' misses | once it [must share](LaneState::must_share) |
     pub(crate) fn note_sweep(&mut self, lane: &LaneState, others: u64, is_recipient: bool) {
         let allocations = lane.allocations;
         let cost = match (self.since_sweep(allocations), self.alternates()) {
-            (_, true) if !is_recipient && lane.is_one_copy_too_many() => {
+            (_, true) if !is_recipient && lane.must_share() => {
                 self.short_turns = 0;
                 FULL_CREDIT
             }
@@ -182,9 +185,8 @@ impl Activity {
             end.allocations - std::mem::replace(&mut self.at_turn_end, end.allocations);
         let is_request = allocations >= REQUEST_ALLOCATIONS
             && end.free_bytes >= REQUEST_STEPS * tuning.step_bytes;
-        let is_long = allocations >= LONG_TURN
-            || (is_request && end.is_empty())
-            || end.is_one_copy_too_many();
+        let is_long =
+            allocations >= LONG_TURN || (is_request && end.is_empty()) || end.must_share();
         let is_short = !is_long && tuning.heuristics.has(Heuristic::ShortTurns);
         self.short_turns = if is_short { self.short_turns.saturating_add(1) } else { 0 };
         if self.short_turns >= SHORT_TURNS {
