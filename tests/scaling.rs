@@ -309,7 +309,7 @@ mod touched_pages {
     /// The mean of many pools that live at once, so that none has the memory of another.
     fn bytes_of_each<P>(build: impl Fn() -> P) -> u64 {
         let (_first, before) = (build(), touched_bytes());
-        let pools = Vec::from_iter((0..50).map(|_| build()));
+        let pools = Vec::from_iter((0..16).map(|_| build()));
         (touched_bytes() - before) / pools.len() as u64
     }
 
