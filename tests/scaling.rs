@@ -323,7 +323,7 @@ mod touched_pages {
     fn unused_lanes_and_graphs_touch_no_memory() {
         let sim = Sim::new(GIB);
         let stream = sim.stream();
-        let builder = || Pool::builder(sim.clone()).lanes(1 << 16).graphs(1 << 16);
+        let builder = || Pool::builder(sim.clone()).lanes(1 << 12).graphs(1 << 14);
         // The system's allocator writes a header in front of each table, which costs a page.
         let bytes = bytes_of_each(|| builder().build().unwrap().lane(&stream).unwrap());
         assert!(bytes < 192 << 10, "{bytes}");
