@@ -6,22 +6,12 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 
 use cupool::sim::Sim;
-use cupool::{Backing, Buffer, Builder, GIB, KIB, Lane, MIB, Pool, Stats};
+use cupool::{Backing, Builder, GIB, KIB, MIB, Pool, Stats};
+use cupool_testkit::{lanes, take};
 use fastrand::Rng;
-
-type Bytes = Buffer<u8, Sim>;
 
 fn builder() -> Builder<Sim> {
     Pool::builder(Sim::new(80 * GIB))
-}
-
-fn lanes(pool: &Pool<Sim>, count: usize) -> Vec<Lane<Sim>> {
-    (0..count).map(|_| pool.lane(&pool.driver().stream()).unwrap()).collect()
-}
-
-#[track_caller]
-fn take(lane: &Lane<Sim>, bytes: u64) -> Bytes {
-    lane.alloc(bytes as usize).unwrap()
 }
 
 /// A size whose logarithm is uniform.

@@ -3,7 +3,8 @@
 use std::collections::VecDeque;
 
 use cupool::sim::{CaptureMode, Gate, Sim};
-use cupool::{Backing, Buffer, GIB, KIB, Lane, MIB, Pool};
+use cupool::{Backing, Buffer, GIB, KIB, MIB, Pool};
+use cupool_testkit::{lanes, take};
 use fastrand::Rng;
 
 type Bytes = Buffer<u8, Sim>;
@@ -11,21 +12,12 @@ type Bytes = Buffer<u8, Sim>;
 /// A debug build does a part of each long run.
 const SHARE: u64 = if cfg!(debug_assertions) { 25 } else { 1 };
 
-fn lanes(pool: &Pool<Sim>, count: usize) -> Vec<Lane<Sim>> {
-    (0..count).map(|_| pool.lane(&pool.driver().stream()).unwrap()).collect()
-}
-
 fn unbounded() -> Pool<Sim> {
     Pool::builder(Sim::new(80 * GIB)).build().unwrap()
 }
 
 fn within(budget_bytes: u64) -> Pool<Sim> {
     Pool::builder(Sim::new(80 * GIB)).budget(budget_bytes).build().unwrap()
-}
-
-#[track_caller]
-fn take(lane: &Lane<Sim>, bytes: u64) -> Bytes {
-    lane.alloc(bytes as usize).unwrap()
 }
 
 /// Buffers of 1 to 16 MiB go to a reader that stays two behind. Returns the peak of reserved bytes,

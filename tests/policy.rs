@@ -44,10 +44,7 @@ fn leave_runs(lane: &Lane<Sim>, runs: &[u64]) -> (Vec<u64>, Vec<Bytes>) {
 
 #[track_caller]
 fn refusal(lane: &Lane<Sim>, bytes: u64) -> OutOfMemory {
-    match lane.alloc::<u8>(bytes as usize) {
-        Err(Error::OutOfMemory(figures)) => figures,
-        other => panic!("{other:?}"),
-    }
+    cupool_testkit::out_of_memory(lane.alloc::<u8>(bytes as usize))
 }
 
 #[test]

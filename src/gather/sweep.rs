@@ -10,7 +10,7 @@ use crate::block::SLICE;
 use crate::driver::Driver;
 use crate::error::{Error, Failure, Table};
 use crate::lane::{Class, LaneId};
-use crate::policy::{Allowance, Demand, Heuristic, LaneState, Request, Weight};
+use crate::policy::{Allowance, Demand, Heuristic, LaneState, Request};
 use crate::pool::{Config, Core, Holdings, LaneTable, Role};
 use crate::stream::Fence;
 
@@ -89,13 +89,13 @@ impl Sweep {
             runs.iter().filter(|it| it.fence == Fence::PASSED).map(|it| it.end - it.start).sum();
         let mut allowance =
             Allowance::new(request.reach, demand, ready_bytes, shared.config.tuning);
-        let (lanes, mut must_poll) = (holdings.lanes.count_missed(), false);
+        let (missed, mut must_poll) = (holdings.lanes.count_missed(), false);
         for position in holdings.lanes.positions() {
             let lane = holdings.lanes.ordinary()[position];
             if holdings.lanes.surplus_bytes(lane) > 0
                 && is_victim(&shared.config, holdings.lanes, recipient, lane)
                 && let Some(fence) =
-                    take_surplus(holdings, demand, (lane, lanes), &mut allowance, request)
+                    take_surplus(holdings, demand, (lane, missed), &mut allowance, request)
             {
                 self.has_stolen |= holdings.lanes.role(lane) == Some(Role::Open);
                 must_poll |= Some(fence.stream) != recipient.stream;
@@ -180,7 +180,7 @@ fn refresh(lanes: &mut LaneTable, core: &Core<impl Driver>) {
     }
 }
 
-/// A lane's state for the policy. It is one of so many `missed` lanes.
+/// A lane's state for the policy. `missed` is the number of open lanes that have ever missed.
 fn lane_state(
     Holdings { shared, memory, lanes, .. }: &Holdings<impl Driver>,
     lane: LaneId,
@@ -196,26 +196,26 @@ fn lane_state(
     }
 }
 
-/// Makes the holes of a lane's heaps unowned, unless the policy lets the lane keep them. The lane is
-/// one of so many `lanes` that have missed. Returns the last fence.
+/// Makes the holes of a lane's heaps unowned, unless the policy lets the lane keep them.
+/// `missed` is the number of open lanes that have ever missed. Returns the last fence.
 fn take_surplus<D: Driver>(
     holdings: &mut Holdings<D>,
     demand: &Demand,
-    (lane, lanes): (LaneId, usize),
+    (lane, missed): (LaneId, usize),
     allowance: &mut Allowance,
     request: &Request,
 ) -> Option<Fence> {
     let (core, tuning, table) =
         (holdings.shared.core(lane), holdings.shared.config.tuning, &*holdings.lanes);
     let (activity, is_open) = (*table.activity(lane), table.role(lane) == Some(Role::Open));
-    let end @ LaneState { free_bytes, .. } = lane_state(holdings, lane, lanes);
+    let end @ LaneState { free_bytes, .. } = lane_state(holdings, lane, missed);
     let heaps = core.heaps();
     let largest = Class::BOTH.map(|class| heaps.heap(class).roughly_largest_bytes());
     let small_bytes = heaps.heap(Class::Small).owned_bytes().min(free_bytes);
     drop(heaps);
     let mut last = None;
     for (class, bytes) in [(Class::Large, free_bytes - small_bytes), (Class::Small, small_bytes)] {
-        let weight = Weight::of(class, activity.standing(demand, tuning));
+        let weight = activity.weight(class, demand, tuning);
         let (least_bytes, largest_bytes) = (weight.least_bytes(tuning), largest[class as usize]);
         if largest_bytes < least_bytes
             || (is_open && allowance.spend(weight, bytes.max(largest_bytes)))

@@ -14,12 +14,8 @@ use crate::driver::Driver;
 use crate::error::{Error, Failure, Table};
 use crate::lane::{Class, LaneId};
 use crate::policy::{FreeMap, Piece, Source};
-use crate::pool::{Holdings, Role};
+use crate::pool::{Holdings, Role, overlap};
 use crate::stream::{Fence, Progress, Tick};
-
-pub(super) fn overlap(one: &Range<u64>, other: &Range<u64>) -> Range<u64> {
-    one.start.max(other.start)..one.end.min(other.end)
-}
 
 /// Takes memory for one recipient, and remembers where it came from.
 pub(crate) struct Transfer<'t, 'a, D: Driver> {

@@ -6,7 +6,7 @@
 
 use std::ops::{Range, RangeInclusive};
 
-use super::transfer::{Transfer, overlap};
+use super::transfer::Transfer;
 use crate::arena::Shortage;
 use crate::backing::Alias;
 use crate::block::{Access, BlockId, Flags, OwnedBlock};
@@ -14,7 +14,7 @@ use crate::driver::Driver;
 use crate::error::{Failure, Table};
 use crate::lane::{Class, LaneId};
 use crate::policy::{Layout, Piece, Request, Source};
-use crate::pool::Holdings;
+use crate::pool::{Holdings, overlap};
 use crate::stream::User;
 
 /// A new view has addresses for a request so many times as large, which may reuse it.

@@ -13,8 +13,12 @@ const MOST_FAILED_PLANS: u32 = 6;
 
 /// Repeats `attempt` until it has served the request, or has failed in a way that no remedy cures.
 ///
-/// The loop ends. Between failures a request's reach only widens, each reach has a deepest map, growth is bounded by the
-/// budget, failed plans are counted, lanes that outrun the search are paused, and each remedy is used once.
+/// The loop always ends, because every reason to go round again has a bound:
+///
+/// - Between failures a request's reach only widens, and each reach has a deepest map.
+/// - The budget bounds growth, and [`MOST_FAILED_PLANS`] bounds the plans that fail.
+/// - Lanes that outrun the search are paused.
+/// - Each remedy is used once.
 pub(super) fn search<'a, D: Driver, R>(
     miss: &mut Miss<'a, D>,
     (asker, request): (Recipient<'a>, Request),

@@ -32,9 +32,9 @@ pub(super) fn segment(request: &Request, terms: &Terms) -> Option<Plan> {
     (room_bytes >= least_bytes).then_some(Plan::Segment { bytes, least_bytes })
 }
 
-/// As `segment`, but past the ceiling the outgrown segments go back first. Other lanes lose none that a
-/// sweep has left them. The driver's free waits for
-/// the device, so that happens only if the map shows a good deal of memory to give back.
+/// As `segment`, but a pool past its ceiling first returns its outgrown segments to the driver. Free
+/// memory that a sweep has left to another lane stays with that lane. The driver's free waits for the
+/// device, so the pool returns segments only if they add up to [`slack_bytes`](super::Tuning::slack_bytes).
 pub(super) fn exchange_segments(request: &Request, map: &FreeMap, terms: &Terms) -> Option<Plan> {
     let Terms { budget, demand, tuning, .. } = *terms;
     let plan @ Plan::Segment { bytes, .. } = segment(request, terms)? else { return None };

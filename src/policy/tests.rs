@@ -1,5 +1,6 @@
 //! Tables of cases, and bounds that hold whatever the constants are.
 
+use super::turns::Weight;
 use super::*;
 use crate::MIB;
 use crate::backing::{Budget, Page, PageTable, Supply, Views};

@@ -10,7 +10,7 @@
 //! - If each serves a whole request of 240 allocations in its turn, they share. The pool holds about
 //!   1 GiB, and one allocation in 240 misses.
 //! - If one thread moves to another lane at every other allocation, sharing would make half of the
-//!   allocations miss. After four such turns each lane [keeps](Standing::Keeper) its memory. The pool
+//!   allocations miss. After four such turns each lane [keeps](Activity::is_keeper) its memory. The pool
 //!   holds up to 4 GiB, and stops missing.
 //! - If four threads allocate at the same time, each lane keeps its memory from the first overlap on.
 
@@ -32,17 +32,6 @@ const SHORT_TURNS: u32 = 4;
 /// A lane keeps its memory while it has credit, and every sweep costs it some. See [`Activity::note_sweep`].
 const FULL_CREDIT: u64 = 64;
 const IDLE_COST: u64 = 8;
-
-/// How sweeps treat an open lane.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Standing {
-    /// No sweep takes from the lane.
-    Keeper,
-    /// The lane's requests are a large part of the pool, so a sweep takes every hole of its large heap.
-    Heavy,
-    /// The lane's requests are small, and its memory is seldom worth the misses that taking it would cause.
-    Light,
-}
 
 /// What a sweep sees of a lane.
 pub(crate) struct LaneState {
@@ -93,11 +82,12 @@ impl Activity {
         self.largest_miss_bytes > 0
     }
 
-    /// The heap that decides the lane's standing: the large one, unless the lane has only small blocks.
+    /// The heap that decides whether the lane is a keeper: the large one, unless the lane has only small blocks.
     fn main_class(&self, tuning: Tuning) -> Class {
         tuning.class_of(self.largest_miss_bytes)
     }
 
+    /// Whether sweeps leave the lane's memory alone.
     pub(crate) fn is_keeper(&self) -> bool {
         self.credit > 0
     }
@@ -107,14 +97,15 @@ impl Activity {
         self.is_keeper() && self.short_turns >= SHORT_TURNS
     }
 
-    pub(crate) fn standing(&self, demand: &Demand, tuning: Tuning) -> Standing {
-        if self.is_keeper() {
-            Standing::Keeper
-        } else if self.largest_miss_bytes > (demand.peak_bytes() / 64).max(tuning.slack_bytes() / 2)
-        {
-            Standing::Heavy
-        } else {
-            Standing::Light
+    /// How a sweep treats the lane's heap of this class.
+    pub(crate) fn weight(&self, class: Class, demand: &Demand, tuning: Tuning) -> Weight {
+        let heavy_bytes = (demand.peak_bytes() / 64).max(tuning.slack_bytes() / 2);
+        match class {
+            Class::Small => Weight::Small,
+            Class::Large if !self.is_keeper() && self.largest_miss_bytes > heavy_bytes => {
+                Weight::Heavy
+            }
+            Class::Large => Weight::Light,
         }
     }
 
@@ -126,7 +117,7 @@ impl Activity {
     /// A lane whose last two turns were short may be about to become a keeper, and must not keep it all.
     pub(crate) fn takes_over(&self, demand: &Demand, tuning: Tuning) -> bool {
         tuning.heuristics.has(Heuristic::TakeOver)
-            && self.standing(demand, tuning) == Standing::Heavy
+            && self.weight(Class::Large, demand, tuning) == Weight::Heavy
             && demand.are_streams_idle()
             && self.short_turns < SHORT_TURNS / 2
     }
@@ -199,22 +190,14 @@ impl Activity {
 /// The kinds of heap that a sweep treats differently.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Weight {
-    /// The large heap of a [heavy](Standing::Heavy) lane.
+    /// The large heap of a lane whose requests are a large part of the pool. A sweep takes every hole.
     Heavy,
-    /// The large heap of any other lane.
+    /// The large heap of any other lane. Its memory is seldom worth the misses that taking it would cause.
     Light,
     Small,
 }
 
 impl Weight {
-    pub(crate) fn of(class: Class, standing: Standing) -> Self {
-        match (class, standing) {
-            (Class::Small, _) => Self::Small,
-            (Class::Large, Standing::Heavy) => Self::Heavy,
-            (Class::Large, _) => Self::Light,
-        }
-    }
-
     /// The smallest hole that a sweep takes. A hole that stayed behind in a heavy heap would change
     /// where blocks go from pass to pass, and no view would serve twice.
     pub(crate) fn least_bytes(self, tuning: Tuning) -> u64 {

@@ -17,6 +17,11 @@ use crate::sync::Counted;
 /// this leaves them. Its own peaks, which add up its lanes', are upper bounds in any case.
 const MOST_LANES_FOR_EXACT_PEAKS: usize = 64;
 
+/// The addresses that two ranges have in common.
+pub(crate) fn overlap(one: &Range<u64>, other: &Range<u64>) -> Range<u64> {
+    one.start.max(other.start)..one.end.min(other.end)
+}
+
 /// The part of a locked pool that says who has which memory.
 pub(crate) struct Holdings<'a, D: Driver> {
     pub(crate) shared: &'a Counted<Shared<D>>,
@@ -109,7 +114,7 @@ impl<'a, D: Driver> Holdings<'a, D> {
             // Runs that touch go in one piece, which takes fewer records.
             let touch = |one: &Run, next: &Run| one.end == next.start && pages.joins(one.end);
             let runs = runs.chunk_by(touch).next().unwrap_or_default();
-            let part = range.start.max(run.start)..range.end.min(runs[runs.len() - 1].end);
+            let part = overlap(range, &(run.start..runs[runs.len() - 1].end));
             if part.start > run.start && part.end < run.end {
                 self.memory.check_runs()?;
             }

@@ -15,7 +15,7 @@ mod sleep;
 pub(crate) use self::children::Children;
 pub use self::config::Event;
 pub(crate) use self::config::{Capacities, Config, Handlers};
-pub(crate) use self::holdings::Holdings;
+pub(crate) use self::holdings::{Holdings, overlap};
 pub(crate) use self::lane_table::{LaneTable, Role};
 pub(crate) use self::origin::{Origin, Share, lender, owner_of_pages, with_share};
 pub(crate) use self::shared::{Core, Handle, HeldBlock, Lane, Locked, Open, Shared, State};

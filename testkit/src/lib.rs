@@ -18,7 +18,19 @@ pub mod models;
 
 use std::fmt::Debug;
 
-use cupool::{Error, OutOfMemory};
+use cupool::sim::Sim;
+use cupool::{Buffer, Error, Lane, OutOfMemory, Pool};
+
+/// Opens `count` lanes, each on a new simulated stream.
+pub fn lanes(pool: &Pool<Sim>, count: usize) -> Vec<Lane<Sim>> {
+    (0..count).map(|_| pool.lane(&pool.driver().stream()).unwrap()).collect()
+}
+
+/// Allocates a buffer that the test expects to fit, and queues no work on it.
+#[track_caller]
+pub fn take(lane: &Lane<Sim>, bytes: u64) -> Buffer<u8, Sim> {
+    lane.alloc(bytes as usize).unwrap()
+}
 
 /// The figures of a request that had to run out of memory. Panics on any other result.
 #[track_caller]
