@@ -7,16 +7,11 @@ use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 
 use cupool::sim::Sim;
 use cupool::{Backing, Builder, GIB, KIB, MIB, Pool, Stats};
-use cupool_testkit::{lanes, take};
+use cupool_testkit::{lanes, size_between, take};
 use fastrand::Rng;
 
 fn builder() -> Builder<Sim> {
     Pool::builder(Sim::new(80 * GIB))
-}
-
-/// A size whose logarithm is uniform.
-fn size_between(random: &mut Rng, least_bytes: u64, most_bytes: u64) -> u64 {
-    (least_bytes as f64 * (most_bytes as f64 / least_bytes as f64).powf(random.f64())) as u64
 }
 
 /// The statistics before and after the last of `passes`.

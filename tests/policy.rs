@@ -198,18 +198,6 @@ fn with_no_budget_a_view_is_made_only_if_growth_would_leave_the_pool_far_too_lar
 }
 
 #[test]
-fn a_pool_that_has_many_holes_grows_by_smaller_pages() {
-    let last_page_bytes = |holes| {
-        let pool = Pool::builder(Sim::new(16384 * PAGE)).budget(12288 * PAGE).build().unwrap();
-        let [lane] = lanes(&pool);
-        let _live = (leave_runs(&lane, &vec![2; holes]), take(&lane, 64 * PAGE));
-        pool.dump().unwrap().pages.iter().rev().take(4).map(|it| it.end - it.start).max().unwrap()
-    };
-    assert!(last_page_bytes(1) > PAGE);
-    assert_eq!(last_page_bytes(200), PAGE);
-}
-
-#[test]
 fn a_refusal_names_its_limit() {
     let pool = builder(8).fixed().build().unwrap();
     let [lane] = lanes(&pool);

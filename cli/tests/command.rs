@@ -143,7 +143,7 @@ fn a_failure_names_its_event_and_its_pass() {
     assert!(ran.stderr.contains("at event 1: "), "{}", ran.stderr);
 
     // This budget serves one pass and no more.
-    let arguments = ["replay", GENERATE, "--budget", "4366MiB", "--passes"];
+    let arguments = ["replay", GENERATE, "--budget", "4362MiB", "--passes"];
     assert_eq!(cupool(&[&arguments[..], &["1"]].concat()).code, 0);
     let ran = cupool(&[&arguments[..], &["50"]].concat());
     assert!(ran.code == 1 && ran.stderr.contains(" of pass 2: "), "{}", ran.stderr);

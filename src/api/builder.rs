@@ -7,7 +7,6 @@ use std::time::Duration;
 
 use super::Pool;
 use super::retry::while_pending;
-use crate::MIB;
 use crate::arena::MAX_BYTES;
 use crate::backing::{self, Checking, Setup, Supply, Traits};
 use crate::block::ALIGN;
@@ -16,9 +15,10 @@ use crate::error::{Error, OutOfMemory};
 use crate::family;
 use crate::lifetime;
 use crate::meter::Recorder;
-use crate::policy::{self, Heuristic, Heuristics, Tuning};
+use crate::policy::{Heuristic, Heuristics, Tuning};
 use crate::pool::{Capacities, Config, Event, Handle, Handlers, Origin, Shared};
 use crate::stream::CaptureGate;
+use crate::{GIB, MIB};
 
 /// How long building or waking a child waits for work on the parent's freed memory.
 pub(super) const CHILD_PATIENCE: Duration = Duration::from_secs(10);
@@ -54,6 +54,7 @@ pub struct Builder<D: Driver> {
     fixed: bool,
     release_threshold_bytes: Option<u64>,
     page_bytes: Option<u64>,
+    huge_bytes: u64,
     blocks: u32,
     lanes: u32,
     graphs: u32,
@@ -82,6 +83,7 @@ impl<D: Driver> Builder<D> {
             fixed: false,
             release_threshold_bytes: None,
             page_bytes: None,
+            huge_bytes: 4 * GIB,
             blocks: 1 << 18,
             lanes: 256,
             graphs: 8192,
@@ -170,12 +172,18 @@ impl<D: Driver> Builder<D> {
         Self { release_threshold_bytes: Some(bytes), ..self }
     }
 
-    /// The largest physical page, rounded up to a multiple of the smallest. Large pages map faster
-    /// and small ones pack tighter. In a growing pool the default follows the budget, from 2 to
-    /// 32 MiB on a GPU, and falls as holes come to strand more of the budget. In a fixed pool it is
-    /// 32 MiB.
+    /// The size of the physical pages, rounded up to a multiple of the smallest. Large pages map faster, and
+    /// each hole between live blocks strands up to two. By default a growing pool on a GPU has 2 MiB pages
+    /// where blocks share them, and up to 32 MiB under one large block. A fixed pool has 32 MiB pages.
     pub fn page_size(self, bytes: u64) -> Self {
         Self { page_bytes: Some(bytes), ..self }
+    }
+
+    /// Gives large pages to blocks and loads from this size on, in place of 4 GiB. It lets a test reach
+    /// them on a small device.
+    #[doc(hidden)]
+    pub fn huge_from(self, bytes: u64) -> Self {
+        Self { huge_bytes: bytes, ..self }
     }
 
     /// The number of block slots: one for each buffer and each hole, and a few for each lane. The
@@ -348,13 +356,13 @@ impl<D: Driver> Builder<D> {
             0
         };
         let handlers = Arc::new(self.handlers.clone());
-        let (page_bytes, blocks) = (self.page_bytes(usable_bytes, unit_bytes), self.blocks);
+        let tuning = self.tuning(&driver, traits, (usable_bytes, unit_bytes));
+        let blocks = self.blocks;
         let pages = self.check_capacities(if traits.supply == Supply::Pages {
             usable_bytes / unit_bytes
         } else {
             0
         })?;
-        let step_bytes = 1 << (usable_bytes / 128).clamp(ALIGN, 2 * MIB).ilog2();
         let parents = self.parent.as_ref().map(|parent| &parent.config);
         let config = Config {
             name: self.name.clone(),
@@ -364,7 +372,8 @@ impl<D: Driver> Builder<D> {
                 usable_bytes,
                 release_threshold_bytes: self.release_threshold_bytes.unwrap_or(reserve_bytes),
                 is_checked: self.checking != Checking::Off,
-                page_bytes,
+                page_bytes: tuning.page_bytes,
+                largest_page_bytes: tuning.largest_page_bytes(),
                 has_even_pages: self.has_even_pages,
                 pages,
                 blocks,
@@ -375,12 +384,7 @@ impl<D: Driver> Builder<D> {
             has_ceiling: self.heuristics.has(Heuristic::Ceiling)
                 && matches!(self.budget, Budget::Device)
                 && !driver.capabilities().synchronous,
-            tuning: Tuning {
-                step_bytes,
-                page_bytes,
-                adapts_pages: self.page_bytes.is_none(),
-                heuristics: self.heuristics,
-            },
+            tuning,
             capacities: Capacities { lanes: self.lanes, graphs: self.graphs },
             may_steal: self.take_from_lanes,
             checking: self.checking,
@@ -457,10 +461,32 @@ impl<D: Driver> Builder<D> {
         Ok(budget_bytes.min(MAX_BYTES) / unit_bytes * unit_bytes)
     }
 
-    fn page_bytes(&self, usable_bytes: u64, unit_bytes: u64) -> u64 {
-        let by_budget =
-            if self.fixed { 32 * MIB } else { policy::page_bytes_for(usable_bytes, unit_bytes) };
-        self.page_bytes.unwrap_or(by_budget).clamp(1, MAX_BYTES).next_multiple_of(unit_bytes)
+    /// The sizes that the policy works in, for a pool of `usable_bytes` whose smallest page is `unit_bytes`.
+    fn tuning(&self, driver: &D, traits: Traits, (usable_bytes, unit_bytes): (u64, u64)) -> Tuning {
+        let (is_host, step_bytes) = (
+            driver.capabilities().synchronous,
+            1 << (usable_bytes / 128).clamp(ALIGN, 2 * MIB).ilog2(),
+        );
+        let usual_bytes = match (self.fixed, is_host) {
+            (true, _) => 32 * MIB,
+            // The host's smallest page is far smaller than a GPU's, and a large pool would have too many.
+            (false, true) => (usable_bytes / 1536).min(2 * MIB) / unit_bytes * unit_bytes,
+            (false, false) => unit_bytes,
+        };
+        let page_bytes =
+            self.page_bytes.unwrap_or(usual_bytes).clamp(1, MAX_BYTES).next_multiple_of(unit_bytes);
+        // A freed block's large pages leave its lane, so lanes that may not share get none. In a checking
+        // mode no block could come back from a shelf, since each needs its guard zones written.
+        let has_large_pages = traits.supply == Supply::Pages
+            && (self.page_bytes.is_none() && !self.fixed && !is_host)
+            && (self.take_from_lanes && self.checking == Checking::Off);
+        Tuning {
+            step_bytes,
+            page_bytes,
+            has_large_pages,
+            huge_bytes: self.huge_bytes,
+            heuristics: self.heuristics,
+        }
     }
 
     /// Checks the capacities of a pool that may map so many of the smallest pages, and returns `pages`.

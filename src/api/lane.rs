@@ -274,8 +274,9 @@ impl<D: Driver> Lane<D> {
             && may_wait
             && taken.block.is_some()
         {
-            let added =
-                shared.locked(|pool| miss::lengthen(&mut Miss::begin(pool)?, &self.open, hole));
+            let added = while_pending(shared, Duration::ZERO, |pool| {
+                miss::lengthen(&mut Miss::begin(pool)?, &self.open, hole)
+            });
             if let Some(mut pace) = pace() {
                 pace.note_lengthening(added.unwrap_or(false));
             }

@@ -163,7 +163,7 @@ impl<D: Driver> Pool<D> {
         if self.handle.config.checking == Checking::PassThrough {
             return Err(Error::Invalid("a pass-through pool has no memory of its own to freeze"));
         }
-        self.handle.with_state(|state| state.freeze())
+        self.handle.freeze()
     }
 
     /// Has it grow as if its budget were `bytes`, if that is less. What it holds already stays until
@@ -191,9 +191,9 @@ impl<D: Driver> Pool<D> {
 
     fn trim_with(&self, level_bytes: u64, aim: Aim) -> Result<u64, Error> {
         while_pending(&self.handle, Duration::ZERO, |pool| {
-            miss::trim(&mut Miss::of(pool), level_bytes, aim)?;
+            let bytes = miss::trim(&mut Miss::of(pool), level_bytes, aim)?;
             pool.shared.streams.retire_unused(pool.scope)?;
-            Ok(pool.state.memory.budget().changes().trimmed_bytes)
+            Ok(bytes)
         })
     }
 

@@ -9,7 +9,8 @@ use crate::meter::Action;
 use crate::pool::{Core, Locked, Shared};
 use crate::sync::{Counted, pause};
 
-/// Makes an attempt under the pool's lock, and more for up to `limit` while its memory is only pending.
+/// Makes an attempt under the pool's lock, and another after each job that it needs. It goes on for up to
+/// `limit` while its memory is only pending.
 pub(super) fn while_pending<D: Driver, R>(
     shared: &Counted<Shared<D>>,
     limit: Duration,
@@ -17,9 +18,11 @@ pub(super) fn while_pending<D: Driver, R>(
 ) -> Result<R, Error> {
     let (mut started, mut round) = (None, 0);
     loop {
-        match shared
-            .locked(|pool| attempt(pool).map_err(|failure| explain(shared, pool.state, failure)))
-        {
+        let result = shared.locked_with_jobs(|pool| match attempt(pool) {
+            Err(Failure::Paging) => None,
+            result => Some(result.map_err(|failure| explain(shared, pool.state, failure))),
+        });
+        match result {
             Err(error)
                 if error.is_pending()
                     && started.get_or_insert_with(Instant::now).elapsed() < limit =>

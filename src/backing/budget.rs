@@ -11,6 +11,18 @@ pub(crate) struct Changes {
     pub(crate) peak_reserved_bytes: u64,
 }
 
+impl Changes {
+    /// Adds the changes of a later hold of the lock.
+    pub(crate) fn add(&mut self, later: Self) {
+        self.growths += later.growths;
+        self.grown_bytes += later.grown_bytes;
+        self.moved_pages += later.moved_pages;
+        self.moved_bytes += later.moved_bytes;
+        self.trimmed_bytes += later.trimmed_bytes;
+        self.peak_reserved_bytes = self.peak_reserved_bytes.max(later.peak_reserved_bytes);
+    }
+}
+
 #[derive(Clone, Copy)]
 pub(crate) struct Budget {
     limit_bytes: u64,
@@ -107,14 +119,19 @@ impl Budget {
             self.changes.peak_reserved_bytes.max(self.reserved_bytes);
     }
 
-    /// Counts memory that the pool cannot use, and has failed to give back.
-    pub(super) fn keep_unusable(&mut self, bytes: u64) {
+    /// Counts memory that the pool has failed to give back.
+    pub(super) fn keep(&mut self, bytes: u64) {
         self.reserved_bytes += bytes;
     }
 
+    /// Stops counting memory that is going back to the driver.
     pub(super) fn shrink(&mut self, bytes: u64) {
         self.reserved_bytes -= bytes;
         self.obtainable_bytes = self.obtainable_bytes.saturating_add(bytes);
+    }
+
+    /// Notes that the driver has taken back so much.
+    pub(super) fn count_trim(&mut self, bytes: u64) {
         self.changes.trimmed_bytes += bytes;
     }
 

@@ -2,10 +2,10 @@
 
 use std::ops::Range;
 
-use super::{Page, PageTable};
+use super::{Page, Presence};
 use crate::GIB;
 use crate::driver::{Driver, DriverError, DriverResult};
-use crate::error::{Error, Failure, reserved_vec};
+use crate::error::Error;
 
 /// Reserves `bytes` of addresses, and blames `setting` if there are not so many.
 pub(super) fn reserve(
@@ -53,12 +53,49 @@ pub(super) fn reserve_for_pool(
     Ok(base..base + bytes)
 }
 
-/// Creates runs of pages, and maps them.
+/// Each of these moves a page on by one or two presences, and does nothing to a page that is there already.
+/// After an error, the page's presence is still true.
+impl Page {
+    pub(super) fn create(&mut self, driver: &impl Driver) -> DriverResult {
+        if self.presence == Presence::Absent {
+            (self.handle, self.presence) = (driver.create_page(self.bytes)?, Presence::Unmapped);
+        }
+        Ok(())
+    }
+
+    /// # Safety
+    /// The page's addresses are the pool's, and no other page is mapped there.
+    pub(super) unsafe fn map(&mut self, driver: &impl Driver) -> DriverResult {
+        if self.presence == Presence::Unmapped {
+            // SAFETY: the caller's promise, and the page exists.
+            unsafe { driver.map(self.start, self.bytes, self.handle)? };
+            self.presence = Presence::Closed;
+        }
+        Ok(())
+    }
+
+    /// Unmaps and releases the page.
+    ///
+    /// # Safety
+    /// No buffer and no queued work uses the page, and no view has a mapping of it.
+    pub(super) unsafe fn give_back(&mut self, driver: &impl Driver) -> DriverResult {
+        if self.is_mapped() {
+            // SAFETY: the caller's promise, and the mapping exists.
+            unsafe { driver.unmap(self.start, self.bytes)? };
+            self.presence = Presence::Unmapped;
+        }
+        if self.presence == Presence::Unmapped {
+            // SAFETY: the caller's promise, and the page exists.
+            unsafe { driver.release_page(self.handle)? };
+            self.presence = Presence::Absent;
+        }
+        Ok(())
+    }
+}
+
+/// Opens mappings to the devices that may use them.
+#[derive(Clone, Copy)]
 pub(super) struct Mapper {
-    /// The pages of the next run.
-    run: Vec<Page>,
-    /// The size of new pages.
-    page_bytes: u64,
     /// The ordinals of the devices that `Pool::enable_peer` has named, as bits.
     peers: u64,
     /// Those of the devices that get access without being named.
@@ -66,88 +103,23 @@ pub(super) struct Mapper {
 }
 
 impl Mapper {
-    pub(super) fn new(
-        capacity: usize,
-        page_bytes: u64,
-        peers: u64,
-        guests: u64,
-    ) -> Result<Self, Error> {
-        Ok(Self { run: reserved_vec(capacity)?, page_bytes, peers, guests })
-    }
-
-    pub(super) fn page_bytes(&self) -> u64 {
-        self.page_bytes
-    }
-
-    pub(super) fn set_page_bytes(&mut self, bytes: u64) {
-        self.page_bytes = bytes;
+    pub(super) fn new(peers: u64, guests: u64) -> Self {
+        Self { peers, guests }
     }
 
     pub(super) fn peers(&self) -> u64 {
         self.peers
     }
 
-    pub(super) fn run(&self) -> &[Page] {
-        &self.run
-    }
-
-    /// Makes a run of `bytes` of new pages, once `check_count` has accepted each length. A device
-    /// that has no room for a large page is asked for smaller ones, down to `least_bytes`.
-    pub(super) fn create(
-        &mut self,
-        driver: &impl Driver,
-        mut bytes: u64,
-        (mut page_bytes, least_bytes): (u64, u64),
-        check_count: impl Fn(usize) -> Result<(), Failure>,
-    ) -> Result<(), Failure> {
-        self.run.clear();
-        check_count(bytes.div_ceil(page_bytes) as usize)?;
-        while bytes > 0 {
-            page_bytes = page_bytes.min(bytes);
-            check_count(self.run.len() + 1)?;
-            match driver.create_page(page_bytes) {
-                Err(DriverError { code: DriverError::OUT_OF_MEMORY, .. })
-                    if page_bytes > least_bytes =>
-                {
-                    page_bytes = (page_bytes / 2).next_multiple_of(least_bytes);
-                }
-                handle => {
-                    self.run.push(Page { handle: handle?, ..Page::at(0..page_bytes) });
-                    bytes -= page_bytes;
-                }
+    /// Opens those of the pages that have just been mapped, with one call for each run of them.
+    pub(super) fn open_pages(&self, driver: &impl Driver, pages: &mut [Page]) -> DriverResult {
+        for run in pages.chunk_by_mut(Page::is_followed_by) {
+            if run[0].presence == Presence::Closed {
+                self.open(driver, Page::extent(run))?;
+                run.iter_mut().for_each(|page| page.presence = Presence::Present);
             }
         }
         Ok(())
-    }
-
-    /// Maps the run from `start` on. After an error, `undo` must follow.
-    pub(super) fn map(
-        &mut self,
-        driver: &impl Driver,
-        table: &PageTable,
-        start: u64,
-    ) -> DriverResult {
-        let end = start + self.run.iter().map(Page::bytes).sum::<u64>();
-        assert!(table.is_vacant(start..end));
-        self.run.iter_mut().try_fold(start, |address, page| {
-            // SAFETY: the page is the pool's, and the addresses are its own and vacant.
-            unsafe { driver.map(address, page.bytes, page.handle)? };
-            page.start = address;
-            Ok(address + page.bytes)
-        })?;
-        self.open(driver, start..end)
-    }
-
-    /// Unmaps and releases the run. Returns the pages that the driver would not take back, with a
-    /// start of zero unless they are still mapped.
-    pub(super) fn undo(&mut self, driver: &impl Driver) -> impl Iterator<Item = Page> {
-        // SAFETY: `create` made the page, `map` set its start if it mapped it, and no block was ever in it.
-        self.run.drain(..).rev().filter_map(|page| unsafe {
-            if page.start != 0 && driver.unmap(page.start, page.bytes).is_err() {
-                return Some(page);
-            }
-            driver.release_page(page.handle).is_err().then_some(Page { start: 0, ..page })
-        })
     }
 
     /// Opens new mappings to the pool's device and its peers.

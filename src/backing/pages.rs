@@ -6,15 +6,15 @@ use crate::arena::Joins;
 use crate::driver::RawPage;
 use crate::error::{Error, reserved_vec};
 
-/// How much of a page's or a view's mapping a sleep has left.
+/// How much there is of a page, or of a view's mapping. A sleep and a job take it through these states.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Presence {
     Present,
     /// Nothing is mapped at its address, and a page's handle means nothing.
     Absent,
-    /// A page that exists, and that the driver has refused to map or to take back.
+    /// A page that exists, and is not mapped.
     Unmapped,
-    /// It is mapped again, and has yet to be opened to the device.
+    /// It is mapped, and has yet to be opened to the device.
     Closed,
 }
 
@@ -39,6 +39,11 @@ impl Page {
         pages.first().map_or(0..0, |first| first.start..pages[pages.len() - 1].range().end)
     }
 
+    /// Whether `next` starts where this page ends, and has the same presence.
+    pub(super) fn is_followed_by(&self, next: &Self) -> bool {
+        self.presence == next.presence && self.range().end == next.start
+    }
+
     pub(super) fn is_mapped(&self) -> bool {
         matches!(self.presence, Presence::Present | Presence::Closed)
     }
@@ -59,12 +64,20 @@ pub(crate) struct PageTable {
     addresses: Range<u64>,
     /// New pages go below this. It rises only when they must, so that addresses are reused.
     horizon: u64,
+    /// The size of an ordinary page. Only a large page has more.
+    page_bytes: u64,
     is_even: bool,
 }
 
 impl PageTable {
-    pub(crate) fn new(capacity: usize, is_even: bool) -> Result<Self, Error> {
-        Ok(Self { pages: reserved_vec(capacity)?, addresses: 0..0, horizon: 0, is_even })
+    pub(crate) fn new(capacity: usize, page_bytes: u64, is_even: bool) -> Result<Self, Error> {
+        Ok(Self {
+            pages: reserved_vec(capacity)?,
+            addresses: 0..0,
+            horizon: 0,
+            page_bytes,
+            is_even,
+        })
     }
 
     /// Whether each block must lie on pages of one size.
@@ -101,6 +114,20 @@ impl PageTable {
     /// The pages that lie wholly inside `range`.
     pub(crate) fn inside(&self, range: &Range<u64>) -> &[Page] {
         self.pages.get(self.positions_inside(range)).unwrap_or_default()
+    }
+
+    /// The pages that have any byte in `range`.
+    pub(crate) fn overlapping(&self, range: &Range<u64>) -> &[Page] {
+        let first = self.pages.partition_point(|page| page.range().end <= range.start);
+        self.pages.get(first..self.position(range.end)).unwrap_or_default()
+    }
+
+    /// Whether any of these pages, which touch, is a large one. A pool that has large pages has none that
+    /// is smaller than an ordinary one, so their number and their extent tell.
+    pub(crate) fn has_large(&self, pages: &[Page]) -> bool {
+        let extent = Page::extent(pages);
+        !self.addresses.is_empty()
+            && extent.end - extent.start > pages.len() as u64 * self.page_bytes
     }
 
     pub(super) fn inside_mut(&mut self, range: &Range<u64>) -> &mut [Page] {
@@ -155,8 +182,10 @@ impl PageTable {
         self.pages[position..].rotate_right(pages.len());
     }
 
-    pub(super) fn remove(&mut self, start: u64) {
-        self.pages.remove(self.position(start));
+    /// Takes out the pages that lie wholly inside `range`.
+    pub(super) fn remove(&mut self, range: &Range<u64>) -> impl Iterator<Item = Page> {
+        let Range { start, end } = self.positions_inside(range);
+        self.pages.drain(start..end.max(start))
     }
 
     /// Whether nothing is mapped in `range`.

@@ -5,7 +5,6 @@ use std::ops::Range;
 
 use super::{Page, Traits};
 use crate::block::BlockId;
-use crate::driver::RawPage;
 
 #[derive(Clone, Copy)]
 pub(super) struct Resource {
@@ -19,13 +18,13 @@ pub(super) struct Resource {
 #[derive(Clone, Copy)]
 pub(super) enum Kind {
     Segment(Traits),
-    /// A page that is of no use. It is still mapped unless its address is zero.
-    Page(RawPage),
+    /// A page that is of no use.
+    Page(Page),
 }
 
 impl Resource {
     pub(super) fn page(page: Page) -> Self {
-        Self { block: None, kind: Kind::Page(page.handle), address: page.start, bytes: page.bytes }
+        Self { block: None, kind: Kind::Page(page), address: page.start, bytes: page.bytes }
     }
 
     pub(super) fn segment(

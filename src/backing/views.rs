@@ -383,26 +383,29 @@ impl Views {
         Ok(())
     }
 
-    /// Looks at up to `count` retired views, and gives back those whose work has finished.
+    /// Gives back retired views whose work has finished, until it has unmapped so many `pages`. Looking at
+    /// a view counts as eight pages. A view that has more pages goes over several calls.
     pub(super) fn release_retired<D: Driver>(
         &mut self,
         (scope, streams): FenceContext<D>,
-        count: usize,
+        mut pages: usize,
     ) -> Result<(), Error> {
-        let mut busy = None;
-        for _ in 0..count.min(self.retired.len()) {
+        let (mut busy, mut views) = (None, self.retired.len());
+        while pages > 0 && views > 0 {
             let fence = self.retired[0].fence().expect("no graph holds a retired view");
             // A stream that has been found busy is not asked again.
-            if streams.has_passed(fence)
+            let unmapped = if streams.has_passed(fence)
                 || (busy != Some(fence.stream)
                     && streams.progress(scope, fence)? == Progress::Finished)
             {
                 // SAFETY: it has no block, and its work has finished.
-                unsafe { self.release_first(scope)? };
+                unsafe { self.release_first(scope, pages)? }
             } else {
                 busy = Some(fence.stream);
                 self.retired.rotate_left(1);
-            }
+                0
+            };
+            (pages, views) = (pages.saturating_sub(unmapped.max(8)), views - 1);
         }
         Ok(())
     }
@@ -413,20 +416,29 @@ impl Views {
         self.retired.len()
     }
 
-    /// Gives back the first retired view, if there is one.
+    /// Unmaps up to so many `pages` of the first retired view, if there is one, and returns their number.
+    /// A view that has none left is given back.
     ///
     /// # Safety
-    /// No buffer, queued work or graph uses it.
-    pub(super) unsafe fn release_first(&mut self, scope: &Scope<impl Driver>) -> Result<(), Error> {
+    /// No buffer, queued work or graph uses the view.
+    pub(super) unsafe fn release_first(
+        &mut self,
+        scope: &Scope<impl Driver>,
+        pages: usize,
+    ) -> Result<usize, Error> {
         let Some(addresses) = self.retired.front().map(|view| view.addresses.clone()) else {
-            return Ok(());
+            return Ok(0);
         };
+        let all = self.positions(&addresses);
+        let count = all.len().min(pages);
         // SAFETY: the caller's promise, and the addresses are freed once nothing is mapped in them.
         unsafe {
-            self.unmap(scope.driver(), self.positions(&addresses), |_| true)?;
-            scope.driver().free_addresses(addresses.start, addresses.end - addresses.start)?;
+            self.unmap(scope.driver(), all.end - count..all.end, |_| true)?;
+            if count == all.len() {
+                scope.driver().free_addresses(addresses.start, addresses.end - addresses.start)?;
+                self.retired.pop_front();
+            }
         }
-        self.retired.pop_front();
-        Ok(())
+        Ok(count)
     }
 }

@@ -32,6 +32,28 @@ impl BlockStack {
         Some(OwnedBlock(BlockId(first)))
     }
 
+    /// Takes out the first block that `suits`, among the first `most`.
+    #[inline]
+    pub(crate) fn take_first(
+        &mut self,
+        records: &Records,
+        most: usize,
+        suits: impl Fn(BlockId) -> bool,
+    ) -> Option<OwnedBlock> {
+        let (link, mut before) = (|block: BlockId| records.indexed().link(block.0), None);
+        for block in chain(records, some(self.0)).take(most) {
+            if suits(block) {
+                match before {
+                    Some(before) => link(before).set(link(block).get()),
+                    None => self.0 = link(block).get(),
+                }
+                return Some(OwnedBlock(block));
+            }
+            before = Some(block);
+        }
+        None
+    }
+
     /// Moves all the blocks of `other` here.
     pub(crate) fn append(&mut self, records: &Records, mut other: Self) {
         while let Some(block) = other.pop(records) {
@@ -39,7 +61,6 @@ impl BlockStack {
         }
     }
 
-    #[cfg(feature = "sim")]
     pub(crate) fn ids<'a>(&self, records: &'a Records) -> impl Iterator<Item = BlockId> + use<'a> {
         chain(records, some(self.0))
     }

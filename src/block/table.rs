@@ -10,7 +10,7 @@ use static_assertions::const_assert;
 use super::Uses;
 use crate::arena::{Link, Links, List, MAX_NODES, NIL, Node, Nodes};
 use crate::error::{Error, NO_HOST_MEMORY};
-use crate::sync::{AtomicBool, Ordering, Table, Word};
+use crate::sync::{AtomicBool, AtomicU8, Ordering, Table, Word};
 
 /// How many records are brought into use at a time.
 const BATCH: u32 = if cfg!(loom) { 4 } else { 512 };
@@ -57,12 +57,16 @@ pub(crate) struct Record {
     node: Node,
     /// Chains the record on the pool's free list, or the block on a list of its lane.
     link: Link,
-    is_tracked: AtomicBool,
+    /// [`TRACKED`] and [`ON_LARGE_PAGES`]. They share a byte, so that the warm free tests both at once.
+    marks: AtomicU8,
     has_eager_use: AtomicBool,
     is_in_small_heap: AtomicBool,
     requested_bytes: Word,
     label: Word,
 }
+
+const TRACKED: u8 = 1;
+const ON_LARGE_PAGES: u8 = 2;
 
 const_assert!(cfg!(loom) || size_of::<Record>() == 64);
 
@@ -110,14 +114,44 @@ impl Record {
     /// If not, only its lane's stream has used it.
     #[inline(always)]
     pub(crate) fn is_tracked(&self) -> bool {
-        // Acquire: pairs with `set_tracked`, so a second reader sees the uses that the first began.
-        self.is_tracked.load(Ordering::Acquire)
+        self.marks() & TRACKED != 0
     }
 
     #[inline]
     pub(crate) fn set_tracked(&self, is_tracked: bool) {
-        // Release: pairs with `is_tracked`.
-        self.is_tracked.store(is_tracked, Ordering::Release);
+        self.set_mark(TRACKED, is_tracked);
+    }
+
+    /// Whether the block has large pages to itself, so that it goes on its lane's shelf when it is freed.
+    #[inline]
+    pub(crate) fn is_on_large_pages(&self) -> bool {
+        self.marks() & ON_LARGE_PAGES != 0
+    }
+
+    /// The caller has the block to itself.
+    pub(crate) fn set_on_large_pages(&self, is_on_large_pages: bool) {
+        self.set_mark(ON_LARGE_PAGES, is_on_large_pages);
+    }
+
+    /// Whether a free may put the block straight into its heap.
+    #[inline(always)]
+    pub(crate) fn is_unmarked(&self) -> bool {
+        self.marks() == 0
+    }
+
+    #[inline(always)]
+    fn marks(&self) -> u8 {
+        // Acquire: pairs with `set_mark`, so a second reader sees the uses that the first began.
+        self.marks.load(Ordering::Acquire)
+    }
+
+    /// Only readers that begin to track a block do this at the same time, and they all store the same
+    /// value. So a load and a store lose no mark.
+    #[inline]
+    fn set_mark(&self, mark: u8, is_set: bool) {
+        let marks = if is_set { self.marks() | mark } else { self.marks() & !mark };
+        // Release: pairs with `marks`.
+        self.marks.store(marks, Ordering::Release);
     }
 
     /// Which of its lane's two heaps the record belongs to. A heap sets this when it takes the record as

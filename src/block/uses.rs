@@ -58,6 +58,7 @@ pub(crate) struct GraphId(pub(crate) u64);
 pub(crate) struct Flags(u64);
 
 impl Flags {
+    pub(crate) const NONE: Self = Self(0);
     /// It has been used on a stream other than its lane's.
     pub(crate) const OTHER_STREAM: Self = Self(1);
     /// It may lie on bytes that its graph also uses for a temporary, so a launch could overwrite a
@@ -87,6 +88,8 @@ impl Flags {
     pub(crate) const NEEDS_LOCK: Self = Self(1 << 13);
     /// It is a view that can grow, and has no guard zones.
     pub(crate) const GROWABLE: Self = Self(1 << 14);
+    /// It has been freed, and is on its lane's shelf.
+    pub(crate) const SHELVED: Self = Self(1 << 15);
 }
 
 impl BitOr for Flags {
@@ -159,6 +162,12 @@ impl Uses {
     pub(crate) fn note_quarantined(&self) {
         // The buffer is gone, so nobody else changes the flags, and a plain store will do.
         self.flags.set(self.flags.get() | Flags::QUARANTINED.0);
+    }
+
+    /// Sets the flags of a block that has no buffer and no uses. Nobody else changes those of such a block.
+    #[inline]
+    pub(crate) fn set_flags(&self, flags: Flags) {
+        self.flags.set(flags.0);
     }
 
     /// Every stream that may have work on the block, apart from graphs.

@@ -44,6 +44,9 @@ pub(crate) enum Table {
 pub(crate) enum Failure {
     Refused(Refusal),
     Full(Table),
+    /// Pages must be created or released first: by a job that the attempt has staged, or by one that
+    /// another thread is running. The caller lets go of the lock for that, and then tries again.
+    Paging,
     Error(Error),
 }
 

@@ -95,5 +95,5 @@ fn lend_again<D: Driver>(pool: &mut Locked<D>, number: u64, bytes: u64) -> Resul
 /// Lets a peer use a pool's memory, and first that of each ancestor whose memory the pool lives in.
 pub(crate) fn enable_peer<D: Driver>(pool: &Handle<D>, peer: &D) -> Result<(), Error> {
     lender(pool)?.map_or(Ok(()), |parent| enable_peer(&parent, peer))?;
-    pool.locked(|pool| pool.state.memory.enable_peer(pool.scope, peer))
+    pool.locked_between_jobs(|pool| pool.state.memory.enable_peer(pool.scope, peer))
 }

@@ -69,7 +69,7 @@ pub(crate) unsafe fn sleep<D: Driver>(
         let (mut holdings, graphs) = Holdings::with_graphs(pool);
         if is_checked { refuse_unseen_work(&mut holdings, graphs) } else { Ok(()) }
     };
-    pool.locked(|pool| {
+    pool.locked_between_jobs(|pool| {
         if let Err(asleep) = pool.shared.check_awake() {
             return Err(if pool.state.sleep.contents.is_some() { asleep } else { BUSY });
         }

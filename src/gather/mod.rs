@@ -17,7 +17,7 @@ mod transfer;
 mod views;
 
 pub(crate) use self::recipient::Recipient;
-pub(crate) use self::release::{make_room, release_down_to, shrink_pages};
+pub(crate) use self::release::{make_room, release_down_to, split};
 pub(crate) use self::survey::{survey, survey_idle};
 pub(crate) use self::sweep::{Sweep, age_own_segments, is_victim, take_over};
 pub(crate) use self::transfer::Transfer;

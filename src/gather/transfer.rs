@@ -9,7 +9,7 @@ use arrayvec::ArrayVec;
 use super::Recipient;
 use crate::arena::Shortage;
 use crate::backing::Rest;
-use crate::block::{BlockId, Flags};
+use crate::block::BlockId;
 use crate::driver::Driver;
 use crate::error::{Error, Failure, Table};
 use crate::lane::{Class, LaneId};
@@ -158,17 +158,9 @@ impl<'t, 'a, D: Driver> Transfer<'t, 'a, D> {
         // The lane may have freed it meanwhile. If it has the same tick, it has the same users.
         let taken = lanes.edit(core, |heaps| {
             let block = heaps.quarantine_mut().remove(core.records(), block, tick)?;
-            let is_view = uses.has(Flags::VIEW);
             core.count_released(&block);
-            shared.blocks.untrack(block.id());
-            while let Some(range) = heaps.remove_part(core.records(), block.id()) {
-                memory.add_unowned(range, fence, Some(lane.0));
-            }
-            if is_view {
-                return Some(Some(block));
-            }
-            memory.add_unowned(heaps.remove(core.records(), block), fence, Some(lane.0));
-            Some(None)
+            let take = |range| memory.add_unowned(range, fence, Some(lane.0));
+            Some(heaps.remove(core.records(), block, take))
         });
         let Some(view) = taken else { return Ok(false) };
         if let Some(block) = view {

@@ -133,6 +133,10 @@ pub(crate) fn lengthen_view<D: Driver>(
     let is_taken = take_parts(transfer, layout.aliases(), lane, block, end)?;
     if is_taken {
         transfer.holdings.lanes.count_growable(lane, (end - range.start).cast_signed());
+        let page_bytes = transfer.holdings.shared.config.tuning.page_bytes;
+        if layout.aliases().iter().any(|alias| alias.bytes > page_bytes) {
+            transfer.holdings.shared.blocks.record(block).set_on_large_pages(true);
+        }
     }
     Ok(is_taken)
 }

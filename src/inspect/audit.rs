@@ -113,7 +113,7 @@ fn audit_lane<D: Driver>(core: &Core<D>, state: &State<D>, owned: &mut Vec<Range
             owned.push(record.range());
             if heaps.heap(class).is_free(block) {
                 assert!(
-                    !record.is_tracked() && blocks.uses(block).streams().is_empty(),
+                    record.is_unmarked() && blocks.uses(block).streams().is_empty(),
                     "a free block has uses"
                 );
             } else {
@@ -136,7 +136,7 @@ fn audit_lane<D: Driver>(core: &Core<D>, state: &State<D>, owned: &mut Vec<Range
         "a lane's use is wrong"
     );
 
-    // Each block that is not free is out, or is in quarantine, or is kept by a graph.
+    // Each block that is not free is out, or is in quarantine or on the shelf, or is kept by a graph.
     let is_here = |&block: &BlockId| blocks.uses(block).lane_number() == core.id().0;
     let bytes_of = |ids: &[BlockId]| ids.iter().map(|&it| blocks.record(it).bytes()).sum::<u64>();
     let dedicated: Vec<_> = state.memory.dedicated().map(|it| it.0).filter(is_here).collect();
@@ -149,8 +149,9 @@ fn audit_lane<D: Driver>(core: &Core<D>, state: &State<D>, owned: &mut Vec<Range
     used.extend(dedicated.into_iter().chain(views));
     let in_graphs = state.graphs.stacks().flat_map(|it| it.ids(core.records())).filter(is_here);
     let mut freed: Vec<_> = in_graphs.chain(heaps.quarantine().ids(core.records())).collect();
+    freed.extend(heaps.shelf().ids(core.records()));
     let (mut flagged, out): (Vec<_>, Vec<_>) =
-        used.into_iter().partition(|&it| blocks.uses(it).has(Flags::QUARANTINED));
+        used.into_iter().partition(|&it| blocks.uses(it).has(Flags::QUARANTINED | Flags::SHELVED));
     freed.sort_unstable();
     flagged.sort_unstable();
     assert_eq!(freed, flagged, "a freed block is lost");

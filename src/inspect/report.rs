@@ -86,6 +86,7 @@ struct Seen {
 impl Seen {
     fn of<D: Driver>(shared: &Shared<D>, lane: LaneId, block: BlockId, is_free: bool) -> Self {
         let (record, uses) = (shared.blocks.record(block), shared.blocks.uses(block));
+        let is_free = is_free || uses.has(Flags::SHELVED);
         let state = match uses.has(Flags::QUARANTINED) {
             _ if is_free => BlockState::Free,
             false => BlockState::Live,
@@ -248,6 +249,7 @@ pub(crate) fn explain<D: Driver>(shared: &Shared<D>, state: &State<D>, failure: 
         Failure::Error(error) => return error,
         Failure::Full(table) => return shared.config.capacity_error(table),
         Failure::Refused(refusal) => refusal,
+        Failure::Paging => unreachable!("the caller tries again after a job"),
     };
     // Unfinished memory is asked about again and again, and no holder is to blame for it.
     let ((holder, holder_bytes), unfinished_bytes) = match cause {

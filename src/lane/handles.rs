@@ -157,21 +157,30 @@ impl<D: Driver, P: PoolOfLanes<D>> OpenLane<D, P> {
         core.drain(&mut heaps, if core.takes_slow_path() { SECOND_DRAIN } else { FIRST_DRAIN });
         let mut round = 0;
         let block = loop {
-            match (heaps.allocate(block_bytes, align, None), round) {
+            let shelved =
+                (align == ALIGN).then(|| heaps.reuse_shelved(core.records(), block_bytes));
+            let block =
+                shelved.flatten().map_or_else(|| heaps.allocate(block_bytes, align, None), Ok);
+            match (block, round) {
                 (Err(_), 0) => core.drain(&mut heaps, SECOND_DRAIN),
                 (Err(Shortage::Nodes), 1) => heaps.stock(block_bytes, SPARE_RECORDS, false),
                 (block, _) => break block,
             }
             round += 1;
         };
-        // A miss would move memory between the lane's heaps. A caller that cannot miss uses it where it is.
+        // A miss would move memory off the shelf, or between the lane's heaps. A caller that cannot miss uses
+        // the memory where it is.
         let block = block.or_else(|shortage| {
-            let other = heaps.class_of(block_bytes).other();
             if may_wait || shortage != Shortage::Bytes {
                 return Err(shortage);
             }
-            heaps.heap_mut(other).stock(SPARE_RECORDS, false);
-            heaps.allocate_in(other, block_bytes, align, None)
+            heaps.merge_shelved(core.records());
+            let own = heaps.class_of(block_bytes);
+            let mut take_from = |class| {
+                heaps.heap_mut(class).stock(SPARE_RECORDS, false);
+                heaps.allocate_in(class, block_bytes, align, None)
+            };
+            take_from(own).or_else(|_| take_from(own.other()))
         });
         let held =
             block.ok().map(|block| Held::count(core, &mut heaps, block, bytes, block_bytes, label));
@@ -344,18 +353,18 @@ impl<D: Driver, P: PoolOfLanes<D>> Held<D, P> {
         // nothing of the lane is touched after that.
         let (core, block) = unsafe { (pointer.as_ref(), OwnedBlock::from_id(id)) };
         let record = core.records().get(id);
-        if !record.is_tracked()
+        if record.is_unmarked()
             && let Some(mut heaps) = core.claim().try_take_as_owner(caller)
         {
             let (requested_bytes, bytes) = (record.requested_bytes(), record.bytes());
             core.counters().count_free(requested_bytes, bytes);
-            return heaps.take_back_untracked(block, record, bytes);
+            return heaps.take_back_unmarked(block, record, bytes);
         }
         // SAFETY: the caller's promise.
         unsafe { Self::free_slowly(pointer, id, caller) }
     }
 
-    /// Frees a block that is tracked, recorded or empty, or whose lane is another thread's or closed.
+    /// Frees a block that is tracked, recorded, empty or on large pages, or whose lane is another thread's or closed.
     ///
     /// # Safety
     /// As for `free`.

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use super::Quarantine;
 use crate::arena::Shortage;
-use crate::block::{BlockHeap, BlockId, BlockStack, Flags, OwnedBlock, Record, Records};
+use crate::block::{BlockHeap, BlockId, BlockStack, Flags, OwnedBlock, Record, Records, SLICE};
 
 /// Small blocks have a heap of their own, so that they do not pin the holes between large ones.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -48,6 +48,9 @@ pub(crate) struct Heaps {
     quarantine: Quarantine,
     /// See [`Heaps::note_turn_end`].
     allocations_to_watch: u32,
+    /// The freed blocks that have large pages to themselves, which other blocks must not come to share.
+    /// Only the lane's stream may still have work on them. They count as used until a miss takes them away.
+    shelf: BlockStack,
 }
 
 impl Heaps {
@@ -64,6 +67,7 @@ impl Heaps {
             by_class,
             quarantine,
             allocations_to_watch: 0,
+            shelf: BlockStack::default(),
         }
     }
 
@@ -140,25 +144,56 @@ impl Heaps {
         Some(bytes)
     }
 
-    /// Gives up a view's newest part, and returns its range.
-    pub(crate) fn remove_part(&mut self, records: &Records, view: BlockId) -> Option<Range<u64>> {
-        let part = records.pop_part(view)?;
-        self.used_bytes -= records.get(part.id()).bytes();
-        Some(self.heap_mut(Class::Large).remove_owned(part))
-    }
-
     /// Frees a block that nothing but the lane's own stream may still be using, and forgets its uses.
     #[inline]
     pub(crate) fn merge(&mut self, records: &Records, block: OwnedBlock) {
         let (record, uses) = (records.get(block.id()), records.table().uses(block.id()));
         let is_view = uses.has(Flags::VIEW);
         records.table().untrack(block.id());
-        if is_view {
+        if record.is_on_large_pages() {
+            self.shelve(records, block, if is_view { Flags::VIEW } else { Flags::NONE });
+        } else if is_view {
             while self.free_part(records, block.id()).is_some() {}
             self.freed_views.push(records, block);
         } else {
             self.free(block, record, record.bytes());
         }
+    }
+
+    #[inline]
+    fn shelve(&mut self, records: &Records, block: OwnedBlock, kind: Flags) {
+        records.table().uses(block.id()).set_flags(kind | Flags::SHELVED);
+        self.shelf.push(records, block);
+    }
+
+    /// Takes a block of exactly `bytes` off the shelf, for a new buffer.
+    #[inline]
+    pub(super) fn reuse_shelved(&mut self, records: &Records, bytes: u64) -> Option<OwnedBlock> {
+        let uses = |block| records.table().uses(block);
+        let suits = |block| records.get(block).bytes() == bytes && !uses(block).has(Flags::VIEW);
+        let block = self.shelf.take_first(records, SLICE, suits)?;
+        uses(block.id()).set_flags(Flags::NONE);
+        Some(block)
+    }
+
+    /// Takes any block off the shelf. It is then an ordinary block or view, which the caller must free or remove.
+    pub(crate) fn unshelve(&mut self, records: &Records) -> Option<OwnedBlock> {
+        let block = self.shelf.pop(records)?;
+        records.table().uses(block.id()).remove(Flags::SHELVED);
+        records.get(block.id()).set_on_large_pages(false);
+        Some(block)
+    }
+
+    /// Frees a slice of the shelved blocks into the heap, where other blocks will share their pages.
+    pub(crate) fn merge_shelved(&mut self, records: &Records) {
+        for _ in 0..SLICE {
+            let Some(block) = self.unshelve(records) else { break };
+            self.merge(records, block);
+        }
+    }
+
+    pub(crate) fn shelf(&self) -> &BlockStack {
+        &self.shelf
     }
 
     #[inline(always)]
@@ -167,16 +202,33 @@ impl Heaps {
         self.heap_mut(Class::holding(record)).free(block);
     }
 
-    /// Gives up a block that is not free, and returns its range.
-    pub(crate) fn remove(&mut self, records: &Records, block: OwnedBlock) -> Range<u64> {
-        let record = records.get(block.id());
+    /// Gives up the memory of a block that is not free, and passes each range of it to `take`. A view's
+    /// memory is that of its parts, and its own block is returned.
+    pub(crate) fn remove(
+        &mut self,
+        records: &Records,
+        block: OwnedBlock,
+        mut take: impl FnMut(Range<u64>),
+    ) -> Option<OwnedBlock> {
+        let (id, record) = (block.id(), records.get(block.id()));
+        let is_view = records.table().uses(id).has(Flags::VIEW);
+        records.table().untrack(id);
+        record.set_on_large_pages(false);
+        while let Some(part) = records.pop_part(id) {
+            self.used_bytes -= records.get(part.id()).bytes();
+            take(self.heap_mut(Class::Large).remove_owned(part));
+        }
+        if is_view {
+            return Some(block);
+        }
         self.used_bytes -= record.bytes();
-        self.heap_mut(Class::holding(record)).remove_owned(block)
+        take(self.heap_mut(Class::holding(record)).remove_owned(block));
+        None
     }
 
-    /// Takes back the block, of `bytes`, of a buffer that only the lane's stream has used.
+    /// Takes back the block, of `bytes`, of a buffer that has no marks.
     #[inline(always)]
-    pub(super) fn take_back_untracked(&mut self, block: OwnedBlock, record: &Record, bytes: u64) {
+    pub(super) fn take_back_unmarked(&mut self, block: OwnedBlock, record: &Record, bytes: u64) {
         self.returned += 1;
         self.free(block, record, bytes);
     }
@@ -186,8 +238,10 @@ impl Heaps {
     pub(super) fn take_back(&mut self, records: &Records, block: OwnedBlock) {
         self.returned += 1;
         let (record, uses) = (records.get(block.id()), || records.table().uses(block.id()));
-        if !record.is_tracked() {
+        if record.is_unmarked() {
             self.free(block, record, record.bytes());
+        } else if !record.is_tracked() {
+            self.shelve(records, block, Flags::NONE);
         } else if uses().is_view_at_home() {
             self.merge(records, block);
         } else {

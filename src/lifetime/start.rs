@@ -1,6 +1,6 @@
 //! A new pool's first memory.
 
-use crate::backing::Supply;
+use crate::backing::{Growth, Supply};
 use crate::driver::Driver;
 use crate::error::{Error, Failure};
 use crate::pool::{Locked, State};
@@ -19,7 +19,9 @@ pub(crate) fn start<D: Driver>(
         Supply::Nothing => given.inspect(|region| memory.adopt(region.clone(), Fence::PASSED)),
         _ if bytes == 0 => Some(0..0),
         Supply::Pages => {
-            memory.add_pages(scope, base, bytes, memory.page_bytes())?.then_some(base..base + bytes)
+            memory.stage_growth(scope, Growth::ordinary(base, bytes))?;
+            memory.run_job(scope)?;
+            Some(base..base + bytes).filter(|range| memory.pages().whole_bytes(range) == bytes)
         }
         Supply::Segments => {
             memory.add_segment((scope, &pool.shared.streams), bytes, bytes, None)?

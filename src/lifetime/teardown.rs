@@ -58,7 +58,7 @@ fn run<D: Driver>(shared: &Counted<Shared<D>>) -> Result<(), Error> {
     });
     let mut state = lock(&shared.state);
     let left = scope.as_ref().map_or(Left::Anything, |scope| {
-        let pool = &mut Locked { shared, scope, state: &mut state };
+        let pool = &mut Locked { shared, scope, state: &mut state, bookmark: &mut None };
         let left = release_memory(pool, &mut outcome);
         release_streams(pool, &mut outcome);
         left
@@ -162,8 +162,9 @@ fn release_free_memory<D: Driver>(pool: &mut Locked<D>) -> Result<u64, Error> {
     if pool.state.memory.supply() == Supply::Nothing {
         free = free_runs(&mut Miss::of(pool))?;
     } else {
-        trim(&mut Miss::of(pool), 0, Aim::AtMost)
-            .map_err(|it| explain(pool.shared, pool.state, it))?;
+        let trimmed = trim(&mut Miss::of(pool), 0, Aim::AtMost);
+        pool.state.memory.run_job(pool.scope)?;
+        trimmed.map_err(|it| explain(pool.shared, pool.state, it))?;
     }
     let (budget, free_bytes) =
         (pool.state.memory.budget(), free.iter().map(|run| run.end - run.start).sum::<u64>());

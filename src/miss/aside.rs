@@ -16,6 +16,7 @@ pub(super) fn free_budget<'a, D: Driver>(
     miss: &mut Miss<'a, D>,
     search: &mut Search<'a, D>,
 ) -> Result<Outcome<()>, Failure> {
+    miss.holdings.memory.check_no_job()?;
     if miss.holdings.memory.budget().room_bytes() >= search.request.bytes {
         return Ok(Outcome::Done(()));
     }

@@ -7,7 +7,7 @@ use super::step::{Found, step};
 use super::{dedicated, growable};
 use crate::arena::{Heap, Shortage};
 use crate::backing::{Checking, Layout, Supply};
-use crate::block::{BlockId, OwnedBlock};
+use crate::block::{ALIGN, BlockId, OwnedBlock};
 use crate::capture::{self, Captured};
 use crate::driver::Driver;
 use crate::error::{Cause, Error, Failure, Table};
@@ -28,7 +28,7 @@ pub(crate) enum Placement {
 /// The buffer that the caller has asked for.
 pub(crate) struct Wanted {
     pub(crate) bytes: u64,
-    /// At least [`ALIGN`](crate::block::ALIGN).
+    /// At least [`ALIGN`].
     pub(crate) align: u64,
     pub(crate) placement: Placement,
     pub(crate) label: u64,
@@ -44,7 +44,7 @@ pub(crate) fn serve<'a, D: Driver>(
     wanted: &Wanted,
 ) -> Result<HeldBlock<D>, Failure> {
     let (lane, shared) = (open.lane(), miss.holdings.shared);
-    lane.counters().count_miss();
+    miss.count(lane);
     open.while_served(|| {
         let served = find_block(miss, lane, wanted).map(|(owner, block, address)| {
             HeldBlock::new(shared.core(owner), block, address, wanted.bytes, wanted.label)
@@ -125,14 +125,7 @@ fn from_heap<'a, D: Driver>(
     let request = Request::hole(layout.block_bytes(), wanted.align, config.tuning);
     let (owner, block) = match scratch {
         Some(captured) => from_scratch(miss, recipient, lane, captured, request)?,
-        None => {
-            // Keepers hold their memory in order to stop missing. Each use of a view is a miss, so they grow instead.
-            let spares_growth =
-                config.has_ceiling && !miss.holdings.lanes.is_among_keepers(lane.id());
-            let request = Request { spares_growth, ..request };
-            let request = if wanted.begins_turn { request.beginning_a_turn() } else { request };
-            (lane.id(), allocate(miss, (recipient, request), lane.id(), Remedies::ALL)?)
-        }
+        None => (lane.id(), from_own_heap(miss, recipient, lane, request, wanted.begins_turn)?),
     };
     let Miss { holdings, reclaimer, .. } = miss;
     let queue = (holdings.scope, holdings.memory.own_stream());
@@ -148,6 +141,37 @@ fn from_heap<'a, D: Driver>(
             Err(error.into())
         }
     }
+}
+
+/// A block from the lane's own heap, outside a capture.
+fn from_own_heap<'a, D: Driver>(
+    miss: &mut Miss<'a, D>,
+    recipient: Recipient<'a>,
+    lane: Lane<D>,
+    request: Request,
+    begins_turn: bool,
+) -> Result<OwnedBlock, Failure> {
+    let (lanes, config, id) = (&*miss.holdings.lanes, &miss.holdings.shared.config, lane.id());
+    let load = lanes.activity(id).load.with(request.bytes, lane.heaps().returned(), config.tuning);
+    let request = Request {
+        // Keepers hold their memory in order to stop missing. Each use of a view is a miss, so they grow instead.
+        spares_growth: config.has_ceiling && !lanes.is_among_keepers(id),
+        // A freed block's large pages leave the lane, which a reservation's memory may not.
+        wants_large_pages: load.wants_large_pages(request.bytes, config.tuning)
+            && request.align == ALIGN
+            && lanes.reservation_bytes(id) == 0,
+        ..request
+    };
+    let request = if begins_turn { request.beginning_a_turn() } else { request };
+    let block = allocate(miss, (recipient, request), id, Remedies::ALL)?;
+    miss.holdings.lanes.activity_mut(id).load = load;
+
+    let (record, pages) = (lane.records().get(block.id()), miss.holdings.memory.pages());
+    // A view's addresses overlap no page.
+    if request.wants_large_pages && pages.has_large(pages.overlapping(&record.range())) {
+        record.set_on_large_pages(true);
+    }
+    Ok(block)
 }
 
 /// A block for a capture, and its lane.
@@ -235,7 +259,7 @@ pub(crate) fn lengthen<'a, D: Driver>(
     miss: &mut Miss<'a, D>,
     open: &'a Open<D>,
     hole: Request,
-) -> Result<bool, Error> {
+) -> Result<bool, Failure> {
     let (lane, config) = (open.lane(), &miss.holdings.shared.config);
     let (recipient, Goal::Hole(class)) = (Recipient::of(miss.holdings.scope, lane)?, hole.goal)
     else {
@@ -247,7 +271,7 @@ pub(crate) fn lengthen<'a, D: Driver>(
     {
         return Ok(false);
     }
-    lane.counters().count_miss();
+    miss.count(lane);
     let recipient = Recipient { class: Some(class), ..recipient };
     let found = open.while_served(|| {
         let found = search(miss, (recipient, hole), Remedies::NONE, |miss, search| {
@@ -261,6 +285,9 @@ pub(crate) fn lengthen<'a, D: Driver>(
         miss.finish(lane);
         found
     });
-    // A request that needs the memory will meet any real failure again.
-    Ok(matches!(found, Ok(Some(_))))
+    match found {
+        Err(Failure::Paging) => Err(Failure::Paging),
+        // A request that needs the memory will meet any real failure again.
+        found => Ok(matches!(found, Ok(Some(_)))),
+    }
 }

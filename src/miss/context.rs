@@ -7,7 +7,7 @@ use crate::error::Error;
 use crate::gather::{Recipient, Sweep};
 use crate::lane::{Class, LaneId};
 use crate::policy::{Demand, FreeMap, Layout, Reach, Request};
-use crate::pool::{Holdings, Lane, Locked, Shared, State};
+use crate::pool::{Bookmark, Holdings, Lane, Locked, Shared, State};
 use crate::reclaim::Reclaimer;
 
 /// The parts of a locked pool that it takes to find memory.
@@ -15,6 +15,7 @@ pub(crate) struct Miss<'a, D: Driver> {
     pub(super) holdings: Holdings<'a, D>,
     pub(super) reclaimer: Reclaimer<'a>,
     pub(super) demand: &'a mut Demand,
+    pub(super) bookmark: &'a mut Option<Bookmark>,
     /// These two are only storage. Each step fills them afresh.
     pub(super) map: &'a mut FreeMap,
     pub(super) layout: &'a mut Layout,
@@ -31,13 +32,20 @@ impl<'a, D: Driver> Miss<'a, D> {
             &mut *pool.state;
         let holdings = Holdings { shared: pool.shared, scope: pool.scope, memory, lanes };
         let reclaimer = Reclaimer::new(graphs, guards, children, sleep);
-        Self { holdings, reclaimer, demand, map, layout }
+        Self { holdings, reclaimer, demand, bookmark: pool.bookmark, map, layout }
     }
 
     /// Takes back a lane's own freed blocks, and what closed lanes and destroyed graphs have left.
     pub(super) fn reclaim_for(&mut self, lane: LaneId) -> Result<(), Error> {
         self.reclaimer.reclaim(&mut self.holdings)?;
         self.reclaimer.collect_one(&mut self.holdings, lane)
+    }
+
+    /// Counts a miss for a lane, unless this attempt goes on with one after a job.
+    pub(super) fn count(&self, lane: Lane<D>) {
+        if self.bookmark.is_none() {
+            lane.counters().count_miss();
+        }
     }
 
     /// Ends a lane's miss, whether or not it has found memory.

@@ -10,7 +10,7 @@ use crate::error::{Cause, Error, Failure};
 use crate::gather::{Recipient, begin_growable};
 use crate::lane::{Class, LaneId};
 use crate::meter::Action;
-use crate::policy::{Goal, Request};
+use crate::policy::{Goal, Request, suits_large_pages};
 use crate::pool::Lane;
 
 /// Returns the block and its address.
@@ -58,8 +58,11 @@ fn lengthen<'a, D: Driver>(
     } else if bytes > budget.limit_bytes() {
         return Err(Failure::refused(bytes, Cause::Oversized));
     }
-    let request =
-        Request { steals_first: true, ..Request::new(Goal::Pages { at: range.end }, short_bytes) };
+    let request = Request {
+        steals_first: true,
+        wants_large_pages: suits_large_pages(short_bytes, miss.holdings.shared.config.tuning),
+        ..Request::new(Goal::Pages { at: range.end }, short_bytes)
+    };
     // A growable block may not use its lane's reservation. A recipient with no class is none of the lane's
     // heaps, so it gets only what any other lane could steal.
     let is_reserved =

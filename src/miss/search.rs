@@ -7,6 +7,7 @@ use crate::driver::Driver;
 use crate::error::{Cause, Failure};
 use crate::gather::Recipient;
 use crate::policy::{self, Request};
+use crate::pool::Bookmark;
 
 /// How many plans may fail, with no other lane to blame, before a search gives up.
 const MOST_FAILED_PLANS: u32 = 6;
@@ -19,6 +20,9 @@ const MOST_FAILED_PLANS: u32 = 6;
 /// - The budget bounds growth, and [`MOST_FAILED_PLANS`] bounds the plans that fail.
 /// - Lanes that outrun the search are paused.
 /// - Each remedy is used once.
+///
+/// A search that needs a job of the driver's ends with [`Failure::Paging`], and leaves a bookmark. Its caller
+/// repeats the whole miss after the job, and the search then goes on from the bookmark.
 pub(super) fn search<'a, D: Driver, R>(
     miss: &mut Miss<'a, D>,
     (asker, request): (Recipient<'a>, Request),
@@ -26,6 +30,9 @@ pub(super) fn search<'a, D: Driver, R>(
     mut attempt: impl FnMut(&mut Miss<'a, D>, &mut Search<'a, D>) -> Result<Outcome<R>, Failure>,
 ) -> Result<R, Failure> {
     let search = &mut Search::new(miss.holdings.shared, asker, request);
+    let bookmark = miss.bookmark.filter(|it| it.request.is_for_same_block(&request));
+    search.request = bookmark.map_or(request, |it| it.request);
+    let had_stolen = bookmark.is_some_and(|it| it.has_stolen);
     let result = loop {
         if search.request.reach.is_exhaustive() {
             search.rivals.watch(miss.holdings.lanes);
@@ -47,7 +54,10 @@ pub(super) fn search<'a, D: Driver, R>(
         }
     };
     search.sweep.finish(&mut miss.holdings, &search.recipient, &search.first);
-    if let Some(lane) = search.recipient.heap().filter(|_| result.is_ok() && search.has_stolen) {
+    let has_stolen = had_stolen || search.has_stolen;
+    if let Err(Failure::Paging) = result {
+        *miss.bookmark = Some(Bookmark { request: search.request.after_job(), has_stolen });
+    } else if let Some(lane) = search.recipient.heap().filter(|_| result.is_ok() && has_stolen) {
         miss.holdings.shared.core(lane.0).counters().count_steal();
     }
     result

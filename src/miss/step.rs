@@ -24,7 +24,11 @@ pub(super) fn step<'a, D: Driver>(
 ) -> Result<Outcome<Found>, Failure> {
     look(miss, search)?;
     let plan = policy::plan(&search.request, miss.map, &terms(miss, search));
-    carry_out(miss, search, &plan)
+    if plan.changes_pages() {
+        miss.holdings.memory.check_no_job()?;
+    }
+    let outcome = carry_out(miss, search, &plan)?;
+    if miss.holdings.memory.has_staged() { Err(Failure::Paging) } else { Ok(outcome) }
 }
 
 /// Fills the map with the free memory within the request's reach, and tells the demand what it shows.
@@ -87,26 +91,22 @@ fn carry_out<'a, D: Driver>(
             gather::take_over(transfer.holdings, recipient)?;
             Outcome::Next(Request { may_take_over: false, begins_turn: false, ..*request })
         }
-        Plan::Extend { ref anchor, bytes, page_bytes } => {
-            let is_added = transfer.secure(anchor, true)?
-                && transfer.holdings.memory.add_pages(scope, anchor.end, bytes, page_bytes)?;
-            let range = anchor.start..anchor.end + bytes;
-            let share = match request.scratch {
-                Some(_) => policy::first_share(request, range, tuning),
-                None => range,
-            };
-            found(is_added.then_some(Found::Range(share)))
+        Plan::Extend { ref anchor, .. } if !transfer.secure(anchor, true)? => Outcome::Failed,
+        Plan::Extend { growth, .. } | Plan::Grow(growth) => {
+            transfer.holdings.memory.stage_growth(scope, growth).map(|()| again)?
         }
-        Plan::Grow { at, bytes, page_bytes } => {
-            let is_added = transfer.holdings.memory.add_pages(scope, at, bytes, page_bytes)?;
-            if is_added { again } else { Outcome::Failed }
+        Plan::Split(ref range) => {
+            let may_split = gather::split(transfer.holdings, transfer.map, range.clone())?;
+            Outcome::Next(Request { may_split, ..*request })
         }
         Plan::Lengthen { at, ref sizes } => {
             let range = at..at + request.bytes;
+            unmap_for(transfer, request)?;
             let is_mapped = gather::lengthen_view(transfer, layout, lane(), range.clone(), sizes)?;
             found(is_mapped.then_some(Found::Range(range)))
         }
         Plan::Map { ref sizes } => {
+            unmap_for(transfer, request)?;
             let position = view_to_change(transfer, request, sizes)?;
             found(
                 gather::make_view(transfer, layout, (lane(), request), position, sizes)?
@@ -136,11 +136,6 @@ fn carry_out<'a, D: Driver>(
                 Outcome::Failed
             }
         }
-        Plan::Shrink { page_bytes, then } => {
-            let heir = recipient.lane.filter(|_| request.scratch.is_none());
-            gather::shrink_pages(transfer.holdings, transfer.map, page_bytes, heir)?;
-            Outcome::Next(then)
-        }
         Plan::Look(then) => Outcome::Next(then),
         Plan::StartOver => Outcome::Failed,
         Plan::Refuse => Outcome::Refused,
@@ -148,6 +143,13 @@ fn carry_out<'a, D: Driver>(
     let is_all_new = matches!(plan, Plan::Extend { anchor, .. } if anchor.is_empty());
     search.has_stolen = transfer.has_stolen() || (search.sweep.has_stolen() && !is_all_new);
     Ok(outcome)
+}
+
+/// Unmaps as many pages of retired views as a request is about to map.
+fn unmap_for(transfer: &mut Transfer<impl Driver>, request: &Request) -> Result<(), Error> {
+    let holdings = &mut *transfer.holdings;
+    let pages = request.bytes / holdings.shared.config.tuning.page_bytes;
+    holdings.memory.release_due(holdings.fence_context(), pages as usize)
 }
 
 /// The idle view that is best changed for a request, if any is better than a new one.
@@ -159,7 +161,12 @@ fn view_to_change<D: Driver>(
     let ((scope, streams), config) = (holdings.fence_context(), &holdings.shared.config);
     let (views, has_passed) = (holdings.memory.views(), |fence| streams.has_passed(fence));
     streams.poll(scope, views.awaited(has_passed))?;
-    let position =
-        policy::view_to_change(request, map, views, (config.tuning.page_bytes, sizes), has_passed);
+    let position = policy::view_to_change(
+        request,
+        map,
+        views,
+        (config.tuning.largest_page_bytes(), sizes),
+        has_passed,
+    );
     Ok(position.filter(|_| config.tuning.heuristics.has(Heuristic::Mending)))
 }

@@ -50,7 +50,6 @@ pub(super) fn terms<'a, D: Driver>(miss: &'a Miss<D>, search: &Search<D>) -> Ter
         views: memory.views(),
         supply: supply_for(holdings, recipient),
         may_map: memory.may_map_views(),
-        new_page_bytes: memory.page_bytes(),
         can_wait: recipient.can_wait(config),
         demand,
         has_ceiling: config.has_ceiling && recipient.queue.is_some(),

@@ -8,21 +8,24 @@ use crate::error::{Error, Failure};
 use crate::gather::{self, Recipient};
 use crate::policy::{Aim, Goal, Request};
 
-/// Releases free pages whose work has finished, the highest first, down to `level_bytes`.
+/// Gives up free memory whose work has finished, the highest first, down to `level_bytes`. Returns its size.
+/// Pages are only staged, and go back to the driver when the caller runs the job.
 pub(crate) fn trim<D: Driver>(
     miss: &mut Miss<D>,
     level_bytes: u64,
     aim: Aim,
-) -> Result<(), Failure> {
+) -> Result<u64, Failure> {
     let Miss { holdings, reclaimer, map, demand, .. } = miss;
+    holdings.memory.check_no_job()?;
+    let before_bytes = holdings.memory.budget().reserved_bytes();
     reclaimer.reclaim_all(holdings)?;
-    if holdings.memory.budget().is_frozen() || holdings.shared.check_awake().is_err() {
-        return Ok(());
+    if !holdings.memory.budget().is_frozen() && holdings.shared.check_awake().is_ok() {
+        gather::survey_idle(holdings, map)?;
+        gather::release_down_to(holdings, map, level_bytes, aim)?;
+        demand.note_trim(holdings.memory.budget().reserved_bytes());
+        holdings.memory.release_due(holdings.fence_context(), usize::MAX)?;
     }
-    gather::survey_idle(holdings, map)?;
-    gather::release_down_to(holdings, map, level_bytes, aim)?;
-    demand.note_trim(holdings.memory.budget().reserved_bytes());
-    Ok(holdings.memory.release_due(holdings.fence_context(), usize::MAX)?)
+    Ok(before_bytes - holdings.memory.budget().reserved_bytes())
 }
 
 /// Every run of free memory on which no stream has work. This allocates host memory.

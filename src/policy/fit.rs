@@ -7,7 +7,7 @@
 use std::ops::Range;
 
 use super::map::Span;
-use super::{FreeMap, Goal, Plan, Request, Terms, Tuning};
+use super::{FreeMap, Goal, Request, Terms, Tuning};
 use crate::backing::Supply;
 use crate::block::ALIGN;
 use crate::lane::Class;
@@ -29,6 +29,15 @@ fn goes_to_far_end(request: &Request, span: &Span, terms: &Terms) -> bool {
 /// While the pool has room, such a hole is left alone here too. Otherwise a first pass would use the
 /// hole, a second pass would use the heap's free end instead, and the pool might have to grow again.
 pub(super) fn best_fit<'a>(request: &Request, map: &'a FreeMap, terms: &Terms) -> Option<&'a Span> {
+    best_fit_among(request, (map, terms), |_| true)
+}
+
+/// The best of the spans that `suits`.
+pub(super) fn best_fit_among<'a>(
+    request: &Request,
+    (map, terms): (&'a FreeMap, &Terms),
+    suits: impl Fn(&Span) -> bool,
+) -> Option<&'a Span> {
     let only_own = request.is_contiguous && map.spans().iter().any(|span| span.starts_own);
     let is_allowed = |span: &&Span| {
         (request.reach.is_exhaustive() || !span.is_own) && (span.starts_own || !only_own)
@@ -37,7 +46,7 @@ pub(super) fn best_fit<'a>(request: &Request, map: &'a FreeMap, terms: &Terms) -
         .spans()
         .iter()
         .filter(is_allowed)
-        .filter(|span| request.end_from(span.start) <= span.end);
+        .filter(|span| request.end_from(span.start) <= span.end && suits(span));
     fits.min_by_key(|span| {
         if goes_to_far_end(request, span, terms) {
             return (true, true, u64::MAX - span.end);
@@ -54,14 +63,14 @@ fn share_end(request: &Request, end: u64, tuning: Tuning) -> u64 {
 }
 
 /// How much of a span that fits to take.
-pub(super) fn take(request: &Request, span: &Span, terms: &Terms) -> Plan {
+pub(super) fn share(request: &Request, span: &Span, terms: &Terms) -> Range<u64> {
     if goes_to_far_end(request, span, terms) {
         let step = terms.tuning.step_bytes;
-        return Plan::Take(((span.end - request.bytes) / step * step).max(span.start)..span.end);
+        return ((span.end - request.bytes) / step * step).max(span.start)..span.end;
     }
 
     let end = share_end(request, request.end_from(span.start), terms.tuning);
-    Plan::Take(span.start..end.min(span.end))
+    span.start..end.min(span.end)
 }
 
 /// The part of some new memory, with the free memory in front of it, that goes to the heap which asked.

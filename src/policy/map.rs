@@ -149,6 +149,12 @@ impl FreeMap {
         range.is_empty() || span.is_some_and(|span| span.start <= range.start)
     }
 
+    /// Whether all of `range` was unowned when the map was made.
+    pub(super) fn is_unowned(&self, range: &Range<u64>) -> bool {
+        let pieces = self.pieces.get(self.positions(range)).unwrap_or_default();
+        self.covers(range) && pieces.iter().all(|it| matches!(it.source, Source::Unowned { .. }))
+    }
+
     /// The first block in `range` that is in the recipient's heap already.
     pub(crate) fn own_block(&self, range: &Range<u64>) -> Option<BlockId> {
         let own =

@@ -9,7 +9,9 @@
 //! | which source of memory to try next | `plan.rs` |
 //! | where in the free memory a block goes | `fit.rs` |
 //! | how far a pool with no budget may grow | `demand.rs` |
-//! | where new pages go, and how large they are | `growth.rs`, `pages.rs` |
+//! | where new pages go | `growth.rs` |
+//! | which blocks get large pages, and when those are split | `large.rs` |
+//! | which free pages a view can have, and which a trim gives back | `pages.rs` |
 //! | how large a new segment is, and when old ones go back | `segments.rs` |
 //! | which view to use, and which pages go into it | `views.rs` |
 //! | which lanes lose their free memory, and which take it over | `turns.rs` |
@@ -21,6 +23,7 @@ mod cause;
 mod demand;
 mod fit;
 mod growth;
+mod large;
 mod map;
 mod pace;
 mod pages;
@@ -36,9 +39,10 @@ mod views;
 pub(crate) use self::cause::cause;
 pub(crate) use self::demand::Demand;
 pub(crate) use self::fit::first_share;
+pub(crate) use self::large::{Load, suits_large_pages};
 pub(crate) use self::map::{FreeMap, Piece, Source};
 pub(crate) use self::pace::Pace;
-pub(crate) use self::pages::{Aim, page_bytes_for, to_release};
+pub(crate) use self::pages::{Aim, to_release};
 pub(crate) use self::plan::plan;
 pub(crate) use self::request::{Goal, Plan, Reach, Request, Terms};
 pub use self::tuning::Heuristic;

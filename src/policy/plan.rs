@@ -14,6 +14,8 @@
 //! 7. busy memory, as it lies or in a view, behind a wait on the GPU;
 //! 8. new memory, after idle segments or pages have been given back to make room for it.
 //!
+//! Whichever source it is, large pages in it are split first (`large.rs`).
+//!
 //! For example, let `#` be a live page, `u` an unowned one and `b` a free one on a busy stream. A
 //! request for two pages, with the budget spent, then gets:
 //!
@@ -24,12 +26,14 @@
 //! | `bb#u#` | take the busy pages, and have the stream wait for them |
 //! | `#u#` | refuse |
 
-use super::fit::{best_fit, take};
+use super::fit::{best_fit, best_fit_among, share};
 use super::growth::{extension, growth};
-use super::pages::{PageChoice, page_choices, smaller_pages, whole_bytes};
+use super::large::{for_view, under_block};
+use super::map::Span;
+use super::pages::{whole_bytes, whole_bytes_up_to};
 use super::segments::{exchange_segments, padded_bytes, segment};
 use super::views::ready_view;
-use super::{FreeMap, Goal, Plan, Reach, Request, Terms};
+use super::{FreeMap, Goal, Heuristic, Plan, Reach, Request, Terms};
 use crate::backing::Supply;
 use crate::lane::Class;
 
@@ -44,7 +48,7 @@ pub(crate) fn plan(request: &Request, map: &FreeMap, terms: &Terms) -> Plan {
         }
         (Goal::Hole(_), Reach::Idle) => growth_after_release(request, map, terms),
         (Goal::Hole(_), Reach::Finished | Reach::Busy) => best_fit(request, map, terms)
-            .map(|span| take(request, span, terms))
+            .map(|span| take(request, span, map, terms))
             .or_else(|| under_pressure(request, map, terms)),
         (Goal::Hole(_), _) => with_room(request, map, terms),
         (Goal::Pages { at }, _) => pages(request, map, terms).map(|plan| match plan {
@@ -59,7 +63,39 @@ pub(crate) fn plan(request: &Request, map: &FreeMap, terms: &Terms) -> Plan {
         (Goal::Budget, _) => release(map, terms, request.bytes)
             .or((terms.budget.unspent_bytes() >= request.bytes).then_some(Plan::Take(0..0))),
     };
-    plan.or_else(|| deepen(request, map)).unwrap_or(Plan::Refuse)
+    let plan = plan.or_else(|| deepen(request, map)).unwrap_or(Plan::Refuse);
+    let start = match (&plan, request.goal) {
+        (Plan::Take(range) | Plan::Extend { anchor: range, .. }, Goal::Hole(_)) => {
+            Some(range.start)
+        }
+        _ => None,
+    };
+    let start = start.filter(|_| request.may_split && terms.supply == Supply::Pages);
+    start.and_then(|start| under_block(request, (map, terms), start)).map_or(plan, Plan::Split)
+}
+
+/// Takes a block's share of the best span, or of another one that needs no split. If a split has found its
+/// pages busy, the pool grows up to its ceiling instead. That gives their work the time to finish.
+fn take(request: &Request, span: &Span, map: &FreeMap, terms: &Terms) -> Plan {
+    let take = |span| Plan::Take(share(request, span, terms));
+    let is_clear = |span: &Span| {
+        under_block(request, (map, terms), share(request, span, terms).start).is_none()
+    };
+    if request.wants_large_pages || is_clear(span) {
+        return take(span);
+    }
+    let may_grow = !request.may_split
+        && terms.supply == Supply::Pages
+        && terms.tuning.heuristics.has(Heuristic::Ceiling);
+    let growth = || extension(request, map, terms).filter(|plan| !passes_ceiling(plan, terms));
+    (best_fit_among(request, (map, terms), is_clear).map(take))
+        .or_else(|| may_grow.then(growth)?)
+        .unwrap_or(take(span))
+}
+
+fn passes_ceiling(plan: &Plan, terms: &Terms) -> bool {
+    let ceiling_bytes = terms.demand.ceiling_bytes(terms.tuning);
+    matches!(plan, Plan::Extend { growth, .. } if terms.budget.reserved_bytes() + growth.bytes > ceiling_bytes)
 }
 
 fn look(request: &Request, reach: Reach) -> Option<Plan> {
@@ -124,18 +160,20 @@ fn with_room(request: &Request, map: &FreeMap, terms: &Terms) -> Option<Plan> {
     if let Some(span) = best_fit(request, map, terms) {
         // A lane that uses up what others have left sweeps now, so that more will have aged when it needs it.
         let must_sweep = request.reach == Reach::Near && span.is_foreign;
-        return sweep(request, terms).filter(|_| must_sweep).or(Some(take(request, span, terms)));
+        return sweep(request, terms)
+            .filter(|_| must_sweep)
+            .or(Some(take(request, span, map, terms)));
     }
     let reuse =
         || ready_view(request, map, terms.views).filter(|_| !request.is_optional).map(Plan::Reuse);
     let served = sweep(request, terms).or_else(|| match terms.supply {
         Supply::Pages => match extension(request, map, terms) {
-            Some(plan @ Plan::Extend { bytes, .. })
-                if terms.budget.reserved_bytes() + bytes
-                    > terms.demand.ceiling_bytes(terms.tuning)
-                    && request.spares_growth =>
+            Some(plan @ Plan::Extend { growth, .. })
+                if request.spares_growth && passes_ceiling(&plan, terms) =>
             {
-                reuse().or_else(|| instead_of_growth(request, map, terms, bytes)).or(Some(plan))
+                reuse()
+                    .or_else(|| instead_of_growth(request, map, terms, growth.bytes))
+                    .or(Some(plan))
             }
             plan => plan.or_else(reuse),
         },
@@ -156,18 +194,39 @@ fn instead_of_growth(
     if terms.views.retired_count() > MOST_RETIRED_VIEWS {
         return None;
     }
-    let choice = page_choices(request, map, terms).next()?;
-    match lacking_bytes(request, choice.free_bytes(map, terms.pages), &choice) {
-        0 => Some(Plan::Map { sizes: choice.sizes }),
+    match lacking_bytes(request, map, terms) {
+        0 => Some(view(request, map, terms)),
         bytes if bytes + terms.tuning.step_bytes < growth_bytes => {
-            growth(request, map, terms, &choice, bytes)
+            growth(request, map, terms, bytes)
         }
         _ => None,
     }
 }
 
-fn lacking_bytes(request: &Request, free_bytes: u64, choice: &PageChoice) -> u64 {
-    request.bytes.saturating_sub(free_bytes).next_multiple_of(choice.unit_bytes)
+/// What the free pages lack for a view. In an even pool, only ordinary pages go into views.
+fn lacking_bytes(request: &Request, map: &FreeMap, terms: &Terms) -> u64 {
+    let free_bytes = match terms.pages.is_even() {
+        true => whole_bytes_up_to(map, terms.pages, terms.tuning.page_bytes),
+        false => whole_bytes(map, terms.pages),
+    };
+    request.bytes.saturating_sub(free_bytes).next_multiple_of(terms.budget.unit_bytes())
+}
+
+/// The largest page that a request's view should have. A growable block keeps all of each page, so that is
+/// what it asks for. Any other view ends up as holes in a heap, so it should have ordinary pages.
+fn fitting_page_bytes(request: &Request, terms: &Terms) -> u64 {
+    let is_growable = matches!(request.goal, Goal::Pages { .. });
+    terms.tuning.page_bytes.max(if is_growable { request.bytes } else { 0 })
+}
+
+/// A view of free pages, which suffice. It has pages of a fitting size, unless too few can be split.
+fn view(request: &Request, map: &FreeMap, terms: &Terms) -> Plan {
+    let most_bytes = fitting_page_bytes(request, terms);
+    match request.bytes.saturating_sub(whole_bytes_up_to(map, terms.pages, most_bytes)) {
+        0 => Plan::Map { sizes: 0..=most_bytes },
+        bytes => for_view(request, (map, terms), (most_bytes, bytes))
+            .map_or(Plan::Map { sizes: 0..=u64::MAX }, Plan::Split),
+    }
 }
 
 /// No memory on the map fits, and there is too little room to grow.
@@ -175,22 +234,12 @@ fn under_pressure(request: &Request, map: &FreeMap, terms: &Terms) -> Option<Pla
     let reuse = || ready_view(request, map, terms.views).map(Plan::Reuse);
     let anywhere = Request { is_contiguous: false, ..*request };
     match terms.supply {
-        Supply::Pages => {
-            if request.may_shrink
-                && let Some(page_bytes) = smaller_pages(request, map, terms)
-            {
-                return Some(Plan::Shrink {
-                    page_bytes,
-                    then: Request { may_shrink: false, ..*request },
-                });
-            }
-            (extension(request, map, terms))
-                .or(look(&anywhere, request.reach).filter(|_| request.is_contiguous))
-                .or_else(reuse)
-                .or_else(|| view_with_all_room(request, map, terms))
-                .or_else(|| wait(request, map, terms))
-                .or_else(|| exchange_pages(request, map, terms))
-        }
+        Supply::Pages => (extension(request, map, terms))
+            .or(look(&anywhere, request.reach).filter(|_| request.is_contiguous))
+            .or_else(reuse)
+            .or_else(|| view_with_all_room(request, map, terms))
+            .or_else(|| wait(request, map, terms))
+            .or_else(|| exchange_pages(request, map, terms)),
         Supply::Segments => (wait(request, map, terms))
             .or_else(|| segment(request, terms))
             .or(look(request, Reach::Idle)),
@@ -203,21 +252,19 @@ fn under_pressure(request: &Request, map: &FreeMap, terms: &Terms) -> Option<Pla
 /// A view, if the free pages and the budget's room suffice. The room is spent first, which makes
 /// the layout final, and the next request more likely to fit.
 fn view_with_all_room(request: &Request, map: &FreeMap, terms: &Terms) -> Option<Plan> {
-    page_choices(request, map, terms).find_map(|choice| {
-        let room_bytes = choice.room_bytes(terms);
-        let lacking_bytes = lacking_bytes(request, choice.free_bytes(map, terms.pages), &choice);
-        let bytes = if let Goal::Hole(_) = request.goal {
-            room_bytes.min(request.bytes.next_multiple_of(choice.unit_bytes))
-        } else {
-            lacking_bytes
-        };
-        let grown = (bytes > 0 && lacking_bytes <= room_bytes)
-            .then(|| growth(request, map, terms, &choice, bytes));
-        grown.flatten().or((lacking_bytes == 0).then_some(Plan::Map { sizes: choice.sizes }))
-    })
+    let (room_bytes, lacking_bytes) =
+        (terms.budget.room_bytes(), lacking_bytes(request, map, terms));
+    let bytes = if let Goal::Hole(_) = request.goal {
+        room_bytes.min(request.bytes.next_multiple_of(terms.budget.unit_bytes()))
+    } else {
+        lacking_bytes
+    };
+    let grown =
+        (bytes > 0 && lacking_bytes <= room_bytes).then(|| growth(request, map, terms, bytes));
+    grown.flatten().or_else(|| (lacking_bytes == 0).then(|| view(request, map, terms)))
 }
 
-/// An even pool may have enough free pages for a request only if all their sizes are counted. It
+/// An even pool may have enough free pages for a request only if the large ones are counted. It
 /// then looks for idle pages to give back, and grows again by pages of one size.
 fn exchange_pages(request: &Request, map: &FreeMap, terms: &Terms) -> Option<Plan> {
     let may_suffice = whole_bytes(map, terms.pages) + terms.budget.room_bytes() >= request.bytes;
@@ -230,22 +277,23 @@ fn pages(request: &Request, map: &FreeMap, terms: &Terms) -> Option<Plan> {
     if request.reach.is_exhaustive() {
         return view_with_all_room(request, map, terms).or_else(|| wait(request, map, terms));
     }
-    let free = map.spans().iter().flat_map(|span| terms.pages.inside(&span.range()));
-    let mut small_bytes = 0;
-    _ = free.filter(|page| page.bytes() <= request.bytes).any(|page| {
-        small_bytes += page.bytes();
-        small_bytes >= request.bytes
+    let most_bytes = fitting_page_bytes(request, terms);
+    let mut free = map.spans().iter().flat_map(|span| terms.pages.inside(&span.range()));
+    let mut found_bytes = 0;
+    let is_enough = free.any(|page| {
+        found_bytes += if page.bytes() <= request.bytes { page.bytes() } else { 0 };
+        found_bytes >= request.bytes
     });
-    let choice = page_choices(request, map, terms).next()?;
-    match lacking_bytes(request, small_bytes, &choice) {
-        0 => Some(Plan::Map { sizes: 0..=request.bytes }),
-        bytes => sweep(request, terms)
-            .or_else(|| {
-                growth(request, map, terms, &choice, bytes)
-                    .filter(|_| bytes <= terms.budget.room_bytes())
-            })
-            .or(look(request, Reach::Finished)),
+    if is_enough {
+        return Some(Plan::Map { sizes: 0..=request.bytes });
     }
+    let bytes = (request.bytes - found_bytes).next_multiple_of(terms.budget.unit_bytes());
+    (for_view(request, (map, terms), (most_bytes, bytes)).map(Plan::Split))
+        .or_else(|| sweep(request, terms))
+        .or_else(|| {
+            growth(request, map, terms, bytes).filter(|_| bytes <= terms.budget.room_bytes())
+        })
+        .or(look(request, Reach::Finished))
 }
 
 /// Serves a request by growth, after giving idle memory back to the driver to make room.

@@ -3,7 +3,7 @@
 use std::ops::{Range, RangeInclusive};
 
 use super::{Demand, Heuristic, Tuning};
-use crate::backing::{Budget, PageTable, Supply, Views};
+use crate::backing::{Budget, Growth, PageTable, Supply, Views};
 use crate::block::ALIGN;
 use crate::graph::ScratchOwner;
 use crate::lane::Class;
@@ -80,8 +80,10 @@ pub(crate) struct Request {
     pub(crate) is_contiguous: bool,
     /// Whether to give up as soon as the request would cost another lane anything.
     pub(crate) is_optional: bool,
-    /// Whether large free pages have yet to be given back, to be replaced with small ones.
-    pub(crate) may_shrink: bool,
+    /// Whether its block should lie on large pages. See `large.rs`.
+    pub(crate) wants_large_pages: bool,
+    /// False once a split has found work queued on its pages.
+    pub(crate) may_split: bool,
 }
 
 impl Request {
@@ -101,7 +103,8 @@ impl Request {
             scratch: None,
             is_contiguous: false,
             is_optional: false,
-            may_shrink: true,
+            wants_large_pages: false,
+            may_split: true,
         }
     }
 
@@ -164,6 +167,23 @@ impl Request {
         }
     }
 
+    /// Where a search goes on after a job. It does not sweep a second time or take over, and its next map
+    /// must be one that the recipient can take the new pages from.
+    pub(crate) fn after_job(self) -> Self {
+        let reach = match (self.reach, self.goal) {
+            (Reach::Surplus | Reach::AllSurplus, _) => Reach::Near,
+            (Reach::Idle, Goal::Hole(_)) => Reach::Finished,
+            (reach, _) => reach,
+        };
+        let steals_first = self.steals_first && self.reach == Reach::Near;
+        Self { reach, steals_first, may_take_over: false, ..self }
+    }
+
+    /// Whether two requests differ only in how far their searches have got.
+    pub(crate) fn is_for_same_block(&self, other: &Self) -> bool {
+        (self.goal, self.bytes, self.scratch) == (other.goal, other.bytes, other.scratch)
+    }
+
     /// Where the block would end, in a hole that begins at `start`.
     pub(super) fn end_from(&self, start: u64) -> u64 {
         start.next_multiple_of(self.align).saturating_add(self.bytes)
@@ -179,8 +199,6 @@ pub(crate) struct Terms<'a> {
     pub(crate) supply: Supply,
     /// Whether pages may be mapped into views.
     pub(crate) may_map: bool,
-    /// The size of new pages now.
-    pub(crate) new_page_bytes: u64,
     /// Whether the recipient's stream may be made to wait for another.
     pub(crate) can_wait: bool,
     pub(crate) demand: &'a Demand,
@@ -201,18 +219,15 @@ pub(crate) enum Plan {
     Take(Range<u64>),
     /// Take all the unowned memory that lanes have left, and let the heap place the block.
     TakeOver,
-    /// Take `anchor`, which is a span or is empty, and map `bytes` of new pages after it.
+    /// Secure `anchor`, which is a span or is empty, make new pages after it, and look again.
     Extend {
         anchor: Range<u64>,
-        bytes: u64,
-        page_bytes: u64,
+        growth: Growth,
     },
-    /// Map `bytes` of new pages at this address, for a view to use, and look again.
-    Grow {
-        at: u64,
-        bytes: u64,
-        page_bytes: u64,
-    },
+    /// Make new pages for a view to use, and look again.
+    Grow(Growth),
+    /// Replace these large pages with ordinary ones if their work has finished, and look again.
+    Split(Range<u64>),
     /// Use the idle view at this position, as it is.
     Reuse(usize),
     /// Map free pages of these sizes into a view.
@@ -233,14 +248,16 @@ pub(crate) enum Plan {
     Release {
         level_bytes: u64,
     },
-    /// Make new pages this size, replace the free ones that are larger, and go on with `then`.
-    Shrink {
-        page_bytes: u64,
-        then: Request,
-    },
     /// Make another map, and go on with this request.
     Look(Request),
     /// Work has finished since an earlier map, so the search should begin again.
     StartOver,
     Refuse,
+}
+
+impl Plan {
+    /// Whether it must wait while another thread's job is running.
+    pub(crate) fn changes_pages(&self) -> bool {
+        matches!(self, Self::Extend { .. } | Self::Grow(_) | Self::Split(_) | Self::Release { .. })
+    }
 }

@@ -3,15 +3,20 @@
 use super::turns::Weight;
 use super::*;
 use crate::MIB;
-use crate::backing::{Budget, Page, PageTable, Supply, Views};
+use crate::backing::{Budget, Growth, Page, PageTable, Supply, Views};
 use crate::block::{BlockId, GraphId};
 use crate::graph::ScratchOwner;
 use crate::lane::{Batch, Class};
 
 const PAGE: u64 = 2 * MIB;
 const BASE: u64 = 1 << 40;
-const TUNING: Tuning =
-    Tuning { step_bytes: PAGE, page_bytes: PAGE, adapts_pages: true, heuristics: Heuristics::ALL };
+const TUNING: Tuning = Tuning {
+    step_bytes: PAGE,
+    page_bytes: PAGE,
+    has_large_pages: false,
+    huge_bytes: 2048 * PAGE,
+    heuristics: Heuristics::ALL,
+};
 
 /// A pool, drawn with one character for each page: `o` is free in the recipient's heap, `u` is
 /// unowned, `x` is another lane's surplus, `b` is free and busy, and `#` is live.
@@ -44,7 +49,7 @@ fn demand_of(pages: u64) -> Demand {
 impl Scene {
     fn new(picture: &str, room_pages: u64, supply: Supply) -> Self {
         let (count, mut pages) =
-            (picture.len() as u64, PageTable::new(picture.len(), false).unwrap());
+            (picture.len() as u64, PageTable::new(picture.len(), PAGE, false).unwrap());
         if supply != Supply::Segments {
             pages.set_addresses(at(0)..at(4096), 4096 * PAGE);
         }
@@ -94,7 +99,6 @@ impl Scene {
             views: &self.views,
             supply: self.supply,
             may_map: self.supply == Supply::Pages,
-            new_page_bytes: PAGE,
             can_wait: self.can_wait,
             demand: &self.demand,
             has_ceiling: true,
@@ -121,13 +125,13 @@ impl Scene {
                 format!("wait for {}", page(range.start))
             }
             Plan::Take(range) => format!("take {}", page(range.start)),
-            Plan::Extend { anchor, bytes, .. } if anchor.is_empty() => {
+            Plan::Extend { anchor, growth: Growth { bytes, .. } } if anchor.is_empty() => {
                 format!("create {} apart", bytes / PAGE)
             }
-            Plan::Extend { anchor, bytes, .. } => {
+            Plan::Extend { anchor, growth: Growth { bytes, .. } } => {
                 format!("create {} after {}", bytes / PAGE, page(anchor.start))
             }
-            Plan::Grow { bytes, .. } => format!("create {} for a view", bytes / PAGE),
+            Plan::Grow(Growth { bytes, .. }) => format!("create {} for a view", bytes / PAGE),
             Plan::Map { .. } | Plan::Lengthen { .. } if last.reach == Reach::Busy => {
                 "wait for a view".into()
             }
@@ -393,13 +397,13 @@ fn a_request_is_served_exactly_if_the_free_pages_and_the_room_hold_it() {
                 Plan::Take(range) => {
                     assert!(range.end - range.start >= request.bytes && is_free(range))
                 }
-                Plan::Extend { anchor, bytes, .. } => {
+                Plan::Extend { anchor, growth: Growth { bytes, .. } } => {
                     assert!(
                         anchor.end - anchor.start + bytes == request.bytes
                             && bytes <= room_pages * PAGE
                     )
                 }
-                Plan::Grow { bytes, .. } => assert_eq!(bytes, room_pages * PAGE),
+                Plan::Grow(Growth { bytes, .. }) => assert_eq!(bytes, room_pages * PAGE),
                 Plan::Map { sizes } => {
                     let (mut layout, range) = (Layout::new(8).unwrap(), 0..request.bytes);
                     assert!(layout.make(

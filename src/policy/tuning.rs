@@ -2,6 +2,9 @@
 
 use crate::lane::Class;
 
+/// The most ordinary pages that fit in one large page.
+pub(super) const LARGE_PAGE: u64 = 16;
+
 /// A rule that trades memory against misses. The pool is correct without any of them, and
 /// `cupool-bench heuristics` shows what each one earns.
 #[doc(hidden)]
@@ -25,11 +28,13 @@ pub enum Heuristic {
     SmallHeap,
     /// A heap is lengthened if its freed blocks are fenced in short batches.
     Pace,
+    /// Blocks that a lane allocates one after another, with no free, come to get large pages.
+    Loading,
 }
 
 impl Heuristic {
     /// Every heuristic.
-    pub const ALL: [Self; 9] = [
+    pub const ALL: [Self; 10] = [
         Self::Sweep,
         Self::Ceiling,
         Self::TakeOver,
@@ -39,6 +44,7 @@ impl Heuristic {
         Self::Mending,
         Self::SmallHeap,
         Self::Pace,
+        Self::Loading,
     ];
 }
 
@@ -66,10 +72,11 @@ pub(crate) struct Tuning {
     /// The least that a lane is given at a time, while there is room. It is 2 MiB, or less in a
     /// pool of under 256 MiB.
     pub(crate) step_bytes: u64,
-    /// The largest page that growth makes.
+    /// The size of an ordinary page.
     pub(crate) page_bytes: u64,
-    /// Whether the pool may go over to smaller pages.
-    pub(crate) adapts_pages: bool,
+    pub(crate) has_large_pages: bool,
+    /// The size from which a block or a lane's load is *huge*: 4 GiB. See `large.rs`.
+    pub(crate) huge_bytes: u64,
     pub(crate) heuristics: Heuristics,
 }
 
@@ -82,6 +89,10 @@ impl Tuning {
     /// What a pool holds beyond its needs before it goes to any trouble about it: 32 MiB.
     pub(crate) fn slack_bytes(self) -> u64 {
         16 * self.step_bytes
+    }
+
+    pub(crate) fn largest_page_bytes(self) -> u64 {
+        self.page_bytes * if self.has_large_pages { LARGE_PAGE } else { 1 }
     }
 
     pub(crate) fn class_of(self, bytes: u64) -> Class {

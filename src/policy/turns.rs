@@ -14,7 +14,7 @@
 //!   holds up to 4 GiB, and stops missing.
 //! - If four threads allocate at the same time, each lane keeps its memory from the first overlap on.
 
-use super::{Demand, Heuristic, Reach, Tuning};
+use super::{Demand, Heuristic, Load, Reach, Tuning};
 use crate::lane::Class;
 
 /// A turn of so many allocations is long, since its one miss is under 1% of them.
@@ -67,6 +67,7 @@ pub(crate) struct Activity {
     at_turn_end: u64,
     short_turns: u32,
     credit: u64,
+    pub(crate) load: Load,
 }
 
 impl Activity {

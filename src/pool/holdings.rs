@@ -101,6 +101,32 @@ impl<'a, D: Driver> Holdings<'a, D> {
         }
     }
 
+    /// Empties a lane's shelf. The blocks become unowned, so that their large pages can be split before any
+    /// heap gets them. They go straight into the heap if the lane must keep its memory, or the pool is frozen.
+    pub(crate) fn clear_shelf(&mut self, lane: LaneId) {
+        let (shared, stream) = (self.shared, self.lanes.stream(lane));
+        let (core, records) = (shared.core(lane), shared.core(lane).records());
+        let stays = self.lanes.reservation_bytes(lane) > 0 || self.memory.budget().is_frozen();
+        // The lane may go on shelving meanwhile, and only what is there now is of interest.
+        let count = core.heaps().shelf().ids(records).count();
+        for _ in 0..count {
+            let Self { memory, lanes, .. } = self;
+            let view = lanes.edit(core, |heaps| {
+                let block = heaps.unshelve(records)?;
+                if stays || !memory.unowned().has_room_for(records.parts(block.id()).count()) {
+                    heaps.merge(records, block);
+                    return None;
+                }
+                // The fence is made under the claim, so that it is later than the last use of the bytes.
+                let fence = shared.fence_behind(stream);
+                heaps.remove(records, block, |range| memory.add_unowned(range, fence, None))
+            });
+            if let Some(block) = view {
+                self.end_view(lane, block, Rest::Idle(self.fence_behind(lane)));
+            }
+        }
+    }
+
     /// Gives a heap the unowned memory in `range`, which must be safe for the lane's stream. Returns
     /// the free block that holds the last of that memory.
     pub(crate) fn grant(

@@ -8,6 +8,7 @@ mod children;
 mod config;
 mod holdings;
 mod lane_table;
+mod locking;
 mod origin;
 mod shared;
 mod sleep;
@@ -18,5 +19,7 @@ pub(crate) use self::config::{Capacities, Config, Handlers};
 pub(crate) use self::holdings::{Holdings, overlap};
 pub(crate) use self::lane_table::{LaneTable, Role};
 pub(crate) use self::origin::{Origin, Share, lender, owner_of_pages, with_share};
-pub(crate) use self::shared::{Core, Handle, HeldBlock, Lane, Locked, Open, Shared, State};
+pub(crate) use self::shared::{
+    Bookmark, Core, Handle, HeldBlock, Lane, Locked, Open, Shared, State,
+};
 pub(crate) use self::sleep::{Contents, Keep, Sleep};

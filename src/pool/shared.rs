@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{Children, Config, Event, LaneTable, Origin, Sleep};
+use super::{Children, Config, LaneTable, Origin, Sleep};
 use crate::backing::{Budget, Changes, Checking, Guards, Memory};
 use crate::block::{Blocks, Records};
 use crate::driver::{self, Driver, ForkWatch, Place, Scope};
@@ -10,7 +10,7 @@ use crate::error::{Error, NO_HOST_MEMORY};
 use crate::graph::{GraphGroup, Graphs, Launches};
 use crate::lane::{Held, LaneCore, LaneId, LaneRef, OpenLane};
 use crate::meter::{LaneCounters, PoolCounters};
-use crate::policy::{self, Demand, FreeMap, Layout};
+use crate::policy::{Demand, FreeMap, Layout, Request};
 use crate::stream::{Fence, StreamId, Streams};
 use crate::sync::{AtomicBool, Counted, Kept, Mutex, MutexGuard, Ordering, Table, Word, lock};
 
@@ -47,6 +47,8 @@ pub(crate) struct Shared<D: Driver> {
     fork: Option<ForkWatch>,
     /// Only the teardown locks this itself. Everything else goes through `locked` or `with_state`.
     pub(crate) state: Mutex<State<D>>,
+    /// Held while a job runs, so that other threads have something to wait on. It guards no data.
+    pub(super) job_running: Mutex<()>,
 }
 
 /// The parts that the pool's lock guards.
@@ -66,17 +68,8 @@ pub(crate) struct State<D: Driver> {
 }
 
 impl<D: Driver> State<D> {
-    pub(crate) fn freeze(&mut self) {
-        self.memory.budget_mut().set_frozen(true);
-    }
-
     pub(crate) fn set_limit(&mut self, config: &Config, bytes: u64) {
-        let (bytes, budget) = (bytes.min(config.budget_bytes), self.memory.budget_mut());
-        budget.set_limit(bytes);
-        let page_bytes = policy::page_bytes_for(bytes, budget.unit_bytes());
-        if config.tuning.adapts_pages {
-            self.memory.set_page_bytes(page_bytes.min(config.tuning.page_bytes));
-        }
+        self.memory.budget_mut().set_limit(bytes.min(config.budget_bytes));
     }
 
     /// Gets host memory for the tables that only lanes use, before the first lane opens. Even an empty
@@ -98,6 +91,15 @@ pub(crate) struct Locked<'a, D: Driver> {
     pub(crate) shared: &'a Counted<Shared<D>>,
     pub(crate) scope: &'a Scope<'a, D>,
     pub(crate) state: &'a mut State<D>,
+    /// Where the caller's search had got to, if it has let go of the lock for a job.
+    pub(crate) bookmark: &'a mut Option<Bookmark>,
+}
+
+/// What a search keeps while the lock is released.
+#[derive(Clone, Copy)]
+pub(crate) struct Bookmark {
+    pub(crate) request: Request,
+    pub(crate) has_stolen: bool,
 }
 
 impl<D: Driver> Shared<D> {
@@ -141,6 +143,7 @@ impl<D: Driver> Shared<D> {
             host_work: driver.capabilities().synchronous.then(|| Mutex::new(())),
             fork: driver.capabilities().synchronous.then(ForkWatch::new),
             state: Mutex::new(state),
+            job_running: Mutex::new(()),
             driver,
             config,
         }))
@@ -242,7 +245,7 @@ impl<D: Driver> Shared<D> {
     }
 
     /// Ends one hold of the lock.
-    fn publish(&self, state: &mut State<D>) -> Changes {
+    pub(super) fn publish(&self, state: &mut State<D>) -> Changes {
         let (changes, memory) = (state.memory.budget_mut().take_changes(), &state.memory);
         self.peers.set(memory.peers());
         self.is_frozen.set(memory.budget().is_frozen().into());
@@ -258,35 +261,5 @@ impl<D: Driver> Shared<D> {
             (memory.unowned().largest_bytes(), memory.entries_used() as u64);
         self.counters.set_layout(largest_bytes, memory.pages().open_bytes(), pages);
         changes
-    }
-}
-
-impl<D: Driver> Counted<Shared<D>> {
-    /// Runs `work` under the lock, and then tells the caller's handler what it did.
-    pub(crate) fn locked<R>(
-        &self,
-        work: impl FnOnce(&mut Locked<D>) -> Result<R, Error>,
-    ) -> Result<R, Error> {
-        self.check_not_forked()?;
-        let (result, changes) = {
-            let (scope, mut state) = (Scope::enter(&self.driver)?, lock(&self.state));
-            (
-                work(&mut Locked { shared: self, scope: &scope, state: &mut state }),
-                self.publish(&mut state),
-            )
-        };
-        let Changes { trimmed_bytes, grown_bytes, moved_pages, moved_bytes, .. } = changes;
-        let events = [
-            (trimmed_bytes, Event::Trimmed { bytes: trimmed_bytes }),
-            (grown_bytes, Event::Grew { bytes: grown_bytes }),
-            (moved_bytes, Event::Moved { pages: moved_pages, bytes: moved_bytes }),
-        ];
-        for (_, event) in events.into_iter().filter(|&(bytes, _)| bytes > 0) {
-            if let Some(handler) = self.config.handlers.upgrade().and_then(|it| it.on_event.clone())
-            {
-                handler(event);
-            }
-        }
-        result
     }
 }

@@ -13,8 +13,9 @@ use crate::pool::{Children, Holdings, LaneTable, Locked, Role, Sleep, State};
 use crate::stream::{Awaited, Fence, StreamSet};
 use crate::sync::lock;
 
-/// How many retired views a miss looks at. It retires at most one, so they do not pile up.
-const VIEWS_PER_MISS: usize = 2;
+/// How many pages of retired views any miss unmaps. One that maps pages also unmaps as many as it maps, so
+/// retired views do not pile up.
+const UNMAPS_PER_MISS: usize = 16;
 
 /// The parts of a locked pool, other than streams, that can keep freed memory out of the heaps.
 pub(crate) struct Reclaimer<'a> {
@@ -55,7 +56,7 @@ impl<'a> Reclaimer<'a> {
         self.recover_lost_regions(holdings);
         forget_graphs(holdings, self.graphs)?;
         self.collect_ordinary(holdings, |lanes, lane| lanes.role(lane) == Some(Role::Closed))?;
-        holdings.memory.release_due(context, VIEWS_PER_MISS)?;
+        holdings.memory.release_due(context, UNMAPS_PER_MISS)?;
         let mut any_vacated = false;
         for position in holdings.lanes.positions() {
             let lane = holdings.lanes.ordinary()[position];
@@ -160,11 +161,14 @@ impl<'a> Reclaimer<'a> {
         }
         let is_waiting =
             heaps.quarantine().is_waiting() || !heaps.quarantine_mut().for_pool().is_empty();
-        let views = std::mem::take(heaps.freed_views());
+        let (views, has_shelved) = (std::mem::take(heaps.freed_views()), !heaps.shelf().is_empty());
         core.publish(&heaps);
         holdings.lanes.set_heaps(lane, heaps.owned_bytes(), heaps.used_bytes());
         drop(heaps);
         end_views(holdings, lane, views);
+        if has_shelved {
+            clear_shelf(holdings, lane);
+        }
         is_waiting.then_some(awaited)
     }
 
@@ -175,11 +179,13 @@ impl<'a> Reclaimer<'a> {
         lane: LaneId,
     ) -> Result<Awaited, Error> {
         let (shared, core) = (holdings.shared, holdings.shared.core(lane));
-        let (mut blocks, mut views, awaited) = loop {
+        let (mut blocks, mut views, awaited, has_shelved) = loop {
             let last = holdings.edit(lane, |heaps| {
                 (!core.free_finished(heaps, &shared.streams)).then(|| {
                     let blocks = std::mem::take(heaps.quarantine_mut().for_pool());
-                    (blocks, std::mem::take(heaps.freed_views()), heaps.quarantine().awaited())
+                    let has_shelved = !heaps.shelf().is_empty() || !blocks.is_empty();
+                    let views = std::mem::take(heaps.freed_views());
+                    (blocks, views, heaps.quarantine().awaited(), has_shelved)
                 })
             });
             if let Some(last) = last {
@@ -204,6 +210,9 @@ impl<'a> Reclaimer<'a> {
             }
         }
         end_views(holdings, lane, views);
+        if has_shelved {
+            clear_shelf(holdings, lane);
+        }
         // A dedicated block's memory is of use to a miss only once the driver has it back.
         result.and_then(|it| holdings.memory.release_due(holdings.fence_context(), 0).map(|()| it))
     }
@@ -237,6 +246,12 @@ impl<'a> Reclaimer<'a> {
             });
         }
     }
+}
+
+fn clear_shelf(holdings: &mut Holdings<impl Driver>, lane: LaneId) {
+    holdings.clear_shelf(lane);
+    let views = std::mem::take(holdings.shared.core(lane).heaps().freed_views());
+    end_views(holdings, lane, views);
 }
 
 /// Takes back the views of a lane's freed blocks, whose parts are in its heap again.

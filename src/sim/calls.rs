@@ -274,10 +274,12 @@ unsafe impl Driver for Sim {
     }
 
     fn create_page(&self, bytes: u64) -> DriverResult<RawPage> {
+        self.machine.run_page_hook();
         self.call("create_page", |state| state.memory.create_page(self.device, bytes).map(RawPage))
     }
 
     unsafe fn release_page(&self, page: RawPage) -> DriverResult {
+        self.machine.run_page_hook();
         self.call("release_page", |state| state.memory.release_page(page.0))
     }
 

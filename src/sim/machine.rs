@@ -23,6 +23,8 @@ pub(super) struct Machine {
     /// a caller that must see a change is ordered after it by its own means.
     pub alert: AtomicBool,
     pub forked: AtomicBool,
+    /// See [`Sim::before_page_call`](super::Sim::before_page_call).
+    pub page_hook: Mutex<Option<Box<dyn FnOnce() + Send>>>,
     /// The id of the process that made the machine.
     process: u32,
 }
@@ -87,8 +89,8 @@ pub(super) struct State {
 
 impl Machine {
     pub fn new() -> Self {
-        let (state, alert, forked) = Default::default();
-        Self { state, alert, forked, process: std::process::id() }
+        let (state, alert, forked, page_hook) = Default::default();
+        Self { state, alert, forked, page_hook, process: std::process::id() }
     }
 
     /// Runs `f` under the lock, then the destructors of the graphs that it left idle.
@@ -101,6 +103,11 @@ impl Machine {
         drop(state);
         watches.iter().for_each(|watch| watch.finish());
         result
+    }
+
+    pub fn run_page_hook(&self) {
+        let hook = self.page_hook.lock().unwrap_or_else(PoisonError::into_inner).take();
+        hook.into_iter().for_each(|hook| hook());
     }
 
     /// Runs a call, and reports it if it was refused.

@@ -46,8 +46,8 @@ mod verdict;
 mod work;
 
 use std::fmt;
-use std::sync::Arc;
 use std::sync::atomic::Ordering;
+use std::sync::{Arc, PoisonError};
 use std::time::Duration;
 
 use block::Content;
@@ -331,6 +331,13 @@ impl Sim {
     /// Stages a failure, in place of any earlier one.
     pub fn inject(&self, fault: Fault) {
         self.machine.with(|state| state.fault = Some(fault));
+    }
+
+    /// Runs `hook` once, inside the next call that creates or releases a page. Other threads can use the
+    /// device meanwhile, so a test can see what they can do while a pool grows or trims.
+    pub fn before_page_call(&self, hook: impl FnOnce() + Send + 'static) {
+        let mut slot = self.machine.page_hook.lock().unwrap_or_else(PoisonError::into_inner);
+        *slot = Some(Box::new(hook));
     }
 
     /// Withdraws the staged failure.

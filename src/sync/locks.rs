@@ -2,13 +2,13 @@
 
 #[cfg(loom)]
 pub(crate) use loom::{
-    sync::atomic::{AtomicBool, AtomicUsize, fence},
+    sync::atomic::{AtomicBool, AtomicU8, AtomicUsize, fence},
     sync::{Mutex, MutexGuard, RwLock},
     thread::yield_now,
 };
 #[cfg(not(loom))]
 pub(crate) use std::{
-    sync::atomic::{AtomicBool, AtomicUsize, fence},
+    sync::atomic::{AtomicBool, AtomicU8, AtomicUsize, fence},
     sync::{Mutex, MutexGuard, RwLock},
     thread::yield_now,
 };

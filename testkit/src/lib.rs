@@ -32,6 +32,11 @@ pub fn take(lane: &Lane<Sim>, bytes: u64) -> Buffer<u8, Sim> {
     lane.alloc(bytes as usize).unwrap()
 }
 
+/// A size whose logarithm is uniform.
+pub fn size_between(random: &mut fastrand::Rng, least_bytes: u64, most_bytes: u64) -> u64 {
+    (least_bytes as f64 * (most_bytes as f64 / least_bytes as f64).powf(random.f64())) as u64
+}
+
 /// The figures of a request that had to run out of memory. Panics on any other result.
 #[track_caller]
 pub fn out_of_memory<T: Debug>(result: Result<T, Error>) -> OutOfMemory {

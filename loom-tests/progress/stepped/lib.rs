@@ -92,6 +92,6 @@ pub mod sync {
             )*};
         }
 
-        stepped!(AtomicBool(bool), AtomicU32(u32), AtomicU64(u64), AtomicUsize(usize));
+        stepped!(AtomicBool(bool), AtomicU8(u8), AtomicU32(u32), AtomicU64(u64), AtomicUsize(usize));
     }
 }

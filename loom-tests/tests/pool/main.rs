@@ -3,6 +3,7 @@
 mod clones;
 mod ends;
 mod fences;
+mod jobs;
 mod lanes;
 mod lifetimes;
 mod slabs;

@@ -1,14 +1,16 @@
 //! All the memory that a pool has from its backing. After an error, nothing has been lost.
 
+mod jobs;
 mod release;
 mod sleep;
 
 use std::ops::Range;
 
+pub(crate) use self::jobs::Growth;
 use super::mapper::{self, Mapper};
 use super::resources::Resource;
 use super::unowned::Unowned;
-use super::{Alias, Budget, Page, PageTable, Presence, Run, Supply, Traits, Views, segments};
+use super::{Alias, Budget, Job, Page, PageTable, Presence, Run, Supply, Traits, Views, segments};
 use crate::arena::Joins;
 use crate::block::{ALIGN, BlockId};
 use crate::driver::{Driver, OwnStream, RawStream, Scope, StreamRef};
@@ -28,8 +30,9 @@ pub(crate) struct Setup {
     pub(crate) release_threshold_bytes: u64,
     /// Whether the pool is in a checking mode, and so writes to its memory itself.
     pub(crate) is_checked: bool,
-    /// The largest page that growth makes.
+    /// The size of an ordinary page, and of the largest page that the pool may make.
     pub(crate) page_bytes: u64,
+    pub(crate) largest_page_bytes: u64,
     /// Whether each block must lie on pages of one size.
     pub(crate) has_even_pages: bool,
     /// The capacities of the settings `pages` and `blocks`.
@@ -47,21 +50,26 @@ pub(crate) struct Memory {
     views: Views,
     resources: Vec<Resource>,
     mapper: Mapper,
+    /// `None` while a thread is running it.
+    job: Option<Job>,
+    has_had_large_pages: bool,
     own_stream: Option<OwnStream>,
     absent_bytes: u64,
 }
 
 impl Memory {
     pub(crate) fn new(setup: Setup, budget: Budget, peers: u64) -> Result<Self, Error> {
-        let pages = setup.pages as usize;
+        let (pages, mapper) = (setup.pages as usize, Mapper::new(peers, setup.guests));
         Ok(Self {
             setup,
             budget,
-            pages: PageTable::new(pages, setup.has_even_pages)?,
+            pages: PageTable::new(pages, setup.page_bytes, setup.has_even_pages)?,
             unowned: Unowned::new(setup.blocks as usize + pages)?,
             views: Views::new(0)?,
             resources: reserved_vec(pages)?,
-            mapper: Mapper::new(pages, setup.page_bytes, peers, setup.guests)?,
+            mapper,
+            job: Some(Job::new(pages, mapper)?),
+            has_had_large_pages: false,
             own_stream: None,
             absent_bytes: 0,
         })
@@ -102,19 +110,10 @@ impl Memory {
         if self.budget.is_frozen() { Supply::Nothing } else { self.setup.traits.supply }
     }
 
-    /// Whether it may map pages into views. A frozen pool may if its warm-up needed views, since the
-    /// same work can need others until it has run a few times.
+    /// Whether it may map pages into views. A frozen pool may if its warm-up needed views, or put a block
+    /// on large pages. In both cases the same work can place its blocks differently the next time.
     pub(crate) fn may_map_views(&self) -> bool {
-        self.supply() == Supply::Pages || !self.views.is_empty()
-    }
-
-    /// The size of new pages.
-    pub(crate) fn page_bytes(&self) -> u64 {
-        self.mapper.page_bytes()
-    }
-
-    pub(crate) fn set_page_bytes(&mut self, bytes: u64) {
-        self.mapper.set_page_bytes(bytes);
+        self.supply() == Supply::Pages || !self.views.is_empty() || self.has_had_large_pages
     }
 
     /// The ordinals of the devices that have been named as peers, as bits.
@@ -156,8 +155,8 @@ impl Memory {
             scope.driver().raise_release_threshold(self.setup.release_threshold_bytes)?;
         }
         if traits.supply == Supply::Pages {
-            let least_bytes =
-                (self.setup.usable_bytes + self.setup.page_bytes).next_multiple_of(unit_bytes);
+            let least_bytes = (self.setup.usable_bytes + self.setup.largest_page_bytes)
+                .next_multiple_of(unit_bytes);
             let addresses =
                 mapper::reserve_for_pool(scope.driver(), least_bytes, unit_bytes, !is_fixed)?;
             self.pages.set_addresses(addresses, 32 * least_bytes);
@@ -170,12 +169,10 @@ impl Memory {
         if self.unowned.has_room() { Ok(()) } else { Err(Failure::Full(Table::Blocks)) }
     }
 
-    /// A check that there are entries for so many more pages or resources.
-    fn entry_check(&self) -> impl Fn(usize) -> Result<(), Failure> + use<> {
-        let (used, capacity, runs) = (self.entries_used(), self.setup.pages, self.check_runs());
-        move |count| {
-            if used + count > capacity as usize { Err(Failure::Full(Table::Pages)) } else { runs }
-        }
+    /// Fails unless there are entries for so many more pages or resources.
+    fn check_entries(&self, count: usize) -> Result<(), Failure> {
+        let is_full = self.entries_used() + count > self.setup.pages as usize;
+        if is_full { Err(Failure::Full(Table::Pages)) } else { self.check_runs() }
     }
 
     /// Takes in memory that its owner has given up, with the fence behind its last use, and that
@@ -189,7 +186,8 @@ impl Memory {
         self.unowned.remove(range);
     }
 
-    /// Passes each unowned run that `is_wanted` to `take`, in address order, until that fails.
+    /// Passes each unowned run that `is_wanted` to `take`, in address order, until that fails. A run that has
+    /// a whole large page stays, since no heap is to get one.
     pub(crate) fn hand_out<E>(
         &mut self,
         is_wanted: impl Fn(&Run) -> bool,
@@ -197,7 +195,8 @@ impl Memory {
     ) -> Result<(), E> {
         let mut result = Ok(());
         self.unowned.remove_if(|run| {
-            result.is_ok() && is_wanted(run) && {
+            let has_large = || self.pages.has_large(self.pages.inside(&(run.start..run.end)));
+            result.is_ok() && is_wanted(run) && !has_large() && {
                 result = take(run.start..run.end, self.pages.joins_of(&(run.start..run.end)));
                 result.is_ok()
             }
@@ -221,48 +220,6 @@ impl Memory {
         Ok(())
     }
 
-    /// Maps `bytes` of new pages from `start` on, as unowned memory. Says whether the driver had
-    /// them. If not, the budget knows how much it has.
-    pub(crate) fn add_pages(
-        &mut self,
-        scope: &Scope<impl Driver>,
-        start: u64,
-        bytes: u64,
-        page_bytes: u64,
-    ) -> Result<bool, Failure> {
-        // An earlier attempt at this address may have failed to undo its mappings.
-        self.release_resources(scope)?;
-        let driver = scope.driver();
-        let unit_bytes = self.budget.unit_bytes();
-        let least_bytes = if self.pages.is_even() { page_bytes } else { unit_bytes };
-        let created =
-            self.mapper.create(driver, bytes, (page_bytes, least_bytes), self.entry_check());
-        let Err(error) = created.and_then(|()| Ok(self.mapper.map(driver, &self.pages, start)?))
-        else {
-            self.pages.insert(self.mapper.run());
-            self.budget.grow(bytes);
-            // The last page may be a smaller one, which an even pool keeps apart from the rest.
-            let border = start + bytes / page_bytes * page_bytes;
-            for part in
-                [start..border, border..start + bytes].into_iter().filter(|it| !it.is_empty())
-            {
-                self.add_unowned(part, Fence::PASSED, None);
-            }
-            return Ok(true);
-        };
-        let created_bytes = self.mapper.run().iter().map(Page::bytes).sum::<u64>();
-        for page in self.mapper.undo(driver) {
-            self.budget.keep_unusable(page.bytes);
-            self.resources.push(Resource::page(page));
-        }
-        if !matches!(error, Failure::Error(error) if error.is_driver_out_of_memory()) {
-            return Err(error);
-        }
-        // A driver that has refused a large page may still have almost as much in small ones.
-        self.budget.set_obtainable((created_bytes + least_bytes - unit_bytes).min(bytes - 1));
-        Ok(false)
-    }
-
     /// Adds an idle view with room for `bytes` at a multiple of `align`, and returns its position.
     /// `setting` is to blame if there are too few addresses.
     pub(crate) fn add_view(
@@ -275,7 +232,7 @@ impl Memory {
         // Its last page may reach past the block's end.
         let unit_bytes = self.budget.unit_bytes();
         let bytes = bytes.min(self.budget.limit_bytes().max(self.budget.reserved_bytes()))
-            + self.setup.page_bytes
+            + self.setup.largest_page_bytes
             + align.saturating_sub(unit_bytes);
         self.views.add(scope.driver(), bytes.next_multiple_of(unit_bytes), align, setting)
     }
@@ -323,7 +280,7 @@ impl Memory {
         if in_order.is_none()
             && let Err(error) = segments::settle(scope, traits, address, bytes, self.own_stream())
         {
-            self.budget.keep_unusable(bytes);
+            self.budget.keep(bytes);
             self.resources.push(Resource::segment(None, traits, address, bytes));
             return Err(error.into());
         }
@@ -341,7 +298,7 @@ impl Memory {
         bytes: u64,
         stream: Option<StreamRef>,
     ) -> Result<Option<u64>, Failure> {
-        self.entry_check()(1)?;
+        self.check_entries(1)?;
         match segments::allocate(scope, traits, bytes, stream.unwrap_or(self.own_stream())) {
             Err(error) if Error::from(error).is_driver_out_of_memory() => Ok(None),
             address => Ok(Some(address?)),
@@ -389,7 +346,7 @@ impl Memory {
         self.resources.iter_mut().for_each(|it| it.block = it.block.filter(|&own| own != block));
     }
 
-    /// Lets a peer reach all that is mapped, and all that will be.
+    /// Lets a peer reach all that is mapped, and all that will be. No job may be running.
     pub(crate) fn enable_peer<D: Driver>(
         &mut self,
         scope: &Scope<D>,

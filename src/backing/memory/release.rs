@@ -6,17 +6,17 @@ use super::Memory;
 use crate::backing::resources::{Kind, Resource};
 use crate::backing::{Page, Presence, Supply, segments};
 use crate::driver::{Driver, OwnStream, Scope};
-use crate::error::Error;
+use crate::error::{Error, Failure};
 use crate::stream::FenceContext;
 
 impl Memory {
-    /// Gives the driver what is waiting to go back to it, with at most so many `views`.
+    /// Gives the driver what is waiting to go back to it, and unmaps at most so many `pages` from views.
     pub(crate) fn release_due<D: Driver>(
         &mut self,
         context: FenceContext<D>,
-        views: usize,
+        pages: usize,
     ) -> Result<(), Error> {
-        self.views.release_retired(context, views)?;
+        self.views.release_retired(context, pages)?;
         self.release_resources(context.0)
     }
 
@@ -28,21 +28,20 @@ impl Memory {
         Ok(())
     }
 
-    /// Releases the pages in `range`, which is unowned and finished with.
+    /// Gives up the memory in `range`, which is unowned and finished with. Segments go back at once,
+    /// and pages when the job has run.
     pub(crate) fn release<D: Driver>(
         &mut self,
-        (scope, streams): FenceContext<D>,
+        context @ (scope, streams): FenceContext<D>,
         range: Range<u64>,
-    ) -> Result<(), Error> {
+    ) -> Result<(), Failure> {
+        if self.setup.traits.supply == Supply::Pages {
+            return self.stage_release(context, &range);
+        }
         assert!(self.unowned.covers(&range, |fence| streams.has_passed(fence)));
-        let extent = Page::extent(self.pages.inside(&range));
-        // SAFETY: that has just been checked.
-        unsafe {
-            // The driver frees a page only once its last mapping has gone.
-            self.views.unmap_pages(scope.driver(), |alias| extent.contains(&alias.source))?;
-            while let Some(&page) = self.pages.inside(&range).last() {
-                self.release_page(scope, page)?;
-            }
+        while let Some(&page) = self.pages.inside(&range).last() {
+            // SAFETY: that has just been checked.
+            unsafe { self.release_page(scope, page)? };
         }
         Ok(())
     }
@@ -59,7 +58,7 @@ impl Memory {
         // SAFETY: the caller's promise, and addresses are freed only once nothing is mapped in them.
         unsafe {
             for _ in 0..self.views.retire_all() {
-                attempt(&mut || self.views.release_first(scope));
+                attempt(&mut || self.views.release_first(scope, usize::MAX).map(drop));
             }
             for position in (0..self.pages.all().len()).rev() {
                 let page = self.pages.all()[position];
@@ -83,60 +82,51 @@ impl Memory {
         self.own_stream.take()
     }
 
-    /// After an error the page is as it was, or is among the resources.
+    /// Gives back a page or a segment of the table. After an error it is still there.
     ///
     /// # Safety
-    /// No buffer and no queued work uses the page.
-    pub(super) unsafe fn release_page(
-        &mut self,
-        scope: &Scope<impl Driver>,
-        page: Page,
-    ) -> Result<(), Error> {
-        let (traits, is_absent) = (self.setup.traits, page.presence == Presence::Absent);
+    /// No buffer and no queued work uses it, and no view has a mapping of it.
+    unsafe fn release_page(&mut self, scope: &Scope<impl Driver>, page: Page) -> Result<(), Error> {
+        let (traits, range) = (self.setup.traits, page.range());
         // SAFETY: the caller's promise, and the table lists only what is the pool's.
         unsafe {
             match traits.supply {
-                Supply::Pages if is_absent => self.absent_bytes -= page.bytes,
-                Supply::Pages if !page.is_mapped() => {}
-                Supply::Pages => scope.driver().unmap(page.start, page.bytes)?,
+                Supply::Pages if page.presence == Presence::Absent => {
+                    self.absent_bytes -= page.bytes
+                }
+                Supply::Pages => self.pages.inside_mut(&range)[0].give_back(scope.driver())?,
                 Supply::Segments => segments::free(scope, traits, page.start, self.own_stream())?,
                 Supply::Nothing => {}
             }
-            self.unowned.remove(&page.range());
-            self.pages.remove(page.start);
-            if traits.supply == Supply::Pages && !is_absent {
-                let released = scope.driver().release_page(page.handle);
-                released.inspect_err(|_| {
-                    self.resources.push(Resource::page(Page { start: 0, ..page }))
-                })?;
-            }
         }
-        self.budget.shrink(page.bytes);
+        self.unowned.remove(&range);
+        self.pages.remove(&range).for_each(drop);
+        self.count_released(page.bytes);
         Ok(())
     }
 
     /// # Safety
     /// No buffer and no queued work uses the resource.
-    pub(super) unsafe fn release_resource(
+    unsafe fn release_resource(
         &mut self,
         scope: &Scope<impl Driver>,
         position: usize,
     ) -> Result<(), Error> {
-        let resource @ Resource { address, bytes, .. } = self.resources[position];
+        let Resource { address, bytes, .. } = self.resources[position];
         // SAFETY: the caller's promise, and the resource is the pool's.
         unsafe {
-            match resource.kind {
+            match self.resources[position].kind {
                 Kind::Segment(traits) => segments::free(scope, traits, address, self.own_stream())?,
-                Kind::Page(handle) => {
-                    if address != 0 {
-                        scope.driver().unmap(address, bytes)?;
-                        self.resources[position].address = 0;
-                    }
-                    scope.driver().release_page(handle)?;
-                }
+                Kind::Page(ref mut page) => page.give_back(scope.driver())?,
             }
         }
-        self.budget.shrink(self.resources.swap_remove(position).bytes);
+        self.resources.swap_remove(position);
+        self.count_released(bytes);
         Ok(())
+    }
+
+    fn count_released(&mut self, bytes: u64) {
+        self.budget.shrink(bytes);
+        self.budget.count_trim(bytes);
     }
 }

@@ -38,13 +38,8 @@ impl Memory {
                 alias.presence = Presence::Absent;
             }
             for page in self.pages.inside_mut(range) {
-                if page.is_mapped() {
-                    driver.unmap(page.start, page.bytes)?;
-                    page.presence = Presence::Unmapped;
-                }
-                if page.presence == Presence::Unmapped {
-                    driver.release_page(page.handle)?;
-                    page.presence = Presence::Absent;
+                if page.presence != Presence::Absent {
+                    page.give_back(driver)?;
                     self.absent_bytes += page.bytes;
                 }
             }
@@ -61,23 +56,13 @@ impl Memory {
         let (driver, extent) = (scope.driver(), Page::extent(self.pages.inside(range)));
         for page in self.pages.inside_mut(range).iter_mut().filter(|it| !it.is_mapped()) {
             if page.presence == Presence::Absent {
-                (page.handle, page.presence) =
-                    (driver.create_page(page.bytes)?, Presence::Unmapped);
+                page.create(driver)?;
                 self.absent_bytes -= page.bytes;
             }
-            // SAFETY: the page is the pool's, and so are the addresses, which are vacant.
-            unsafe { driver.map(page.start, page.bytes, page.handle)? };
-            page.presence = Presence::Closed;
+            // SAFETY: the table keeps an evicted page's addresses for it.
+            unsafe { page.map(driver)? };
         }
-        let is_one_run = |one: &Page, next: &Page| {
-            one.presence == next.presence && one.range().end == next.start
-        };
-        for run in self.pages.inside_mut(range).chunk_by_mut(is_one_run) {
-            if run[0].presence == Presence::Closed {
-                self.mapper.open(driver, Page::extent(run))?;
-                run.iter_mut().for_each(|page| page.presence = Presence::Present);
-            }
-        }
+        self.mapper.open_pages(driver, self.pages.inside_mut(range))?;
         for alias in self.views.showing(&extent).filter(|it| it.presence == Presence::Absent) {
             let page = self.pages.at(alias.source).expect("a view shows only the pool's pages");
             // SAFETY: the page is the pool's, and the addresses are a view's and vacant.

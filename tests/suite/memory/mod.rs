@@ -3,5 +3,6 @@
 pub mod budgets;
 pub mod host;
 pub mod lanes;
+mod pages;
 mod sleep;
 pub mod views;

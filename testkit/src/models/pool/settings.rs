@@ -15,7 +15,8 @@ pub struct Settings {
     pub checking: Checking,
     /// The device's smallest page.
     pub unit_bytes: u64,
-    page_bytes: u64,
+    /// With `None`, blocks from four of the smallest pages on get large pages.
+    page_bytes: Option<u64>,
     pub budget_bytes: u64,
     pub device_bytes: u64,
     reserve_bytes: u64,
@@ -65,7 +66,7 @@ impl Settings {
         };
         let (options, rare) = (input.byte(), input.byte());
         Self {
-            page_bytes: unit_bytes * input.pick(&[1, 1, 2, 3]),
+            page_bytes: input.pick(&[Some(1), None, Some(2), Some(3)]).map(|it| it * unit_bytes),
             seed: input.byte(),
             backing,
             checking,
@@ -118,7 +119,7 @@ impl Settings {
         let mut builder = Pool::builder(sim.clone())
             .backing(self.backing)
             .reserve(self.reserve_bytes)
-            .page_size(self.page_bytes)
+            .huge_from(4 * self.unit_bytes)
             .checking(self.checking)
             .take_from_lanes(self.take_from_lanes)
             .blocks(capacity("blocks", 8192))
@@ -127,6 +128,9 @@ impl Settings {
             .graphs(capacity("graphs", 64));
         if self.fixed || self.device_bytes != self.budget_bytes {
             builder = builder.budget(self.budget_bytes);
+        }
+        if let Some(bytes) = self.page_bytes {
+            builder = builder.page_size(bytes);
         }
         if self.recorded {
             builder = builder.recorder(Arc::new(Recorder::new(16)));

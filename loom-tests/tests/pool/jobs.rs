@@ -1,0 +1,52 @@
+//! Jobs, which create and release pages outside the pool's lock, and the shelf.
+
+use cupool::Pool;
+use cupool_loom_tests::*;
+
+/// Each growth sees the whole budget's room, and only one may be staged at a time.
+#[test]
+fn two_lanes_grow_at_once_into_a_budget_for_both() {
+    explore_device(|device| {
+        let pool = builder(device, 2).build().unwrap();
+        let [one, two] = [1, 2].map(|number| lane_on(&pool, number));
+        let other = spawn(move || written(&two, PAGE));
+        let buffers = (written(&one, PAGE), other.join().unwrap());
+        assert_eq!(pool.stats().reserved_bytes, 2 * PAGE as u64);
+        drop(buffers);
+        assert_whole(&one);
+    });
+}
+
+/// While the trim's job runs, the page is neither free memory nor back with the driver.
+#[test]
+fn a_page_on_its_way_back_to_the_driver_causes_no_refusal() {
+    explore_device(|device| {
+        let pool = builder(device, 1).build().unwrap();
+        let (lane, trimmer) = (lane_on(&pool, 1), pool.clone());
+        drop(written(&lane, PAGE));
+        let other = spawn(move || trimmer.trim_to(0).unwrap());
+        drop(written(&lane, PAGE));
+        other.join().unwrap();
+        assert_whole(&lane);
+    });
+}
+
+/// The lane may take its block back from the shelf while the other's miss is taking it away to split it.
+#[test]
+fn a_reuse_from_the_shelf_against_a_split() {
+    explore_device(|device| {
+        let builder = Pool::builder(device.clone()).budget(4 * PAGE as u64).huge_from(1);
+        let pool = builder.blocks(32).lanes(3).graphs(1).pages(16).build().unwrap();
+        let [home, thief] = [1, 2].map(|number| lane_on(&pool, number));
+        drop(written(&home, 4 * PAGE));
+        assert_eq!(pool.stats().pages_used, 1);
+        let other = spawn(move || {
+            _ = thief.alloc(PAGE).map(|mut buffer| write(&mut buffer, thief.stream()));
+        });
+        if let Ok(mut buffer) = home.try_alloc(4 * PAGE) {
+            write(&mut buffer, home.stream());
+        }
+        other.join().unwrap();
+        assert_whole(&home);
+    });
+}
