@@ -15,7 +15,7 @@ use crate::error::{Error, reserved_vec};
 use crate::stream::Fence;
 
 /// The changes after which a view stays as it is, so that two uses cannot fight over it for ever.
-const MOST_CHANGES: u32 = 5;
+const MOST_CHANGES: u32 = 7;
 /// How many pages are looked at, for one that fits a vacancy.
 const CHOICES: usize = 32;
 

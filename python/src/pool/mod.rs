@@ -117,6 +117,8 @@ impl<D: Device> FrameworkPool<D> {
         // Captures have lanes of their own, and each graph keeps those that it was captured on.
         let lanes = (2 * (capacities.streams + capacities.graphs + 1)).min(1 << 16);
         let builder = builder.blocks(capacities.blocks()?).lanes(lanes).graphs(capacities.graphs);
+        // A view's mappings can go only after a wait for the device, so a full table of them forces one.
+        let builder = builder.pages(1 << 19);
         // The proxy driver opens the pages to peers.
         let builder = builder.open_to_peers(false).take_from_lanes(true);
         let pool = builder.host_access(false).thrifty(false).build()?;
