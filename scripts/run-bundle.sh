@@ -124,25 +124,36 @@ compete() {
     read -ra measures <<<"$2"
     shift 2
     for measure in "${measures[@]}"; do
-        [[ $measure == fresh* ]] && input=fresh || input=repeated
+        case $measure in
+        fresh*) input=fresh ;;
+        loads) input=loads ;;
+        *) input=repeated ;;
+        esac
         step "bench $name $measure" "${@/#@/$scratch/events/$input}" "$measure"
     done
 }
 
+# everyone MEASURES [EXTRA]: runs each contestant in turn. With EXTRA, each also runs the measures that are its own.
+everyone() {
+    compete cupool "$1 ${2:+legacy ceilings costs slab foreign budget fresh-budget}" "$bench" cupool "$bundle/traces"
+    compete rmm "$1 ${2:+legacy}" "$bundle/bin/peer-rmm" rmm @
+    compete cupool-c "$1 ${2:+legacy}" "$bundle/bin/peer-capi" cupool-c @
+    compete torch "$1" env PYTORCH_CUDA_ALLOC_CONF=expandable_segments:False "$bundle/bin/peer-torch" torch @
+    compete torch-expandable "$1 ${2:+budget fresh-budget}" env PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True \
+        "$bundle/bin/peer-torch" torch-expandable @
+    compete driver "$1" "$bench" driver "$bundle/traces"
+}
+
 section_bench() {
-    local common='traces threads footprint fresh' stdout input
+    local stdout input round
     # Nothing is timed while the compiler runs.
     wait
     [[ -x $bundle/bin/peer-torch ]] || tail -20 "$scratch/torch.log" >>"$log"
     "$bench" prepare "$bundle/traces" "$scratch/events" 2>>"$log"
     stdout=$rows
-    compete cupool "$common legacy ceilings costs slab foreign budget fresh-budget" "$bench" cupool "$bundle/traces"
-    compete cupool-c "$common legacy" "$bundle/bin/peer-capi" cupool-c @
-    compete rmm "$common legacy" "$bundle/bin/peer-rmm" rmm @
-    compete torch "$common" env PYTORCH_CUDA_ALLOC_CONF=expandable_segments:False "$bundle/bin/peer-torch" torch @
-    compete torch-expandable "$common budget fresh-budget" env PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True \
-        "$bundle/bin/peer-torch" torch-expandable @
-    compete driver "$common" "$bench" driver "$bundle/traces"
+    everyone 'traces threads footprint fresh loads' extra
+    # A machine's speed drifts, so the warm figures are medians of short rounds in which the contestants take turns.
+    for ((round = 0; round < 4; round++)); do everyone warm; done
 }
 
 if [[ " ${sections[*]} " == *" bench "* && ! -x $bundle/bin/peer-torch ]]; then

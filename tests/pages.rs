@@ -4,7 +4,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::mpsc;
 use std::time::Duration;
 
-use cupool::sim::Sim;
+use cupool::sim::{CaptureMode, Sim};
 use cupool::{BlockState, Buffer, GIB, KIB, Lane, MIB, Pool};
 use cupool_testkit::{lanes, out_of_memory, size_between, take};
 use fastrand::Rng;
@@ -167,6 +167,7 @@ fn a_huge_buffer_comes_back_with_no_miss_and_try_alloc_can_use_its_memory() {
     (0..100).for_each(|_| drop([5, 6].map(|gib| take(&lane, gib * GIB))));
     assert_eq!((pool.stats().misses, pool.stats().reserved_bytes), (2, 11 * GIB));
     assert!(pool.dump().unwrap().blocks.iter().all(|it| it.state == BlockState::Free));
+    assert_eq!(pool.stats().largest_free_bytes, 6 * GIB);
     pool.audit();
     assert!(lane.try_alloc::<u8>(10 << 30).is_ok() && lane.try_alloc::<u8>(256).is_ok());
     pool.audit();
@@ -278,6 +279,76 @@ fn a_miss_that_needs_no_page_is_served_while_another_thread_grows_splits_or_trim
         work(&lane);
         assert_eq!(was_served.try_recv(), Ok(true));
         pool.audit();
+    }
+}
+
+#[test]
+fn a_miss_that_loses_its_anchor_during_its_job_finds_what_was_freed_meanwhile() {
+    let pool = Pool::builder(Sim::new(GIB)).budget(256 * MIB).thrifty(false).build().unwrap();
+    let [asker, freer, busy] = lanes(&pool, 3).try_into().unwrap();
+    let (freed, _gate) = (take(&freer, 100 * MIB), busy.stream().hold());
+    busy.alloc_zeros::<u8>(100 << 20).unwrap();
+    let (keep, _kept) = mpsc::channel();
+    let was_served = during_paging(pool.driver(), move || {
+        drop(freed);
+        keep.send(take(&busy, 100 * MIB)).unwrap();
+    });
+    take(&asker, 140 * MIB);
+    assert_eq!(was_served.try_recv(), Ok(true));
+}
+
+#[test]
+fn a_groups_scratch_that_cannot_be_extended_grows_once_elsewhere() {
+    let (pool, closing) = start();
+    let (hole, _wall) = (take(&closing, 8 * MIB), take(&closing, 8 * MIB));
+    drop((hole, closing));
+    let mut lane = lanes(&pool, 1).remove(0);
+    // SAFETY: the group's one graph is never launched.
+    unsafe { lane.set_graph_group(Some(pool.graph_group().unwrap())) };
+    lane.stream().begin_capture(CaptureMode::Global);
+    let _buffers = [8, 16].map(|mib| take(&lane, mib * MIB));
+    lane.stream().end_capture().unwrap();
+    assert_eq!(pool.stats().reserved_bytes, 32 * MIB);
+}
+
+#[test]
+fn a_full_table_of_pages_prevents_a_split_and_not_the_allocation() {
+    let pool = Pool::builder(Sim::new(CARD_BYTES)).budget(8 * GIB).pages(1024).build().unwrap();
+    let lane = lanes(&pool, 1).remove(0);
+    take(&lane, 8 * GIB);
+    take(&lane, 2 * GIB);
+    assert_eq!(pool.stats().pages_used, 256);
+}
+
+/// The pool is even, as PyTorch's is, in three runs of four. Its table of blocks is often full, and one of
+/// its streams may be stalled.
+#[test]
+fn random_requests_on_large_pages_end_and_keep_the_books() {
+    for seed in 0..400 {
+        let mut random = Rng::with_seed(seed);
+        let (is_even, blocks) = (random.u8(..4) > 0, random.u32(12..64));
+        let builder = Pool::builder(Sim::new(GIB)).budget(512 * MIB).huge_from(32 * MIB);
+        let pool = builder.even_pages(is_even).thrifty(!is_even).blocks(blocks).build().unwrap();
+        let (lanes, mut live) = (lanes(&pool, 3), Vec::<Bytes>::new());
+        let _gate = random.bool().then(|| lanes[0].stream().hold());
+        for _ in 0..150 {
+            let bytes = size_between(&mut random, 2 * MIB, 300 * MIB) as usize;
+            let (lane, before) = (&lanes[random.usize(..3)], page_calls(pool.driver()));
+            match random.u8(..6) {
+                0..2 if !live.is_empty() => drop(live.swap_remove(random.usize(..live.len()))),
+                2 => live.extend(lane.try_alloc(bytes)),
+                _ => live.extend(lane.alloc_zeros(bytes)),
+            }
+            assert!(page_calls(pool.driver()) - before <= 8 * 256, "seed {seed}");
+        }
+        pool.audit();
+        for buffer in live.iter().filter(|_| is_even) {
+            let address = buffer.address(buffer.stream()).unwrap();
+            let pages = pool.driver().physical(address, buffer.bytes());
+            let mut inner = pages.iter().filter(|it| it.is_whole).map(|it| it.range.end);
+            let first = inner.next();
+            assert!(inner.all(|bytes| Some(bytes) == first), "seed {seed}");
+        }
     }
 }
 

@@ -19,6 +19,7 @@
 #include <filesystem>
 #include <fstream>
 #include <future>
+#include <numeric>
 #include <span>
 #include <stdexcept>
 #include <string>
@@ -189,6 +190,8 @@ class Bench {
 
   void measure(const std::string& what, const Trace& trace) {
     if (what == "traces") return traces(trace);
+    if (what == "warm") return warm(trace);
+    if (what == "loads") return loads(trace);
     if (what == "footprint") return footprint(trace);
     if (what == "fresh") return fresh(trace);
     if (what == "fresh-budget") return fresh_budget(trace);
@@ -222,6 +225,31 @@ class Bench {
     row("warm", trace.name, player.median_pass(kTimedPasses));
     tail("warm", trace, player.time_each());
     tail("busy", trace, player.time_each(scratch_));
+  }
+
+  void warm(const Trace& trace) {
+    Contestant contestant(trace.peak_live_bytes, 0);
+    Player player(contestant, trace, first_streams(trace.streams));
+    player.median_pass(1 + kSettlingPasses);
+    row("warm", trace.name, player.median_pass(kTimedPasses));
+  }
+
+  // These loads are made to fragment, so running out is a result, and has no row.
+  void loads(const Trace& trace) {
+    if_it_fits("load-warm", trace, [&] {
+      Contestant contestant(trace.peak_live_bytes, 0);
+      Player player(contestant, trace, first_streams(trace.streams));
+      const std::vector<double> times = player.time_each();
+      row("load-cold", trace.name, std::reduce(times.begin(), times.end()) / 1e6);
+      row("load-max", trace.name, std::ranges::max(times) / 1e6);
+      player.median_pass(kSettlingPasses);
+      return player.median_pass(kTimedPasses);
+    });
+    if_it_fits("load-footprint", trace, [&] {
+      Contestant contestant(0, 0);
+      Player(contestant, trace, first_streams(trace.streams)).median_pass(kFootprintPasses);
+      return static_cast<double>(contestant.peak_reserved_bytes()) / trace.peak_live_bytes;
+    });
   }
 
   template <class Play>

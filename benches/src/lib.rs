@@ -3,6 +3,7 @@
 pub mod contestants;
 pub mod device;
 pub mod heuristics;
+pub mod loads;
 pub mod measure;
 pub mod micro;
 pub mod player;

@@ -9,7 +9,7 @@ use cupool_bench::device::{Gpu, Simulated};
 use cupool_bench::measure::Match;
 use cupool_bench::report::Results;
 use cupool_bench::workload::{TRACES, Workload};
-use cupool_bench::{Result, heuristics, micro, scaling, serving};
+use cupool_bench::{Result, heuristics, loads, micro, scaling, serving};
 
 const USAGE: &str = "\
 usage: cupool-bench cupool|driver|simulated TRACES_DIR MEASURE...   print result rows
@@ -19,15 +19,18 @@ usage: cupool-bench cupool|driver|simulated TRACES_DIR MEASURE...   print result
        cupool-bench report FILE                                     make tables of result rows
        cupool-bench scaling LIVE_BLOCKS OPERATIONS                  see scaling.sh
        cupool-bench counted TRACE                                   see scaling.sh
-MEASURE is traces, footprint, legacy, foreign, budget, fresh, fresh-budget, threads, ceilings, costs or slab.";
+MEASURE is traces, warm, footprint, legacy, foreign, budget, fresh, fresh-budget, loads, threads, ceilings,
+costs or slab.";
 
 /// Runs each measure, and goes on after one fails.
 fn compete<C: Contestant>(device: &C::Device, traces: &str, measures: &[&str]) -> Result {
     let mut failures = 0;
     for &measure in measures {
-        let load =
-            if measure.starts_with("fresh") { Workload::load_fresh } else { Workload::load_all };
-        let workloads = load(Path::new(traces))?;
+        let workloads = match measure {
+            "loads" => loads::all(),
+            "fresh" | "fresh-budget" => Workload::load_fresh(Path::new(traces))?,
+            _ => Workload::load_all(Path::new(traces))?,
+        };
         let matches: Vec<_> =
             workloads.iter().map(|workload| Match::<C> { device, workload }).collect();
         let mut check = |trace: &str, result: Result| {
@@ -41,6 +44,8 @@ fn compete<C: Contestant>(device: &C::Device, traces: &str, measures: &[&str]) -
         };
         match measure {
             "traces" => on_each(|each| each.traces()),
+            "warm" => on_each(|each| each.warm()),
+            "loads" => on_each(|each| each.loads()),
             "footprint" => on_each(|each| each.footprint()),
             "fresh" => on_each(|each| each.fresh()),
             "fresh-budget" => on_each(|each| each.fresh_budget()),
@@ -59,9 +64,11 @@ fn compete<C: Contestant>(device: &C::Device, traces: &str, measures: &[&str]) -
 
 fn prepare(traces: &str, events: &Path) -> Result {
     let traces = Path::new(traces);
-    for (folder, workloads) in
-        [("repeated", Workload::load_all(traces)?), ("fresh", Workload::load_fresh(traces)?)]
-    {
+    for (folder, workloads) in [
+        ("repeated", Workload::load_all(traces)?),
+        ("fresh", Workload::load_fresh(traces)?),
+        ("loads", loads::all()),
+    ] {
         fs::create_dir_all(events.join(folder))?;
         for workload in workloads {
             fs::write(

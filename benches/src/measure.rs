@@ -79,6 +79,28 @@ impl<'a, C: Contestant> Match<'a, C> {
         self.device.synchronize()
     }
 
+    /// One round of the warm passes alone. The report takes the median of a contestant's rounds.
+    pub fn warm(&self) -> Result {
+        let contestant = C::open(self.device, None)?;
+        let mut player = self.player(&contestant, self.streams())?;
+        median(1 + SETTLING_PASSES, || player.pass())?;
+        self.row("warm", median(C::TIMED_PASSES, || player.pass())?);
+        Ok(())
+    }
+
+    /// A generated load's cold pass and its worst call, its warm passes, and what they hold.
+    pub fn loads(&self) -> Result {
+        let contestant = C::open(self.device, None)?;
+        let mut player = self.player(&contestant, self.streams())?;
+        let times = player.time_each(|_| Ok(()))?;
+        self.row("load-cold", times.iter().sum::<f64>() / 1e6);
+        self.row("load-max", times.into_iter().fold(0.0, f64::max) / 1e6);
+        median(SETTLING_PASSES, || player.pass())?;
+        self.row("load-warm", median(C::TIMED_PASSES, || player.pass())?);
+        drop((player, contestant));
+        self.held_after("load-footprint", FOOTPRINT_PASSES, |player| player.pass().map(drop))
+    }
+
     /// What it holds after many passes from empty: with idle streams, and if the trace has several,
     /// with streams that run late.
     pub fn footprint(&self) -> Result {

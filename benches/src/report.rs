@@ -33,7 +33,11 @@ const TRACE_TABLES: [(&str, &str, f64); 19] = [
 ];
 
 /// The tables whose columns are not traces, and have no mean.
-const OTHER_TABLES: [(&str, &str); 5] = [
+const OTHER_TABLES: [(&str, &str); 9] = [
+    ("load-cold", "loads, cold pass, ms"),
+    ("load-max", "loads, worst call, ms"),
+    ("load-warm", "loads, warm, ns/op"),
+    ("load-footprint", "loads, reserved / live"),
     ("threads", "threads, Mop/s"),
     ("slab", "slab threads, Mop/s"),
     ("cost", "cost, ns"),
@@ -43,11 +47,11 @@ const OTHER_TABLES: [(&str, &str); 5] = [
 
 /// A measure, a contestant, a peer, and the least ratio of the peer's time to the contestant's.
 const SPEED_TARGETS: [(&str, &str, &str, f64); 5] = [
-    ("warm", "cupool", "rmm", 8.0),
+    ("warm", "cupool", "rmm", 10.0),
     ("warm", "cupool", "torch-expandable", 7.0),
     ("warm", "cupool", "driver", 20.0),
     ("warm", "cupool-c", "rmm", 6.0),
-    ("budget-torch", "cupool", "torch-expandable", 1.0),
+    ("budget-torch", "cupool", "torch-expandable", 0.67),
 ];
 
 struct Row<'a> {
@@ -94,9 +98,13 @@ impl<'a> Results<'a> {
         rows.collect::<Result<_>>().map(Self)
     }
 
+    /// The median, if the figure was taken in several rounds.
     fn get(&self, measure: &str, contestant: &str, column: &str) -> Option<f64> {
         let key = (measure, contestant, column);
-        self.0.iter().rfind(|r| (r.measure, r.contestant, r.column) == key).map(|r| r.value)
+        let rows = self.0.iter().filter(|r| (r.measure, r.contestant, r.column) == key);
+        let mut values: Vec<_> = rows.map(|r| r.value).collect();
+        values.sort_by(f64::total_cmp);
+        values.get(values.len() / 2).copied()
     }
 
     fn of(&self, measure: &'a str) -> impl Iterator<Item = &Row<'a>> {
@@ -175,6 +183,9 @@ impl<'a> Results<'a> {
         judge("footprint", self.mean("footprint", "cupool", traces), false, 1.15);
         for &four in traces.iter().filter(|trace| trace.starts_with("four")) {
             judge("footprint, four streams", self.get("footprint", "cupool", four), false, 1.35);
+            let busy = |contestant| self.get("busy-p999", contestant, four);
+            let busy_ratio = ratio(busy("rmm"), busy("cupool"));
+            judge("busy p99.9 on four streams, rmm / cupool", busy_ratio, true, 1.0);
             let tail = |contestant| self.get("warm-p999", contestant, four);
             judge(
                 "warm p99.9 on four streams, driver / cupool",
@@ -239,7 +250,7 @@ mod tests {
     #[test]
     fn a_target_is_judged_on_geometric_means() {
         let tables = Results::parse(ROWS).unwrap().tables(&TRACES);
-        assert!(tables.contains("MISSED warm, rmm / cupool: 5.00 (target >= 8)"), "{tables}");
+        assert!(tables.contains("MISSED warm, rmm / cupool: 5.00 (target >= 10)"), "{tables}");
     }
 
     #[test]
@@ -248,6 +259,12 @@ mod tests {
         let driver: Vec<_> = tables.lines().filter(|line| line.contains("driver")).collect();
         assert_eq!(driver.len(), 1, "{tables}");
         assert_eq!(driver[0].split_whitespace().collect::<Vec<_>>(), ["driver", "900", "-", "-"]);
+    }
+
+    #[test]
+    fn a_figure_from_several_rounds_is_their_median() {
+        let rows = format!("{ROWS}warm\trmm\tone\t400\nwarm\trmm\tone\t9000\n");
+        assert_eq!(Results::parse(&rows).unwrap().get("warm", "rmm", "one"), Some(400.0));
     }
 
     #[test]

@@ -66,6 +66,7 @@ pub(crate) struct PageTable {
     horizon: u64,
     /// The size of an ordinary page. Only a large page has more.
     page_bytes: u64,
+    has_had_large: bool,
     is_even: bool,
 }
 
@@ -76,6 +77,7 @@ impl PageTable {
             addresses: 0..0,
             horizon: 0,
             page_bytes,
+            has_had_large: false,
             is_even,
         })
     }
@@ -130,6 +132,11 @@ impl PageTable {
             && extent.end - extent.start > pages.len() as u64 * self.page_bytes
     }
 
+    /// Whether it has ever had a large page.
+    pub(crate) fn has_had_large(&self) -> bool {
+        self.has_had_large
+    }
+
     pub(super) fn inside_mut(&mut self, range: &Range<u64>) -> &mut [Page] {
         let positions = self.positions_inside(range);
         self.pages.get_mut(positions).unwrap_or_default()
@@ -177,6 +184,7 @@ impl PageTable {
         while self.addresses.contains(&last.start) && self.horizon < last.range().end {
             self.horizon = self.doubled(self.horizon);
         }
+        self.has_had_large |= self.has_large(pages);
         let position = self.position(first.start);
         self.pages.extend_from_slice(pages);
         self.pages[position..].rotate_right(pages.len());

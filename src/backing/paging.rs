@@ -10,7 +10,7 @@
 //! A growth has only new pages, a trim only old ones, and a split has both at the same addresses.
 //!
 //! A pool has one job at a time, since several threads map no faster than one. Nothing else may spend the
-//! budget or add pages while the job is out, so the job needs no hold on its budget or its addresses.
+//! budget or add pages while the job is out, so no budget and no addresses have to be set aside for it.
 
 use std::ops::Range;
 

@@ -138,6 +138,11 @@ impl Views {
         self.retired.len()
     }
 
+    /// How many retired views may still have work on them.
+    pub(crate) fn busy_retired_count(&self, has_passed: impl Fn(Fence) -> bool) -> usize {
+        self.retired.iter().filter_map(View::fence).filter(|&fence| !has_passed(fence)).count()
+    }
+
     /// What to poll, to learn which idle views can be changed.
     pub(crate) fn awaited(&self, has_passed: impl Fn(Fence) -> bool) -> Awaited {
         let open = self.idle.iter().filter_map(View::fence).filter(|&fence| !has_passed(fence));
@@ -383,8 +388,8 @@ impl Views {
         Ok(())
     }
 
-    /// Gives back retired views whose work has finished, until it has unmapped so many `pages`. Looking at
-    /// a view counts as eight pages. A view that has more pages goes over several calls.
+    /// Gives back retired views whose work has finished, until it has unmapped so many `pages`. Each view
+    /// counts as at least eight pages, which bounds the event queries too. A large view goes over several calls.
     pub(super) fn release_retired<D: Driver>(
         &mut self,
         (scope, streams): FenceContext<D>,

@@ -5,7 +5,7 @@ use std::ops::Range;
 use super::{Recipient, Transfer};
 use crate::backing::Page;
 use crate::driver::Driver;
-use crate::error::Failure;
+use crate::error::{Failure, Table};
 use crate::policy::{self, Aim, FreeMap};
 use crate::pool::Holdings;
 
@@ -45,17 +45,19 @@ pub(crate) fn make_room<D: Driver>(
 }
 
 /// Stages the split of the large pages in `range`, which is unowned. Says whether it has: it cannot while
-/// any stream has work on them.
+/// any stream has work on them, or if the table has no entries for the new pages.
 pub(crate) fn split<D: Driver>(
     holdings: &mut Holdings<D>,
     map: &mut FreeMap,
     range: Range<u64>,
 ) -> Result<bool, Failure> {
-    let is_idle = is_secured(holdings, map, &range)?;
-    if is_idle {
-        holdings.memory.stage_split(holdings.fence_context(), range)?;
+    if !is_secured(holdings, map, &range)? {
+        return Ok(false);
     }
-    Ok(is_idle)
+    match holdings.memory.stage_split(holdings.fence_context(), range) {
+        Err(Failure::Full(Table::Pages)) => Ok(false),
+        staged => staged.map(|()| true),
+    }
 }
 
 /// Makes a range of the map unowned, and says whether it was still free and its work has finished.

@@ -398,7 +398,10 @@ impl<D: Driver, P: PoolOfLanes<D>> LaneCore<D, P> {
 
     pub(crate) fn publish(&self, heaps: &Heaps) {
         let largest = super::Class::BOTH.map(|class| heaps.heap(class).largest_free_bytes());
-        self.counters.set_heaps(heaps.owned_bytes(), largest[0].max(largest[1]));
+        let shelved =
+            heaps.shelf().ids(&self.records).take(SLICE).map(|it| self.records.get(it).bytes());
+        self.counters
+            .set_heaps(heaps.owned_bytes(), shelved.fold(largest[0].max(largest[1]), u64::max));
     }
 
     /// Brings the statistics up to date, if the calling thread allocated last and so holds nobody up.

@@ -48,7 +48,8 @@ pub(crate) struct Heaps {
     quarantine: Quarantine,
     /// See [`Heaps::note_turn_end`].
     allocations_to_watch: u32,
-    /// The freed blocks that have large pages to themselves, which other blocks must not come to share.
+    /// The freed blocks that have large pages to themselves, and are kept out of the heap so that a miss
+    /// can split those pages before other blocks come to share them.
     /// Only the lane's stream may still have work on them. They count as used until a miss takes them away.
     shelf: BlockStack,
 }

@@ -86,6 +86,10 @@ pub(super) struct Search<'a, D: Driver> {
     pub(super) rivals: Rivals<'a, D>,
     /// How many plans have failed with no other lane to blame.
     pub(super) failed_plans: u32,
+    /// How often it has given memory back to make room, also before its jobs.
+    pub(super) releases: u32,
+    /// Whether it has made a map since it took the pool's lock.
+    pub(super) has_looked: bool,
     /// Whether the last plan has taken memory that another open lane had.
     pub(super) has_stolen: bool,
 }
@@ -102,6 +106,8 @@ impl<'a, D: Driver> Search<'a, D> {
             sweep,
             rivals,
             failed_plans: 0,
+            releases: 0,
+            has_looked: false,
             has_stolen: false,
         }
     }

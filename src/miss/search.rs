@@ -11,6 +11,8 @@ use crate::pool::Bookmark;
 
 /// How many plans may fail, with no other lane to blame, before a search gives up.
 const MOST_FAILED_PLANS: u32 = 6;
+/// How often a miss may give memory back to make room. One release is usually enough.
+const MOST_RELEASES: u32 = 64;
 
 /// Repeats `attempt` until it has served the request, or has failed in a way that no remedy cures.
 ///
@@ -22,7 +24,8 @@ const MOST_FAILED_PLANS: u32 = 6;
 /// - Each remedy is used once.
 ///
 /// A search that needs a job of the driver's ends with [`Failure::Paging`], and leaves a bookmark. Its caller
-/// repeats the whole miss after the job, and the search then goes on from the bookmark.
+/// repeats the whole miss after the job, and the search then goes on from the bookmark. The jobs have bounds
+/// too: the budget limits growths, each split uses up large pages, and [`MOST_RELEASES`] limits releases.
 pub(super) fn search<'a, D: Driver, R>(
     miss: &mut Miss<'a, D>,
     (asker, request): (Recipient<'a>, Request),
@@ -31,13 +34,19 @@ pub(super) fn search<'a, D: Driver, R>(
 ) -> Result<R, Failure> {
     let search = &mut Search::new(miss.holdings.shared, asker, request);
     let bookmark = miss.bookmark.filter(|it| it.request.is_for_same_block(&request));
-    search.request = bookmark.map_or(request, |it| it.request);
+    (search.request, search.releases) =
+        bookmark.map_or((request, 0), |it| (it.request, it.releases));
     let had_stolen = bookmark.is_some_and(|it| it.has_stolen);
     let result = loop {
         if search.request.reach.is_exhaustive() {
             search.rivals.watch(miss.holdings.lanes);
         }
-        let failure = match attempt(miss, search) {
+        let outcome = if search.releases > MOST_RELEASES {
+            Ok(Outcome::Refused)
+        } else {
+            attempt(miss, search)
+        };
+        let failure = match outcome {
             Ok(Outcome::Done(found)) => break Ok(found),
             Ok(Outcome::Next(request)) => {
                 search.request = request;
@@ -56,7 +65,11 @@ pub(super) fn search<'a, D: Driver, R>(
     search.sweep.finish(&mut miss.holdings, &search.recipient, &search.first);
     let has_stolen = had_stolen || search.has_stolen;
     if let Err(Failure::Paging) = result {
-        *miss.bookmark = Some(Bookmark { request: search.request.after_job(), has_stolen });
+        *miss.bookmark = Some(Bookmark {
+            request: search.request.after_job(),
+            releases: search.releases,
+            has_stolen,
+        });
     } else if let Some(lane) = search.recipient.heap().filter(|_| result.is_ok() && has_stolen) {
         miss.holdings.shared.core(lane.0).counters().count_steal();
     }
@@ -76,7 +89,8 @@ fn judge<D: Driver>(miss: &Miss<D>, search: &mut Search<D>, is_refused: bool) ->
     let was_outrun = rivals.have_allocated(lanes);
     let is_believed = !was_outrun || matches!(cause, Cause::Unfinished(_));
     search.failed_plans += u32::from(!was_outrun);
-    if (is_refused && is_believed) || search.failed_plans > MOST_FAILED_PLANS {
+    let is_spent = search.failed_plans > MOST_FAILED_PLANS || search.releases > MOST_RELEASES;
+    if (is_refused && is_believed) || is_spent {
         return Some(Failure::refused(request.bytes, cause));
     }
     if request.reach.is_exhaustive() {

@@ -27,13 +27,19 @@ pub(super) fn step<'a, D: Driver>(
     if plan.changes_pages() {
         miss.holdings.memory.check_no_job()?;
     }
-    let outcome = carry_out(miss, search, &plan)?;
-    if miss.holdings.memory.has_staged() { Err(Failure::Paging) } else { Ok(outcome) }
+    search.request.has_grown |= matches!(plan, Plan::Extend { .. });
+    search.releases += u32::from(matches!(plan, Plan::Release { .. }));
+    match carry_out(miss, search, &plan) {
+        // A release may stage some pages and then find a table full. The job comes before any remedy.
+        Ok(_) | Err(Failure::Full(_)) if miss.holdings.memory.has_staged() => Err(Failure::Paging),
+        outcome => outcome,
+    }
 }
 
 /// Fills the map with the free memory within the request's reach, and tells the demand what it shows.
 fn look<D: Driver>(miss: &mut Miss<D>, search: &mut Search<D>) -> Result<(), Error> {
     let Miss { holdings, reclaimer, demand, map, .. } = miss;
+    let has_looked = std::mem::replace(&mut search.has_looked, true);
     let (Search { recipient, request, sweep, .. }, config) = (search, &holdings.shared.config);
     recipient
         .lane
@@ -48,11 +54,13 @@ fn look<D: Driver>(miss: &mut Miss<D>, search: &mut Search<D>) -> Result<(), Err
         }
         Reach::Near => {}
         Reach::Outgrown => gather::age_own_segments(holdings, recipient),
-        // These maps come straight after a first exhaustive one, for which the blocks were collected.
-        Reach::Busy => {}
-        Reach::Finished | Reach::Idle if request.depth > 1 => {}
+        // These maps come straight after another exhaustive one, unless a job has run in between.
+        Reach::Busy if has_looked => {}
+        Reach::Finished | Reach::Idle if has_looked && request.depth > 1 => {}
         Reach::Idle if recipient.lane.is_none() => reclaimer.reclaim_all(holdings)?,
-        Reach::Finished | Reach::Idle => reclaimer.collect_ordinary(holdings, |_, _| true)?,
+        Reach::Finished | Reach::Busy | Reach::Idle => {
+            reclaimer.collect_ordinary(holdings, |_, _| true)?
+        }
     }
     if request.begins_turn {
         // The plan for such a request reads no map, and lanes that share pay for this step at every turn.

@@ -49,6 +49,9 @@ pub(super) fn terms<'a, D: Driver>(miss: &'a Miss<D>, search: &Search<D>) -> Ter
         pages: memory.pages(),
         views: memory.views(),
         supply: supply_for(holdings, recipient),
+        busy_retired_views: memory
+            .views()
+            .busy_retired_count(|it| holdings.shared.streams.has_passed(it)),
         may_map: memory.may_map_views(),
         can_wait: recipient.can_wait(config),
         demand,

@@ -38,7 +38,10 @@ pub(super) fn best_fit_among<'a>(
     (map, terms): (&'a FreeMap, &Terms),
     suits: impl Fn(&Span) -> bool,
 ) -> Option<&'a Span> {
-    let only_own = request.is_contiguous && map.spans().iter().any(|span| span.starts_own);
+    // Growth starts a new run for a heap that it cannot extend.
+    let only_own = request.is_contiguous
+        && !request.has_grown
+        && map.spans().iter().any(|span| span.starts_own);
     let is_allowed = |span: &&Span| {
         (request.reach.is_exhaustive() || !span.is_own) && (span.starts_own || !only_own)
     };

@@ -62,7 +62,8 @@ pub(super) fn extension(request: &Request, map: &FreeMap, terms: &Terms) -> Opti
 /// Growth in an even pool, where a block can use an anchor only if its new pages are of the anchor's size.
 /// The choices are these, the best first:
 ///
-/// 1. an anchor that is too large to leave unused, and more pages of its size;
+/// 1. an anchor that is too large to leave unused, and more pages of its size. Those may be large only if
+///    the block wants large pages, since they would otherwise be split at once;
 /// 2. an anchor whose pages have the size that the block wants;
 /// 3. pages of that size straight after another anchor, which then stays a hole;
 /// 4. pages of that size at a new site. A huge block skips the third choice, so that it can grow later.
@@ -81,7 +82,7 @@ fn even_extension(request: &Request, map: &FreeMap, terms: &Terms) -> Option<Pla
     };
     let is_worth_using = |span: &Span| match size_before(span.end) {
         size if size == ordinary_bytes => span.bytes() > size.max(request.bytes / LARGE_PAGE),
-        size => size > 0 && span.bytes() >= request.bytes / 4 && request.bytes >= 4 * size,
+        size => size > 0 && request.wants_large_pages && span.bytes() >= request.bytes / 4,
     };
     let with_pages_of = |size| {
         let has_room_after = |span: &Span| {

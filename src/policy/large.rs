@@ -2,8 +2,8 @@
 //!
 //! The driver's calls cost by the page, so 32 MiB pages map 13 times as fast as 2 MiB ones. But a page can go
 //! neither into a view nor back to the driver while any block lies on it. If blocks shared large pages,
-//! each hole between them would strand up to two such pages. So a large page lies wholly under one block,
-//! and all the memory that blocks share is in ordinary pages, of 2 MiB.
+//! each hole between them would strand up to two such pages. So a large page is made wholly under one
+//! block, and the memory that blocks share is in ordinary pages, of 2 MiB.
 //!
 //! For example, a heap ends at 11 MiB, its last page at 12, and it is asked for a block of 80 MiB:
 //!
@@ -20,8 +20,12 @@
 //!
 //! Memory that is reused thus ends up in ordinary pages, and weights and caches stay on large ones.
 //!
-//! A split needs the page's work to have finished, and the host does not wait for that. While the work is
-//! queued, the pool grows instead, as far as its ceiling. Past the ceiling, blocks share the large page.
+//! Blocks do come to share a large page where it cannot be split:
+//!
+//! - A split needs the page's work to have finished, and the host does not wait for that. While the work is
+//!   queued, the pool grows instead, as far as its ceiling. Past the ceiling, or in a pool whose fences pass
+//!   only at a wait for the device, the block goes on the large page.
+//! - `try_alloc`, a lane with a reservation and a frozen pool all use a shelved block where it is.
 
 use std::ops::Range;
 
@@ -115,6 +119,9 @@ pub(super) fn under_block(
     (map, terms): (&FreeMap, &Terms),
     start: u64,
 ) -> Option<Range<u64>> {
+    if !terms.pages.has_had_large() {
+        return None;
+    }
     let block = request.end_from(start) - request.bytes..request.end_from(start);
     let keeps = request.wants_large_pages;
     let is_covered = |page: &Page| {

@@ -14,7 +14,7 @@
 //! 7. busy memory, as it lies or in a view, behind a wait on the GPU;
 //! 8. new memory, after idle segments or pages have been given back to make room for it.
 //!
-//! Whichever source it is, large pages in it are split first (`large.rs`).
+//! If the chosen memory has large pages that are unowned and finished with, they are split first (`large.rs`).
 //!
 //! For example, let `#` be a live page, `u` an unowned one and `b` a free one on a busy stream. A
 //! request for two pages, with the budget spent, then gets:
@@ -191,7 +191,7 @@ fn instead_of_growth(
     growth_bytes: u64,
 ) -> Option<Plan> {
     // Views that cannot be unmapped yet are piling up.
-    if terms.views.retired_count() > MOST_RETIRED_VIEWS {
+    if terms.busy_retired_views > MOST_RETIRED_VIEWS {
         return None;
     }
     match lacking_bytes(request, map, terms) {
@@ -203,9 +203,9 @@ fn instead_of_growth(
     }
 }
 
-/// What the free pages lack for a view. In an even pool, only ordinary pages go into views.
+/// What the free pages lack for a view. In an even pool, only a growable block may have other than ordinary pages.
 fn lacking_bytes(request: &Request, map: &FreeMap, terms: &Terms) -> u64 {
-    let free_bytes = match terms.pages.is_even() {
+    let free_bytes = match terms.pages.is_even() && matches!(request.goal, Goal::Hole(_)) {
         true => whole_bytes_up_to(map, terms.pages, terms.tuning.page_bytes),
         false => whole_bytes(map, terms.pages),
     };

@@ -82,7 +82,9 @@ pub(crate) struct Request {
     pub(crate) is_optional: bool,
     /// Whether its block should lie on large pages. See `large.rs`.
     pub(crate) wants_large_pages: bool,
-    /// False once a split has found work queued on its pages.
+    /// Whether the pool has grown for its block.
+    pub(crate) has_grown: bool,
+    /// False once a split has been impossible, as it is while work is queued on its pages.
     pub(crate) may_split: bool,
 }
 
@@ -104,6 +106,7 @@ impl Request {
             is_contiguous: false,
             is_optional: false,
             wants_large_pages: false,
+            has_grown: false,
             may_split: true,
         }
     }
@@ -197,6 +200,8 @@ pub(crate) struct Terms<'a> {
     pub(crate) pages: &'a PageTable,
     pub(crate) views: &'a Views,
     pub(crate) supply: Supply,
+    /// The retired views that cannot be unmapped yet.
+    pub(crate) busy_retired_views: usize,
     /// Whether pages may be mapped into views.
     pub(crate) may_map: bool,
     /// Whether the recipient's stream may be made to wait for another.

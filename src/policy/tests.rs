@@ -98,6 +98,7 @@ impl Scene {
             pages: &self.pages,
             views: &self.views,
             supply: self.supply,
+            busy_retired_views: 0,
             may_map: self.supply == Supply::Pages,
             can_wait: self.can_wait,
             demand: &self.demand,

@@ -9,6 +9,7 @@
 //! | finishes the job, and repeats its attempt | held by A | |
 //!
 //! The last two steps share one hold of the lock, so no other lane can take the pages that A has made.
+//! Another lane can take the free memory that those pages were to lengthen, and A then goes on searching.
 
 use super::{Event, Locked, Shared, State};
 use crate::backing::{Changes, Job};

@@ -99,6 +99,7 @@ pub(crate) struct Locked<'a, D: Driver> {
 #[derive(Clone, Copy)]
 pub(crate) struct Bookmark {
     pub(crate) request: Request,
+    pub(crate) releases: u32,
     pub(crate) has_stolen: bool,
 }
 

@@ -59,8 +59,8 @@ fn export_page(cuda: &Cuda, RawPage(page): RawPage) -> Result<OwnedFd> {
     Ok(out_of_the_way(unsafe { OwnedFd::from_raw_fd(descriptor) }))
 }
 
-/// Moves a descriptor to a high number, if the process's hard limit allows one. A model of 64 GiB has
-/// 2,048 pages, which is twice the usual soft limit, so the soft limit is raised when it is in the way.
+/// Moves a descriptor to a high number, if the process's hard limit allows one. A model's first 4 GiB
+/// alone have 2,048 pages, twice the usual soft limit, so the soft limit is raised when it is in the way.
 fn out_of_the_way(file: OwnedFd) -> OwnedFd {
     let moved = fcntl_dupfd_cloexec(&file, FIRST_DESCRIPTOR).or_else(|_| {
         let Rlimit { maximum, .. } = getrlimit(Resource::Nofile);

@@ -56,6 +56,16 @@ fn a_thinned_burst_leaves_the_card_usable() {
 }
 
 #[test]
+fn a_shortage_beside_a_hole_on_busy_large_pages_ends() {
+    let rig = Rig::new(&Sim::new(12 << 30), Config::default());
+    rig.alloc(&rig.side, 3 << 30).unwrap();
+    rig.free(rig.alloc(&rig.main, 8 << 30).unwrap());
+    rig.alloc(&rig.main, 5 << 30).unwrap();
+    page_bytes(&rig, rig.alloc(&rig.main, 3584 * MIB).unwrap(), 3584 * MIB);
+    assert!(rig.sim.calls("create_page") < 4000, "{}", rig.sim.calls("create_page"));
+}
+
+#[test]
 fn a_fixed_pool_of_any_size_serves_one_tensor_of_that_size() {
     for bytes in [2, 50, 94, 1000].map(|mib| mib * MIB) {
         let config =

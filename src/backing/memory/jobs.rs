@@ -136,7 +136,6 @@ impl Memory {
                 } else {
                     self.budget.keep(bytes)
                 }
-                self.has_had_large_pages |= run[0].bytes > self.setup.page_bytes;
                 self.pages.insert(run);
                 self.add_unowned(range, Fence::PASSED, None);
             }

@@ -52,7 +52,6 @@ pub(crate) struct Memory {
     mapper: Mapper,
     /// `None` while a thread is running it.
     job: Option<Job>,
-    has_had_large_pages: bool,
     own_stream: Option<OwnStream>,
     absent_bytes: u64,
 }
@@ -69,7 +68,6 @@ impl Memory {
             resources: reserved_vec(pages)?,
             mapper,
             job: Some(Job::new(pages, mapper)?),
-            has_had_large_pages: false,
             own_stream: None,
             absent_bytes: 0,
         })
@@ -113,7 +111,7 @@ impl Memory {
     /// Whether it may map pages into views. A frozen pool may if its warm-up needed views, or put a block
     /// on large pages. In both cases the same work can place its blocks differently the next time.
     pub(crate) fn may_map_views(&self) -> bool {
-        self.supply() == Supply::Pages || !self.views.is_empty() || self.has_had_large_pages
+        self.supply() == Supply::Pages || !self.views.is_empty() || self.pages.has_had_large()
     }
 
     /// The ordinals of the devices that have been named as peers, as bits.
@@ -187,7 +185,7 @@ impl Memory {
     }
 
     /// Passes each unowned run that `is_wanted` to `take`, in address order, until that fails. A run that has
-    /// a whole large page stays, since no heap is to get one.
+    /// a whole large page stays, so that the page can be split when it is needed.
     pub(crate) fn hand_out<E>(
         &mut self,
         is_wanted: impl Fn(&Run) -> bool,
@@ -195,7 +193,9 @@ impl Memory {
     ) -> Result<(), E> {
         let mut result = Ok(());
         self.unowned.remove_if(|run| {
-            let has_large = || self.pages.has_large(self.pages.inside(&(run.start..run.end)));
+            let pages = &self.pages;
+            let has_large =
+                || pages.has_had_large() && pages.has_large(pages.inside(&(run.start..run.end)));
             result.is_ok() && is_wanted(run) && !has_large() && {
                 result = take(run.start..run.end, self.pages.joins_of(&(run.start..run.end)));
                 result.is_ok()
