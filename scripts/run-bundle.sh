@@ -135,7 +135,7 @@ compete() {
 
 # everyone MEASURES [EXTRA]: runs each contestant in turn. With EXTRA, each also runs the measures that are its own.
 everyone() {
-    compete cupool "$1 ${2:+legacy ceilings costs slab foreign budget fresh-budget}" "$bench" cupool "$bundle/traces"
+    compete cupool "$1 ${2:+legacy ceilings costs stalls slab foreign budget fresh-budget}" "$bench" cupool "$bundle/traces"
     compete rmm "$1 ${2:+legacy}" "$bundle/bin/peer-rmm" rmm @
     compete cupool-c "$1 ${2:+legacy}" "$bundle/bin/peer-capi" cupool-c @
     compete torch "$1" env PYTORCH_CUDA_ALLOC_CONF=expandable_segments:False "$bundle/bin/peer-torch" torch @

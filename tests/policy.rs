@@ -77,17 +77,12 @@ fn growth_goes_on_from_the_lanes_last_block() {
 }
 
 #[test]
-fn a_pool_grows_by_large_pages_once_they_are_a_small_part_of_it() {
+fn a_chosen_page_size_is_the_largest_and_growth_is_only_what_a_block_lacks() {
     let pool = builder(4096).page_size(4 * PAGE).build().unwrap();
-    let ([lane], mut live) = (lanes(&pool), Vec::new());
-    for pages in 1..=2048 {
-        live.push(take(&lane, PAGE));
-        assert!(reserved_pages(&pool) <= pages + pages / 32);
-    }
-    assert!(lane.stats().growths < 2048 * 3 / 4);
-    let before = reserved_pages(&pool);
-    take(&lane, 256);
-    assert_eq!(reserved_pages(&pool), before + 1);
+    let [lane] = lanes(&pool);
+    let _live = [10, 1].map(|pages| take(&lane, pages * PAGE));
+    let sizes = pool.dump().unwrap().pages.into_iter().map(|it| (it.end - it.start) / PAGE);
+    assert_eq!(Vec::from_iter(sizes), [4, 4, 2, 1]);
 }
 
 #[test]

@@ -131,6 +131,14 @@ fn pipeline(variant: Variant) -> Result<f64> {
     Ok(pool.driver().calls("record_event") as f64 / 10.0)
 }
 
+/// The pages under a model of 400 weights of 40 MiB.
+fn model(variant: Variant) -> Result<u64> {
+    let (pool, lanes) = variant.lanes(1)?;
+    let weights = (0..400).map(|_| lanes[0].alloc::<u8>(40 << 20));
+    let _weights = weights.collect::<std::result::Result<Vec<_>, _>>()?;
+    Ok(pool.stats().pages_used)
+}
+
 fn geometric_mean(values: impl ExactSizeIterator<Item = f64>) -> f64 {
     let count = values.len() as f64;
     values.product::<f64>().powf(1.0 / count)
@@ -176,6 +184,7 @@ fn figures(
         ("8 alternating: misses", format!("{:.1}", alternating.misses())),
         ("16 threads: misses", format!("{:.1}", threads(variant)?.misses())),
         ("pipeline: events", format!("{:.0}", pipeline(variant)?)),
+        ("model: pages", model(variant)?.to_string()),
     ])
 }
 

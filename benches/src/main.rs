@@ -20,7 +20,7 @@ usage: cupool-bench cupool|driver|simulated TRACES_DIR MEASURE...   print result
        cupool-bench scaling LIVE_BLOCKS OPERATIONS                  see scaling.sh
        cupool-bench counted TRACE                                   see scaling.sh
 MEASURE is traces, warm, footprint, legacy, foreign, budget, fresh, fresh-budget, loads, threads, ceilings,
-costs or slab.";
+costs, stalls or slab.";
 
 /// Runs each measure, and goes on after one fails.
 fn compete<C: Contestant>(device: &C::Device, traces: &str, measures: &[&str]) -> Result {
@@ -55,6 +55,7 @@ fn compete<C: Contestant>(device: &C::Device, traces: &str, measures: &[&str]) -
             "threads" => check(&workloads[0].name, matches[0].threads()),
             "ceilings" => check("", micro::ceilings(device, &workloads[0])),
             "costs" => check("", micro::costs(device)),
+            "stalls" => check("", micro::stalls(device)),
             "slab" => check("", micro::slab(device)),
             _ => return Err(format!("no measure is named {measure}\n{USAGE}").into()),
         }

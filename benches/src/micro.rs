@@ -4,8 +4,8 @@ use std::hint::black_box;
 use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
-use cupool::Slab;
 use cupool::arena::{Arena, Node};
+use cupool::{MIB, Slab};
 use cupool_cli::trace::Action;
 
 use crate::Result;
@@ -124,4 +124,42 @@ pub fn slab<V: Device>(device: &V) -> Result {
         lock()?.push(black_box(index));
         Ok(())
     })
+}
+
+/// The time of a miss that finds free memory, while another thread grows the pool by 8 GiB and trims it.
+pub fn stalls<V: Device>(device: &V) -> Result {
+    let (pool, streams) = (device.pool().build()?, device.streams());
+    let lane = pool.lane(&streams[0])?;
+    // The wall keeps growth away from the spare memory, which is unowned whenever its lane is closed.
+    let (spare, _wall) = (lane.alloc::<u8>(64 << 20)?, lane.alloc::<u8>(2 << 20)?);
+    drop((spare, lane));
+    let grow_and_trim = || -> Result {
+        device.bind_to_thread()?;
+        let lane = pool.lane(&streams[1])?;
+        for _ in 0..5 {
+            let buffers = (0..8).map(|_| lane.alloc::<u8>(1 << 30));
+            drop(buffers.collect::<std::result::Result<Vec<_>, _>>()?);
+            device.synchronize()?;
+            pool.trim_to(66 * MIB)?;
+        }
+        Ok(())
+    };
+    let mut times = Vec::new();
+    std::thread::scope(|scope| {
+        let grower = scope.spawn(grow_and_trim);
+        while times.is_empty() || !grower.is_finished() {
+            let (lane, start) = (pool.lane(&streams[0])?, Instant::now());
+            let buffer = lane.alloc::<u8>(4 << 20)?;
+            let time = nanoseconds_since(start) / 1e3;
+            times.extend((lane.stats().growths == 0).then_some(time));
+            drop((buffer, lane));
+            std::thread::sleep(Duration::from_micros(50));
+        }
+        grower.join().map_err(|_| "the growing thread panicked")?
+    })?;
+    times.sort_unstable_by(f64::total_cmp);
+    for (column, percent) in [("median", 50), ("p99", 99), ("max", 100)] {
+        row("stall", "cupool", column, times[(times.len() - 1) * percent / 100]);
+    }
+    Ok(())
 }

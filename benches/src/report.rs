@@ -33,7 +33,7 @@ const TRACE_TABLES: [(&str, &str, f64); 19] = [
 ];
 
 /// The tables whose columns are not traces, and have no mean.
-const OTHER_TABLES: [(&str, &str); 9] = [
+const OTHER_TABLES: [(&str, &str); 10] = [
     ("load-cold", "loads, cold pass, ms"),
     ("load-max", "loads, worst call, ms"),
     ("load-warm", "loads, warm, ns/op"),
@@ -41,6 +41,7 @@ const OTHER_TABLES: [(&str, &str); 9] = [
     ("threads", "threads, Mop/s"),
     ("slab", "slab threads, Mop/s"),
     ("cost", "cost, ns"),
+    ("stall", "miss beside growth, us"),
     ("swap", "swap, GB/s"),
     ("sleep", "8 GiB, ms"),
 ];
@@ -211,6 +212,7 @@ impl<'a> Results<'a> {
             false,
             600.0,
         );
+        judge("miss beside growth, p99, us", self.get("stall", "cupool", "p99"), false, 100.0);
         judge("slab, ns/op", ratio(Some(1e3), self.get("slab", "slab", "1")), false, 20.0);
         let cost = |name| self.get("cost", name, "each");
         judge(

@@ -172,7 +172,7 @@ impl<D: Driver> Builder<D> {
         Self { release_threshold_bytes: Some(bytes), ..self }
     }
 
-    /// The size of the physical pages, rounded up to a multiple of the smallest. Large pages map faster, and
+    /// The largest physical page, rounded up to a multiple of the smallest. Large pages map faster, and
     /// each hole between live blocks strands up to two. By default a growing pool on a GPU has 2 MiB pages
     /// where blocks share them, and up to 32 MiB under one large block. A fixed pool has 32 MiB pages.
     pub fn page_size(self, bytes: u64) -> Self {

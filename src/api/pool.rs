@@ -157,8 +157,8 @@ impl<D: Driver> Pool<D> {
         &self.handle.driver
     }
 
-    /// Makes a growing pool a fixed one, with the memory that it has now. If it has needed views,
-    /// it may go on mapping its own free pages into them.
+    /// Makes a growing pool a fixed one, with the memory that it has now. If it has needed views or made
+    /// large pages, it may go on mapping its own free pages into them.
     pub fn freeze(&self) -> Result<(), Error> {
         if self.handle.config.checking == Checking::PassThrough {
             return Err(Error::Invalid("a pass-through pool has no memory of its own to freeze"));

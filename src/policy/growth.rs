@@ -12,7 +12,6 @@ use super::tuning::LARGE_PAGE;
 use super::{FreeMap, Goal, Plan, Request, Terms};
 use crate::backing::Growth;
 use crate::block::ALIGN;
-use crate::lane::Class;
 
 /// Of the spans that `suits`, the one that needs the fewest new pages at its end to hold the block.
 fn anchor(
@@ -42,7 +41,7 @@ fn new_site(request: &Request, terms: &Terms) -> Option<Range<u64>> {
 
 /// Growth that makes a hole for the block, if the budget has room for it.
 pub(super) fn extension(request: &Request, map: &FreeMap, terms: &Terms) -> Option<Plan> {
-    let (room_bytes, page_bytes) = (terms.budget.room_bytes(), terms.tuning.page_bytes);
+    let room_bytes = terms.budget.room_bytes();
     if room_bytes == 0 {
         return None;
     } else if terms.pages.is_even() {
@@ -51,11 +50,7 @@ pub(super) fn extension(request: &Request, map: &FreeMap, terms: &Terms) -> Opti
     let anchor = anchor(request, (map, terms), |_| true).or_else(|| new_site(request, terms))?;
     let end = request.end_from(anchor.start);
     let short_bytes = (end - anchor.end).next_multiple_of(terms.budget.unit_bytes());
-    // Where ordinary pages are larger than the smallest, a large pool grows by whole ones.
-    let is_coarse = request.goal == Goal::Hole(Class::Large)
-        && terms.budget.reserved_bytes() / 128 >= page_bytes;
-    let bytes = if is_coarse { short_bytes.next_multiple_of(page_bytes) } else { short_bytes };
-    let growth = growth_under(request, terms, (anchor.end, bytes.min(room_bytes)), end);
+    let growth = growth_under(request, terms, (anchor.end, short_bytes), end);
     (short_bytes <= room_bytes).then_some(Plan::Extend { anchor, growth })
 }
 
