@@ -45,8 +45,8 @@ pub(crate) fn suits_large_pages(bytes: u64, tuning: Tuning) -> bool {
 ///
 /// Large pages pay only under a block that stays, since a split later costs all that they saved. Weights and
 /// caches stay, and they show themselves by coming one after another with no free in between. So a block gets
-/// large pages if it is *huge*, which is 4 GiB or more, or if the load before it is. For example, of a KV cache's 32 tensors of
-/// 1.5 GiB, the first three lie on ordinary pages and the other 29 on large ones.
+/// large pages if it is *huge*, which is 4 GiB or more, or if the load before it is. For example, of a KV
+/// cache's 32 tensors of 1.5 GiB, the first three lie on ordinary pages and the other 29 on large ones.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Load {
     bytes: u64,

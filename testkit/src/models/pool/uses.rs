@@ -159,7 +159,12 @@ impl World {
         let result = unsafe { launch.launch(LaunchConfig::for_num_elems(1)) };
         drop(launch);
         self.wait_if_refused(&result, stream);
-        let is_foreseen = |error| matches!(error, Error::Invalid(why) if why.contains("scratch"));
+        // A launch may refuse even an empty buffer of a sleeping pool.
+        let is_any_asleep = both.iter().any(|&it| self.is_asleep(self.items[it].member));
+        let is_foreseen = |error| {
+            matches!(error, Error::Invalid(why) if why.contains("scratch"))
+                || (is_any_asleep && error == Error::Asleep)
+        };
         let is_done = self.expect_awake(&self.owners(&both), result, is_foreseen).is_some();
         [&source, &target].into_iter().for_each(|it| self.after_use(it, stream));
         if is_done {
