@@ -20,8 +20,8 @@ def test_tensors_go_both_ways(compare: Compare, receiver: str) -> None:
 def test_each_page_is_exported_once_and_closed_with_it(compare: Compare, receiver: str) -> None:
     _, pooled = compare("sharing.py", "many", receiver)
     assert pooled["same"] == {"waited": False, "left": 0, "exit": 0}
-    # The 300 tensors lie on about 31 pages of the stand-in, and on 11 of a large GPU.
-    assert 10 < pooled["counts"][0] == pooled["counts"][1] < 50
+    # The 300 tensors of 1 MiB lie on about 150 pages.
+    assert 140 < pooled["counts"][0] == pooled["counts"][1] < 160
     assert pooled["kept"] == 0
 
 

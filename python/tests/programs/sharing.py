@@ -106,7 +106,7 @@ def both_ways(kind: str) -> None:
         send(mib, seed)
         # The next tensor gets new pages, with the addresses and descriptors of these.
         settle()
-    # Under cupool the first lies on small pages beside large ones, and the second in a view.
+    # Under cupool the first lies in a hole, and the second in a view.
     held = [empty(16) for _ in range(16)][::2]
     cuda.set_per_process_memory_fraction(330 * MIB / cuda.mem_get_info()[1])
     send(13, 7)
