@@ -20,7 +20,7 @@ def test_tensors_go_both_ways(compare: Compare, receiver: str) -> None:
 def test_each_page_is_exported_once_and_closed_with_it(compare: Compare, receiver: str) -> None:
     _, pooled = compare("sharing.py", "many", receiver)
     assert pooled["same"] == {"waited": False, "left": 0, "exit": 0}
-    # The 300 tensors of 1 MiB lie on about 150 pages.
+    # The 300 tensors have 300 MiB in all, and lie on about 150 pages.
     assert 140 < pooled["counts"][0] == pooled["counts"][1] < 160
     assert pooled["kept"] == 0
 
