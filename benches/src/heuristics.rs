@@ -12,6 +12,7 @@ use fastrand::Rng;
 
 use crate::Result;
 use crate::contestants::Lanes;
+use crate::loads::size_between;
 use crate::player::Player;
 use crate::workload::Workload;
 
@@ -98,7 +99,7 @@ fn turns(variant: Variant) -> Result<Run> {
 fn churn(lanes: &[Lane<Sim>]) -> Result {
     let (mut random, mut live) = (Rng::with_seed(1), Vec::new());
     for _ in 0..5000 {
-        let bytes = KIB as f64 * 65536f64.powf(random.f64());
+        let bytes = size_between(&mut random, KIB, 64 * MIB);
         live.push(lanes[random.usize(..lanes.len())].alloc::<u8>(bytes as usize)?);
         if live.len() > 200 {
             live.swap_remove(random.usize(..live.len()));

@@ -6,6 +6,11 @@ use fastrand::Rng;
 
 use crate::workload::Workload;
 
+/// A size whose logarithm is uniform.
+pub(crate) fn size_between(random: &mut Rng, least_bytes: u64, most_bytes: u64) -> u64 {
+    (least_bytes as f64 * (most_bytes as f64 / least_bytes as f64).powf(random.f64())) as u64
+}
+
 /// Writes a load's events, and keeps count of what is live.
 struct Script {
     random: Rng,
@@ -40,16 +45,10 @@ impl Script {
         }
     }
 
-    /// A size whose logarithm is uniform.
-    fn size_between(&mut self, least_bytes: u64, most_bytes: u64) -> u64 {
-        (least_bytes as f64 * (most_bytes as f64 / least_bytes as f64).powf(self.random.f64()))
-            as u64
-    }
-
     /// 24 GiB in blocks of 4 to 32 MiB. Half of them are freed, and blocks of 256 MiB take their place.
     fn thinned(&mut self) {
         while self.live_bytes < 24 * GIB {
-            let bytes = self.size_between(4 * MIB, 32 * MIB);
+            let bytes = size_between(&mut self.random, 4 * MIB, 32 * MIB);
             self.allocate(bytes, 0);
         }
         for block in 0..self.live.len() {
@@ -87,7 +86,8 @@ impl Script {
     /// 200 live blocks of 1 KiB to 64 MiB, each on a random one of eight streams.
     fn streams(&mut self) {
         for number in 0..20_000 {
-            let (bytes, stream) = (self.size_between(KIB, 64 * MIB), self.random.u16(..8));
+            let (bytes, stream) =
+                (size_between(&mut self.random, KIB, 64 * MIB), self.random.u16(..8));
             self.allocate(bytes, stream);
             if number >= 200 {
                 let block = self.random.usize(..self.live.len());

@@ -12,14 +12,12 @@ pub(crate) struct Changes {
 }
 
 impl Changes {
-    /// Adds the changes of a later hold of the lock.
+    /// Adds the figures that the caller's handler is told, from a later hold of the lock.
     pub(crate) fn add(&mut self, later: Self) {
-        self.growths += later.growths;
         self.grown_bytes += later.grown_bytes;
         self.moved_pages += later.moved_pages;
         self.moved_bytes += later.moved_bytes;
         self.trimmed_bytes += later.trimmed_bytes;
-        self.peak_reserved_bytes = self.peak_reserved_bytes.max(later.peak_reserved_bytes);
     }
 }
 

@@ -32,6 +32,8 @@ pub(crate) fn is_victim(
 #[derive(Default)]
 pub(crate) struct Sweep {
     has_begun: bool,
+    /// The number of open lanes that have ever missed.
+    missed: usize,
     /// Whether memory has come from another open lane, and whether a wider sweep would take more.
     has_stolen: bool,
     has_more: bool,
@@ -58,6 +60,7 @@ impl Sweep {
         let (shared, lanes) = (holdings.shared, &*holdings.lanes);
         let since_sweep = |lane| lanes.activity(lane).since_sweep(shared.core(lane).handed_out());
         let missed = lanes.count_missed();
+        self.missed = missed;
         let others = lanes.open_lanes().map(since_sweep).sum::<u64>() / (missed.max(2) as u64 - 1);
         for position in holdings.lanes.positions() {
             let lane = holdings.lanes.ordinary()[position];
@@ -89,7 +92,7 @@ impl Sweep {
             runs.iter().filter(|it| it.fence == Fence::PASSED).map(|it| it.end - it.start).sum();
         let mut allowance =
             Allowance::new(request.reach, demand, ready_bytes, shared.config.tuning);
-        let (missed, mut must_poll) = (holdings.lanes.count_missed(), false);
+        let (missed, mut must_poll) = (self.missed, false);
         for position in holdings.lanes.positions() {
             let lane = holdings.lanes.ordinary()[position];
             if holdings.lanes.surplus_bytes(lane) > 0

@@ -88,7 +88,7 @@ pub(super) struct Search<'a, D: Driver> {
     pub(super) failed_plans: u32,
     /// How often it has given memory back to make room, also before its jobs.
     pub(super) releases: u32,
-    /// Whether it has made a map since it took the pool's lock.
+    /// Whether the search has made a map yet. This is false again after a job, since lanes may have freed blocks.
     pub(super) has_looked: bool,
     /// Whether the last plan has taken memory that another open lane had.
     pub(super) has_stolen: bool,

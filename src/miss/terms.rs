@@ -43,15 +43,15 @@ pub(super) fn terms<'a, D: Driver>(miss: &'a Miss<D>, search: &Search<D>) -> Ter
         lanes.role(lane) == Some(Role::Open)
             && lanes.activity(lane).takes_over(demand, config.tuning)
     };
+    let count_busy =
+        || memory.views().busy_retired_count(|it| holdings.shared.streams.has_passed(it));
     Terms {
         tuning: config.tuning,
         budget: memory.budget(),
         pages: memory.pages(),
         views: memory.views(),
         supply: supply_for(holdings, recipient),
-        busy_retired_views: memory
-            .views()
-            .busy_retired_count(|it| holdings.shared.streams.has_passed(it)),
+        busy_retired_views: if search.request.spares_growth { count_busy() } else { 0 },
         may_map: memory.may_map_views(),
         can_wait: recipient.can_wait(config),
         demand,

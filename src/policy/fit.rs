@@ -38,7 +38,7 @@ pub(super) fn best_fit_among<'a>(
     (map, terms): (&'a FreeMap, &Terms),
     suits: impl Fn(&Span) -> bool,
 ) -> Option<&'a Span> {
-    // Growth starts a new run for a heap that it cannot extend.
+    // A heap that cannot be extended gets its new pages elsewhere, and must be allowed to take them.
     let only_own = request.is_contiguous
         && !request.has_grown
         && map.spans().iter().any(|span| span.starts_own);
@@ -71,12 +71,10 @@ pub(super) fn share(request: &Request, span: &Span, terms: &Terms) -> Range<u64>
         let step = terms.tuning.step_bytes;
         return ((span.end - request.bytes) / step * step).max(span.start)..span.end;
     }
-
-    let end = share_end(request, request.end_from(span.start), terms.tuning);
-    span.start..end.min(span.end)
+    first_share(request, span.range(), terms.tuning)
 }
 
-/// The part of some new memory, with the free memory in front of it, that goes to the heap which asked.
+/// The heap's share of a span or of a new segment, when the block goes at its start.
 pub(crate) fn first_share(request: &Request, range: Range<u64>, tuning: Tuning) -> Range<u64> {
     range.start..share_end(request, request.end_from(range.start), tuning).min(range.end)
 }

@@ -90,8 +90,8 @@ pub(super) fn even_page_bytes(request: &Request, terms: &Terms) -> u64 {
     sizes.find(|&size| bytes.next_multiple_of(size) - bytes <= bytes / 64).unwrap_or(page_bytes)
 }
 
-/// The first run of large, unowned pages among `pages` that `is_in_the_way`. It has no more pages than
-/// it takes to reach `most_bytes`.
+/// The first run of neighbouring pages that are large, unowned and `is_in_the_way`. The run ends early, with
+/// the page that brings its size to `most_bytes`.
 fn first_run(
     pages: &[Page],
     (map, terms): (&FreeMap, &Terms),

@@ -162,7 +162,7 @@ fn with_room(request: &Request, map: &FreeMap, terms: &Terms) -> Option<Plan> {
         let must_sweep = request.reach == Reach::Near && span.is_foreign;
         return sweep(request, terms)
             .filter(|_| must_sweep)
-            .or(Some(take(request, span, map, terms)));
+            .or_else(|| Some(take(request, span, map, terms)));
     }
     let reuse =
         || ready_view(request, map, terms.views).filter(|_| !request.is_optional).map(Plan::Reuse);
@@ -212,8 +212,9 @@ fn lacking_bytes(request: &Request, map: &FreeMap, terms: &Terms) -> u64 {
     request.bytes.saturating_sub(free_bytes).next_multiple_of(terms.budget.unit_bytes())
 }
 
-/// The largest page that a request's view should have. A growable block keeps all of each page, so that is
-/// what it asks for. Any other view ends up as holes in a heap, so it should have ordinary pages.
+/// The largest page that a request's view should have. A growable block owns the whole of each page, so a page
+/// larger than the request would waste memory. Any other view's pages become holes in a heap when the view is
+/// freed, so they should be ordinary pages.
 fn fitting_page_bytes(request: &Request, terms: &Terms) -> u64 {
     let is_growable = matches!(request.goal, Goal::Pages { .. });
     terms.tuning.page_bytes.max(if is_growable { request.bytes } else { 0 })

@@ -170,8 +170,8 @@ impl Request {
         }
     }
 
-    /// Where a search goes on after a job. It does not sweep a second time or take over, and its next map
-    /// must be one that the recipient can take the new pages from.
+    /// The request with which a search goes on after a job. The search does not sweep again or take over. A search
+    /// that has been releasing idle memory goes back to looking for a hole, where the new room can serve it.
     pub(crate) fn after_job(self) -> Self {
         let reach = match (self.reach, self.goal) {
             (Reach::Surplus | Reach::AllSurplus, _) => Reach::Near,
@@ -200,7 +200,7 @@ pub(crate) struct Terms<'a> {
     pub(crate) pages: &'a PageTable,
     pub(crate) views: &'a Views,
     pub(crate) supply: Supply,
-    /// The retired views that cannot be unmapped yet.
+    /// The retired views that cannot be unmapped yet. They are counted only for a request that `spares_growth`.
     pub(crate) busy_retired_views: usize,
     /// Whether pages may be mapped into views.
     pub(crate) may_map: bool,
