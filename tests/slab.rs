@@ -228,6 +228,23 @@ fn a_slow_borrower_keeps_only_its_own_blocks() {
 }
 
 #[test]
+fn a_recall_to_the_legacy_stream_spares_a_blocking_streams_capture() {
+    let sim = Sim::new(GIB);
+    let pool = Pool::builder(sim.clone()).build().unwrap();
+    let [home, side] = [sim.legacy_stream(), sim.stream()].map(|it| pool.lane(&it).unwrap());
+    let slab = Slab::<u8, _>::new(&home, BLOCKS, BLOCK_BYTES as usize).unwrap();
+    let mut loan = slab.lend(&mut slab.take().unwrap().into(), side.stream()).unwrap();
+    let (gate, blocking) = (side.stream().hold(), sim.blocking_stream());
+    write(side.stream(), loan.address().unwrap(), loan.blocks(), 1);
+    blocking.begin_capture(CaptureMode::Global);
+    assert_eq!(loan.recall().unwrap_err(), Error::Capturing);
+    blocking.end_capture().unwrap();
+    assert_eq!(loan.recall().unwrap().len(), 1);
+    drop(gate);
+    sim.assert_clean();
+}
+
+#[test]
 fn a_loan_stays_out_of_captures_and_off_unknown_streams() {
     let (rig, slab) = rig();
     let mut batch = slab.take_batch(BLOCKS - 1).unwrap();

@@ -45,13 +45,17 @@ pub(crate) fn recall<D: Driver>(
     shared.check_not_forked()?;
     if shared.streams.has_passed(shared.streams.fence_at(borrower, end)) {
         return Ok(());
-    } else if !shared.driver.is_eager(home) {
+    }
+    let (scope, stream) =
+        (Scope::enter(&shared.driver)?, StreamRef::locate(&shared.driver, home).0);
+    // Unlike `is_eager`, this also refuses the legacy stream while a blocking stream is capturing. A wait
+    // on the legacy stream would spoil that capture.
+    if scope.is_capturing(stream)? {
         return Err(Error::Capturing);
     }
-    let waiter = Waiter::local(StreamRef::locate(&shared.driver, home).0, User::Unknown);
+    let waiter = Waiter::local(stream, User::Unknown);
     shared.streams.put_behind(&shared.driver, &waiter, borrower.into(), |_| end)?;
     let target = &mut Target::new(home);
-    let scope = Scope::enter(&shared.driver)?;
     Use::begin(lane, block, target, Access::Write, false)?.end(target, Some(&scope))
 }
 

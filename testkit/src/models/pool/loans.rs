@@ -93,7 +93,9 @@ impl World {
         match error {
             Error::Asleep => self.is_asleep(0),
             // A loan takes a driver that cannot say for one that is capturing.
-            _ => error == Error::Capturing && self.has_fault_struck(),
+            Error::Capturing if self.has_fault_struck() => true,
+            // The slab may be on the legacy stream, which cannot wait for a loan during some captures.
+            _ => error == Error::Capturing && !self.takes_work(LEGACY),
         }
     }
 
