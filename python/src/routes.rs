@@ -34,18 +34,19 @@ impl Route {
 pub(crate) struct Routes(Vec<Route>);
 
 impl Routes {
-    /// PyTorch begins a capture's route before the capture, so only that refuses the current `stream`.
-    /// That may be in a `capture` already.
+    /// Adds a route, and says whether it is a capture's. PyTorch begins such a route before the capture, so
+    /// it is the only kind that refuses the current `stream`. That stream may be in a `capture` already.
     pub(crate) fn begin(
         &mut self,
         pool: PrivateId,
         filter: Filter,
         stream: u64,
         capture: Option<u64>,
-    ) {
+    ) -> bool {
         let (thread, is_for_capture) = (thread::current().id(), !filter(stream));
         let capture = capture.map(|id| (id, Arc::default()));
         self.0.push(Route { pool, filter, thread, is_for_capture, capture });
+        is_for_capture
     }
 
     /// Ends the newest route to a pool, and the calling thread's if it has one.

@@ -91,7 +91,8 @@ impl<D: Device> FrameworkPool<D> {
             drop(self.has_returned.wait_while(self.lock()?, |blocks| blocks.returning > 0));
             let (released, attempt, was_overtaken) =
                 self.after_wait(Purpose::GATHER, |blocks| {
-                    let released = segments::release_unused(blocks, |_| true);
+                    let failing = request.pool.map(|id| request.routed(id));
+                    let released = segments::release_unused(blocks, |_| true, failing);
                     // Released segments make room only once their lenders have them, outside the lock.
                     let attempt = match released.has_segments() {
                         true => Err(error),

@@ -12,14 +12,37 @@ fn fraction_of(bytes: u64) -> f64 {
 }
 
 #[test]
-fn a_private_pool_reuses_a_block_only_on_its_stream_and_keeps_it_while_in_use() {
+fn a_private_pools_memory_changes_streams_only_after_a_wait_and_stays_while_the_pool_is_in_use() {
     Rig::run(tight(), |rig| {
         rig.pool.retain_private(POOL, None).unwrap();
         rig.routed(POOL, || assert!(!rig.is_full(&rig.main) && !rig.is_full(&rig.main)));
-        assert!(rig.routed(POOL, || rig.is_full(&rig.side)) && rig.is_full(&rig.main));
+        assert_eq!(rig.waits(), 0);
+        assert!(!rig.routed(POOL, || rig.is_full(&rig.side)) && rig.waits() > 0);
+        assert!(rig.is_full(&rig.main));
         assert_eq!(rig.pool.private_uses(POOL), Ok(1));
         rig.pool.release_private(POOL).unwrap();
         assert!(!rig.is_full(&rig.side));
+    });
+}
+
+#[test]
+fn private_pools_whose_sizes_creep_up_in_turn_give_back_the_segments_that_they_have_outgrown() {
+    let (rig, pools) = (Rig::new(&Sim::new(80 << 30), Config::default()), [POOL, PrivateId(0, 2)]);
+    pools.iter().for_each(|&id| rig.pool.retain_private(id, None).unwrap());
+    for bytes in (1..=400).map(|step| step * 4 * MIB) {
+        for id in pools {
+            rig.routed(id, || rig.free(rig.filled(&rig.main, bytes, 1)));
+        }
+    }
+    rig.sim.assert_clean();
+}
+
+#[test]
+fn a_private_pool_keeps_the_free_segments_that_its_graph_uses() {
+    Rig::run(tight(), |rig| {
+        let (graph, ()) = rig.capture(POOL, |stream| rig.free(rig.filled(stream, LARGE, 1)));
+        assert!(rig.routed(POOL, || rig.alloc(&rig.main, LARGE + 2 * MIB)).is_err());
+        graph.launch(&rig.main);
     });
 }
 
