@@ -162,6 +162,20 @@ fn a_cache_of_many_tensors_lies_on_large_pages_after_its_first_4_gib() {
 }
 
 #[test]
+fn a_freed_load_leaves_only_whole_pages_unowned() {
+    let (pool, lane) = start();
+    let _kept = thinned_burst(&lane, (16 * MIB, 128 * MIB, 0.5), 12 * GIB, || ());
+    let _after_a_miss = take(&lane, 4 * GIB);
+    let unowned =
+        Vec::from_iter(pool.dump().unwrap().blocks.into_iter().filter(|it| it.stream.is_none()));
+    assert!(!unowned.is_empty());
+    assert!(
+        unowned.iter().all(|it| (it.address | it.bytes).is_multiple_of(2 * MIB)),
+        "{unowned:?}"
+    );
+}
+
+#[test]
 fn a_huge_buffer_comes_back_with_no_miss_and_try_alloc_can_use_its_memory() {
     let (pool, lane) = start();
     (0..100).for_each(|_| drop([5, 6].map(|gib| take(&lane, gib * GIB))));

@@ -14,9 +14,10 @@
 //! ```
 //!
 //! The pool makes 4 pages in place of 40. When the block is freed, it goes on its lane's *shelf* and not into
-//! the heap. A request for exactly 80 MiB can have it back from there. Otherwise the next miss makes it
-//! unowned. A request for 5 MiB that then lands at 11 has the first large page *split*: released, and
-//! replaced with 16 ordinary pages at the same addresses. The other two wait until they are needed too.
+//! the heap. A request for exactly 80 MiB can have it back from there. Otherwise the next miss makes 12 to 90
+//! unowned, and frees the two ends into the heap. A request for 5 MiB that then lands at 11 has the first large
+//! page *split*: released, and replaced with 16 ordinary pages at the same addresses. The other two large pages
+//! wait until they are needed too.
 //!
 //! Memory that is reused thus ends up in ordinary pages, and weights and caches stay on large ones.
 //!

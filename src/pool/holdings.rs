@@ -110,7 +110,7 @@ impl<'a, D: Driver> Holdings<'a, D> {
         // The lane may go on shelving meanwhile, and only what is there now is of interest.
         let count = core.heaps().shelf().ids(records).count();
         for _ in 0..count {
-            let Self { memory, lanes, .. } = self;
+            let (Self { memory, lanes, .. }, mut removed) = (&mut *self, 0..0);
             let view = lanes.edit(core, |heaps| {
                 let block = heaps.unshelve(records)?;
                 if stays || !memory.unowned().has_room_for(records.parts(block.id()).count()) {
@@ -119,11 +119,26 @@ impl<'a, D: Driver> Holdings<'a, D> {
                 }
                 // The fence is made under the claim, so that it is later than the last use of the bytes.
                 let fence = shared.fence_behind(stream);
-                heaps.remove(records, block, |range| memory.add_unowned(range, fence, None))
+                heaps.remove(records, block, |range| {
+                    memory.add_unowned(range.clone(), fence, None);
+                    removed = range;
+                })
             });
-            if let Some(block) = view {
-                self.end_view(lane, block, Rest::Idle(self.fence_behind(lane)));
+            match view {
+                Some(block) => self.end_view(lane, block, Rest::Idle(self.fence_behind(lane))),
+                None => self.regain_edges(lane, removed),
             }
+        }
+    }
+
+    /// Gives a lane back the ends of a block that it has just lost, as far as they share ordinary pages with
+    /// the block's neighbours. Left unowned, those slivers would cut the heap into pieces that cannot merge.
+    fn regain_edges(&mut self, lane: LaneId, Range { start, end }: Range<u64>) {
+        let page_bytes = self.shared.config.tuning.page_bytes;
+        let edges = [start..start.next_multiple_of(page_bytes), end - end % page_bytes..end];
+        for edge in edges.iter().filter(|edge| !edge.is_empty()) {
+            // If there is no record for it, the sliver stays unowned.
+            _ = self.grant((lane, Class::Large), edge);
         }
     }
 
