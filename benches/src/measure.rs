@@ -195,6 +195,14 @@ impl<'a, C: Contestant> Match<'a, C> {
                 player.pass()?;
                 players.push(player);
             }
+            // Lanes that have shared one peak in turn now need a peak each, and that growth is not timed.
+            let settlers = players.iter_mut().map(|player| {
+                |_| {
+                    self.device.bind_to_thread()?;
+                    median(WARM_UP_PASSES, || player.pass())
+                }
+            });
+            total_rate(Duration::ZERO, settlers)?;
             let workers = players.into_iter().map(|player| {
                 |from| {
                     self.device.bind_to_thread()?;
