@@ -176,6 +176,20 @@ fn a_freed_load_leaves_only_whole_pages_unowned() {
 }
 
 #[test]
+fn large_pages_that_a_busy_stream_had_to_share_are_split_once_they_are_free() {
+    let pool = Pool::builder(Sim::new(CARD_BYTES)).budget(20 * GIB).build().unwrap();
+    let lane = lanes(&pool, 1).remove(0);
+    let gate = lane.stream().hold();
+    lane.alloc_zeros::<u8>(20 << 30).unwrap();
+    let _first = take(&lane, 4 * GIB);
+    drop(Vec::from_iter((0..300).map(|_| take(&lane, 50 * MIB + 300 * KIB))));
+    drop(gate);
+    pool.driver().synchronize();
+    let _kept = thinned_burst(&lane, (MIB, 16 * MIB, 0.1), 14 * GIB, || ());
+    assert_trims_tightly(&pool);
+}
+
+#[test]
 fn a_huge_buffer_comes_back_with_no_miss_and_try_alloc_can_use_its_memory() {
     let (pool, lane) = start();
     (0..100).for_each(|_| drop([5, 6].map(|gib| take(&lane, gib * GIB))));
@@ -227,6 +241,13 @@ fn growable_buffers_use_free_large_pages_and_take_only_what_they_ask_for() {
     assert!(stats.allocated_bytes <= stats.requested_bytes + 100 * 32 * MIB, "{stats:?}");
     assert_eq!(stats.reserved_bytes, 78 * GIB);
     pool.audit();
+}
+
+#[test]
+fn a_growable_buffer_of_an_even_pool_may_have_pages_of_two_sizes() {
+    let pool = Pool::builder(Sim::new(GIB)).even_pages(true).build().unwrap();
+    let _buffer = lanes(&pool, 1)[0].alloc_growable::<u8>(36 << 20, 36 << 20).unwrap();
+    assert_eq!((pool.stats().pages_used, pool.stats().reserved_bytes), (2, 36 * MIB));
 }
 
 #[test]

@@ -228,7 +228,7 @@ fn a_slow_borrower_keeps_only_its_own_blocks() {
 }
 
 #[test]
-fn a_recall_to_the_legacy_stream_spares_a_blocking_streams_capture() {
+fn a_loan_or_a_recall_to_the_legacy_stream_spares_a_blocking_streams_capture() {
     let sim = Sim::new(GIB);
     let pool = Pool::builder(sim.clone()).build().unwrap();
     let [home, side] = [sim.legacy_stream(), sim.stream()].map(|it| pool.lane(&it).unwrap());
@@ -236,7 +236,10 @@ fn a_recall_to_the_legacy_stream_spares_a_blocking_streams_capture() {
     let mut loan = slab.lend(&mut slab.take().unwrap().into(), side.stream()).unwrap();
     let (gate, blocking) = (side.stream().hold(), sim.blocking_stream());
     write(side.stream(), loan.address().unwrap(), loan.blocks(), 1);
+    let other = Slab::<u8, _>::new(&side, BLOCKS, BLOCK_BYTES as usize).unwrap();
     blocking.begin_capture(CaptureMode::Global);
+    let refusal = other.lend(&mut other.take().unwrap().into(), home.stream()).unwrap_err();
+    assert_eq!(refusal, Error::Capturing);
     assert_eq!(loan.recall().unwrap_err(), Error::Capturing);
     blocking.end_capture().unwrap();
     assert_eq!(loan.recall().unwrap().len(), 1);

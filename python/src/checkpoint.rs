@@ -33,9 +33,8 @@ pub(crate) fn take<D: Device>(blocks: &mut Blocks<D>, pool: PrivateId) -> Result
     if pool == PrivateId::NONE {
         return Err(Error::Invalid("only a private pool has checkpoints"));
     }
-    let private = find(blocks, pool)?;
-    private.has_served_graphs = true;
-    let layout = Arc::downgrade(&private.layout);
+    let layout = Arc::downgrade(&find(blocks, pool)?.layout);
+    blocks.routes.has_seen_graph = true;
     let describe = |allocation: &Allocation<D>| match allocation.memory {
         Memory::Private(place) if place.pool == pool => {
             Some((place.shelf, allocation.range(), allocation.size.requested_bytes))

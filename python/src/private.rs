@@ -1,8 +1,8 @@
 //! PyTorch's private pools: those of graphs, and `MemPool`.
 //!
 //! A private pool cuts blocks from segments, and keeps every segment for as long as it has a use. So
-//! a graph's addresses stay valid whatever is freed, and a checkpoint can make them live again. The one
-//! exception is a pool that no graph has used, when a request of its own would otherwise fail.
+//! a graph's addresses stay valid whatever is freed, and a checkpoint can make them live again. In a
+//! process with no graphs, a private pool gives back its free segments before one of its requests fails.
 //!
 //! The segments come from `cudaMalloc`, as under PyTorch's own allocator, because libraries depend on
 //! that: vLLM's all-reduce takes IPC handles of graph memory, and torch_memory_saver replaces the symbol.
@@ -111,8 +111,6 @@ pub(crate) struct PrivatePool<D: Device> {
     pub(crate) is_last_resort: bool,
     /// Whether a block has a segment to itself.
     pub(crate) never_splits: bool,
-    /// Whether it has had a capture or a checkpoint, either of which may depend on its free segments.
-    pub(crate) has_served_graphs: bool,
     /// Is replaced when it loses a segment, which ends its checkpoints.
     pub(crate) layout: Arc<()>,
     pub(crate) reserved_bytes: Gauges,
@@ -130,7 +128,6 @@ impl<D: Device> PrivatePool<D> {
             lender,
             is_last_resort: false,
             never_splits: false,
-            has_served_graphs: false,
             layout: Arc::default(),
             reserved_bytes: Gauges::default(),
             holes: FxHashMap::default(),
@@ -141,11 +138,6 @@ impl<D: Device> PrivatePool<D> {
 
     pub(crate) fn is_borrowing(&self) -> bool {
         self.lender.is_some()
-    }
-
-    /// Whether its free segments may go back to `cudaFree` while it has uses.
-    pub(crate) fn may_shed_segments(&self) -> bool {
-        !self.has_served_graphs && self.lender.as_ref().is_some_and(|it| it.is_budgeted)
     }
 
     /// In address order.
@@ -159,14 +151,9 @@ impl<D: Device> PrivatePool<D> {
         segment.range.contains(&address).then_some(segment)
     }
 
-    /// The smallest hole of at least `bytes`.
-    pub(crate) fn best_fit(&self, shelf: Shelf, bytes: u64) -> Option<Range<u64>> {
-        self.holes.get(&shelf)?.best_fit(bytes)
-    }
-
     /// Takes a block of at least `bytes` from the memory that it has.
     pub(crate) fn take(&mut self, shelf: Shelf, bytes: u64) -> Option<(Range<u64>, Place)> {
-        let hole = self.best_fit(shelf, bytes)?;
+        let hole = self.holes.get(&shelf)?.best_fit(bytes)?;
         let range = if self.never_splits { hole } else { hole.start..hole.start + bytes };
         self.take_at(shelf, &range).map(|place| (range, place))
     }

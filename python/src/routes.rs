@@ -29,32 +29,36 @@ impl Route {
     }
 }
 
-/// The newest comes last, and is asked first.
 #[derive(Default)]
-pub(crate) struct Routes(Vec<Route>);
+pub(crate) struct Routes {
+    /// The newest comes last, and is asked first.
+    open: Vec<Route>,
+    /// Whether there has been a capture or a checkpoint. A graph may then use any private pool's free memory.
+    pub(crate) has_seen_graph: bool,
+}
 
 impl Routes {
-    /// Adds a route, and says whether it is a capture's. PyTorch begins such a route before the capture, so
-    /// it is the only kind that refuses the current `stream`. That stream may be in a `capture` already.
+    /// PyTorch begins a capture's route before the capture, so only that refuses the current `stream`.
+    /// That may be in a `capture` already.
     pub(crate) fn begin(
         &mut self,
         pool: PrivateId,
         filter: Filter,
         stream: u64,
         capture: Option<u64>,
-    ) -> bool {
+    ) {
         let (thread, is_for_capture) = (thread::current().id(), !filter(stream));
+        self.has_seen_graph |= is_for_capture;
         let capture = capture.map(|id| (id, Arc::default()));
-        self.0.push(Route { pool, filter, thread, is_for_capture, capture });
-        is_for_capture
+        self.open.push(Route { pool, filter, thread, is_for_capture, capture });
     }
 
     /// Ends the newest route to a pool, and the calling thread's if it has one.
     pub(crate) fn end(&mut self, pool: PrivateId) -> Result {
         let thread = thread::current().id();
-        let position = (self.0.iter().rposition(|it| it.pool == pool && it.thread == thread))
-            .or_else(|| self.0.iter().rposition(|it| it.pool == pool));
-        self.0.remove(position.ok_or(Error::Invalid("no allocation is routed to this pool"))?);
+        let position = (self.open.iter().rposition(|it| it.pool == pool && it.thread == thread))
+            .or_else(|| self.open.iter().rposition(|it| it.pool == pool));
+        self.open.remove(position.ok_or(Error::Invalid("no allocation is routed to this pool"))?);
         Ok(())
     }
 
@@ -69,7 +73,8 @@ impl Routes {
         stream: u64,
         capture: Option<u64>,
     ) -> Result<Option<PrivateId>> {
-        let Some(route) = self.0.iter_mut().rfind(|it| !it.has_failed() && (it.filter)(stream))
+        self.has_seen_graph |= capture.is_some();
+        let Some(route) = self.open.iter_mut().rfind(|it| !it.has_failed() && (it.filter)(stream))
         else {
             return Ok(None);
         };
@@ -87,11 +92,11 @@ impl Routes {
 
     /// Whether a route is known to serve a capture, which is then under way.
     pub(crate) fn has_capture(&self) -> bool {
-        self.0.iter().any(|it| (it.is_for_capture || it.capture.is_some()) && !it.has_failed())
+        self.open.iter().any(|it| (it.is_for_capture || it.capture.is_some()) && !it.has_failed())
     }
 
     /// How many of a pool's uses are those of captures that failed.
     pub(crate) fn failures(&self, pool: PrivateId) -> u32 {
-        self.0.iter().filter(|route| route.pool == pool && route.has_failed()).count() as u32
+        self.open.iter().filter(|route| route.pool == pool && route.has_failed()).count() as u32
     }
 }

@@ -143,25 +143,35 @@ pub(crate) fn unused<D: Device>(blocks: &Blocks<D>) -> impl Iterator<Item = Priv
 }
 
 /// Takes the free segments of the unused private pools that `is_chosen`, and forgets the pools that
-/// have no other segment. The pool of a `failing` request gives up its own too, if none of them can serve it.
+/// have no other segment.
 ///
 /// A lender's segments go back at any time, as under PyTorch. The inner pool's go back only if their
 /// private pool was already unused when the wait that has just finished began.
 pub(crate) fn release_unused<D: Device>(
     blocks: &mut Blocks<D>,
     is_chosen: impl Fn(PrivateId) -> bool,
-    failing: Option<Routed>,
 ) -> Released {
     let idle = blocks.wait.as_ref().map(|wait| wait.idle_pools()).unwrap_or_default();
     let may_go =
         |id: &_| is_chosen(*id) && (blocks.private[id].is_borrowing() || idle.contains(id));
-    let (mut released, mut ids) =
-        (Released::default(), Vec::from_iter(unused(blocks).filter(may_go)));
-    let must_shed = |request: &Routed| {
-        let pool = blocks.private.get(&request.pool).filter(|pool| pool.may_shed_segments());
-        pool.is_some_and(|pool| pool.best_fit(request.shelf(), request.bytes()).is_none())
-    };
-    ids.extend(failing.filter(must_shed).map(|it| it.pool).filter(|id| !ids.contains(id)));
+    let ids = unused(blocks).filter(may_go).collect();
+    release(blocks, ids)
+}
+
+/// Takes the free `cudaMalloc` segments of a private pool that is in use, unless a graph may depend on them.
+pub(crate) fn release_outgrown<D: Device>(
+    blocks: &mut Blocks<D>,
+    id: Option<PrivateId>,
+) -> Released {
+    let is_plain = |pool: &PrivatePool<D>| pool.lender.as_ref().is_some_and(|it| it.is_budgeted);
+    let may_go =
+        |id: &_| !blocks.routes.has_seen_graph && blocks.private.get(id).is_some_and(is_plain);
+    let ids = Vec::from_iter(id.filter(may_go));
+    release(blocks, ids)
+}
+
+fn release<D: Device>(blocks: &mut Blocks<D>, ids: Vec<PrivateId>) -> Released {
+    let mut released = Released::default();
     for id in ids {
         let mut pool = blocks.private.remove(&id).expect("it has just been listed");
         for Segment { range, shelf, holding, .. } in pool.take_free_segments() {

@@ -141,9 +141,11 @@ pub(crate) fn lengthen_view<D: Driver>(
     Ok(is_taken)
 }
 
-/// Each run of a layout's pages that touch at their own addresses. The block ends at `end`.
+/// Each run of a layout's pages that touch at their own addresses. The block ends at `end`. A run has pages
+/// of one size, since in an even pool no free memory spans two sizes.
 fn runs(aliases: &[Alias], end: u64) -> impl DoubleEndedIterator<Item = Range<u64>> {
-    let touching = aliases.chunk_by(move |one, next| one.shown(end).end == next.source);
+    let touching = aliases
+        .chunk_by(move |one, next| one.shown(end).end == next.source && one.bytes == next.bytes);
     touching.map(move |run| run[0].source..run[run.len() - 1].shown(end).end)
 }
 

@@ -21,7 +21,8 @@
 //! been to grow. With the budget spent, two more attempts would have widened the reach to `Finished` and
 //! then to `Busy`, and B's stream would have taken the memory behind a wait for A's.
 //!
-//! An attempt that fails gets a *remedy*, if one applies (`remedies.rs`). Each remedy is used at most once.
+//! An attempt that fails gets a *remedy*, if one applies (`remedies.rs`). A search uses each remedy at most once.
+//! After a job the miss makes a new search.
 
 mod aside;
 mod blocks;

@@ -24,7 +24,8 @@ pub(super) fn step<'a, D: Driver>(
 ) -> Result<Outcome<Found>, Failure> {
     look(miss, search)?;
     let plan = policy::plan(&search.request, miss.map, &terms(miss, search));
-    if plan.changes_pages() {
+    // Another thread's job may have the very pages that a refused request lacks.
+    if plan.changes_pages() || (plan == Plan::Refuse && !search.request.is_optional) {
         miss.holdings.memory.check_no_job()?;
     }
     search.request.has_grown |= matches!(plan, Plan::Extend { .. });

@@ -8,6 +8,13 @@ use crate::error::Error;
 use crate::pool::Lane;
 use crate::stream::{StreamId, StreamSet, Tick, User, Waiter};
 
+/// Enters the driver's context, unless a wait on `stream` would join or spoil a capture. Unlike `is_eager`,
+/// this also refuses the legacy stream while a blocking stream is capturing.
+fn enter_to_wait<'a, D: Driver>(driver: &'a D, stream: StreamRef) -> Result<Scope<'a, D>, Error> {
+    let scope = Scope::enter(driver)?;
+    if scope.is_capturing(stream)? { Err(Error::Capturing) } else { Ok(scope) }
+}
+
 /// Puts a stream behind all uses of the block so far, without ordering later ones after it.
 pub(crate) fn lend_to_stream<D: Driver>(
     lane: Lane<D>,
@@ -21,9 +28,7 @@ pub(crate) fn lend_to_stream<D: Driver>(
     let waiter = Waiter::local(stream, shared.streams.identify(object, stream.raw(), home));
     let (borrower, uses) =
         (waiter.user.fenced_by().ok_or(Error::UnknownStream)?, shared.blocks.uses(block));
-    if !shared.driver.is_eager(object) {
-        return Err(Error::Capturing);
-    }
+    enter_to_wait(&shared.driver, stream)?;
     track(lane, block, false);
     let earlier = uses.conflicts(Some(Access::Write), waiter.user);
     let end_of = |stream| uses.end_of(stream, Access::Write);
@@ -46,13 +51,8 @@ pub(crate) fn recall<D: Driver>(
     if shared.streams.has_passed(shared.streams.fence_at(borrower, end)) {
         return Ok(());
     }
-    let (scope, stream) =
-        (Scope::enter(&shared.driver)?, StreamRef::locate(&shared.driver, home).0);
-    // Unlike `is_eager`, this also refuses the legacy stream while a blocking stream is capturing. A wait
-    // on the legacy stream would spoil that capture.
-    if scope.is_capturing(stream)? {
-        return Err(Error::Capturing);
-    }
+    let stream = StreamRef::locate(&shared.driver, home).0;
+    let scope = enter_to_wait(&shared.driver, stream)?;
     let waiter = Waiter::local(stream, User::Unknown);
     shared.streams.put_behind(&shared.driver, &waiter, borrower.into(), |_| end)?;
     let target = &mut Target::new(home);

@@ -27,6 +27,8 @@
 //!   queued, the pool grows instead, as far as its ceiling. Past the ceiling, or in a pool whose fences pass
 //!   only at a wait for the device, the block goes on the large page.
 //! - `try_alloc`, a lane with a reservation and a frozen pool all use a shelved block where it is.
+//!
+//! A page that has come to be shared can be split again only once all of it is unowned.
 
 use std::ops::Range;
 

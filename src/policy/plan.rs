@@ -4,8 +4,8 @@
 //!
 //! 1. unowned memory whose work has finished, or ran on the recipient's own stream;
 //! 2. the same, after a sweep;
-//! 3. a view of free pages, if growth would pass the ceiling;
-//! 4. growth, before which a pool of segments that is past its ceiling gives back those that it has outgrown.
+//! 3. a view of free pages, if the pool has no budget and growth would pass its *ceiling* (`demand.rs`);
+//! 4. growth. A pool of segments can have no views, so at its ceiling it frees idle segments and then grows.
 //!
 //! Once the pool cannot grow enough ([`under_pressure`]), a miss looks into every lane:
 //!
@@ -14,7 +14,8 @@
 //! 7. busy memory, as it lies or in a view, behind a wait on the GPU;
 //! 8. new memory, after idle segments or pages have been given back to make room for it.
 //!
-//! If the chosen memory has large pages that are unowned and finished with, they are split first (`large.rs`).
+//! A block that would cover only part of a large page has that page split first, where it can be (`large.rs`).
+//! So does any block that is not meant for large pages.
 //!
 //! For example, let `#` be a live page, `u` an unowned one and `b` a free one on a busy stream. A
 //! request for two pages, with the budget spent, then gets:

@@ -1,8 +1,8 @@
 //! How lanes share memory: which lanes a sweep takes from, how much it leaves, and who takes over.
 //!
 //! Streams that serve requests one after another need one request's memory between them. So before
-//! the pool grows, a lane that misses *sweeps* the other lanes: their free memory becomes unowned. The
-//! allocations that a lane makes from one such loss to the next are its *turn*.
+//! the pool grows, a lane that misses *sweeps* the other lanes: their free memory becomes unowned. A
+//! lane's *turn* is the run of allocations that it makes from one time that it is swept to the next.
 //!
 //! Sharing costs a miss at each turn, and that is worth it only for a long turn. For example, take four
 //! lanes that each need 1 GiB at their peak:

@@ -137,8 +137,12 @@ impl<'a, D: Driver> Holdings<'a, D> {
         let page_bytes = self.shared.config.tuning.page_bytes;
         let edges = [start..start.next_multiple_of(page_bytes), end - end % page_bytes..end];
         for edge in edges.iter().filter(|edge| !edge.is_empty()) {
-            // If there is no record for it, the sliver stays unowned.
-            _ = self.grant((lane, Class::Large), edge);
+            // A large page can be split only if all of it is unowned.
+            let pages = self.memory.pages();
+            if !pages.has_large(pages.overlapping(edge)) {
+                // If there is no record for it, the sliver stays unowned.
+                _ = self.grant((lane, Class::Large), edge);
+            }
         }
     }
 

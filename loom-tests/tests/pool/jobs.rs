@@ -31,6 +31,20 @@ fn a_page_on_its_way_back_to_the_driver_causes_no_refusal() {
     });
 }
 
+/// The pool is over its limit, so the pages that a split has out do not show as room in the budget.
+#[test]
+fn pages_that_are_being_split_cause_no_refusal() {
+    explore_device(|device| {
+        let builder = Pool::builder(device.clone()).budget(4 * PAGE as u64).huge_from(1);
+        let pool = builder.blocks(32).lanes(3).graphs(1).pages(16).build().unwrap();
+        let [one, two] = [1, 2].map(|number| lane_on(&pool, number));
+        drop(one.alloc::<u8>(4 * PAGE).unwrap());
+        pool.set_limit(0).unwrap();
+        let other = spawn(move || written(&two, PAGE));
+        let _buffers = (written(&one, PAGE), other.join().unwrap());
+    });
+}
+
 /// The lane may take its block back from the shelf while the other's miss is taking it away to split it.
 #[test]
 fn a_reuse_from_the_shelf_against_a_split() {

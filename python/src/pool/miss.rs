@@ -51,6 +51,15 @@ impl<D: Device> FrameworkPool<D> {
             self.lock()?.ledger.usage.retries += 1;
             result = self.after_shortage(request, error);
         }
+        if result.as_ref().is_err_and(is_shortage) {
+            // This is the last resort, since PyTorch's own private pools keep their free segments.
+            let released = segments::release_outgrown(&mut *self.lock()?, request.pool);
+            let has_made_room = released.has_segments();
+            self.return_segments(released)?;
+            if has_made_room {
+                result = self.first_attempt(request).and_then(|attempt| self.finish(attempt));
+            }
+        }
         result.or_else(|error| {
             let blocks = &mut *self.lock()?;
             if is_exhaustion(error.status()) {
@@ -91,8 +100,7 @@ impl<D: Device> FrameworkPool<D> {
             drop(self.has_returned.wait_while(self.lock()?, |blocks| blocks.returning > 0));
             let (released, attempt, was_overtaken) =
                 self.after_wait(Purpose::GATHER, |blocks| {
-                    let failing = request.pool.map(|id| request.routed(id));
-                    let released = segments::release_unused(blocks, |_| true, failing);
+                    let released = segments::release_unused(blocks, |_| true);
                     // Released segments make room only once their lenders have them, outside the lock.
                     let attempt = match released.has_segments() {
                         true => Err(error),

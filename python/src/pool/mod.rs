@@ -248,9 +248,6 @@ impl<D: Device> FrameworkPool<D> {
             Some(_) => unsafe { blocks.routes.find(self.device(), stream, met.capture())? },
             None => None,
         };
-        if let (Some(id), Some(_)) = (route, met.capture()) {
-            segments::find(&mut blocks, id)?.has_served_graphs = true;
-        }
         // Only a growing pool of pages has a private pool for plain tensors.
         let is_plain =
             torch.is_some_and(|it| it.wants_plain) && blocks.private.contains_key(&PrivateId::NONE);

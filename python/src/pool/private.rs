@@ -58,8 +58,7 @@ impl<D: Device> FrameworkPool<D> {
         // SAFETY: the caller's promise.
         let met = unsafe { blocks.prepare(raw(stream))? };
         segments::retain(blocks, id, self.cuda_malloc.as_ref());
-        let is_for_capture = blocks.routes.begin(id, filter, stream, met.capture());
-        segments::find(blocks, id)?.has_served_graphs |= is_for_capture;
+        blocks.routes.begin(id, filter, stream, met.capture());
         Ok(())
     }
 

@@ -118,7 +118,7 @@ impl<D: Device> FrameworkPool<D> {
         let mut blocks = self.lock()?;
         blocks.end_deferrals();
         blocks.poll();
-        let released = segments::release_unused(&mut blocks, is_chosen, None);
+        let released = segments::release_unused(&mut blocks, is_chosen);
         let may_lose_pages = !purpose.spares_streams
             && !self.pool.is_fixed()
             && self.pool.stats().reserved_bytes > keep_bytes;
@@ -130,7 +130,7 @@ impl<D: Device> FrameworkPool<D> {
             return Ok(());
         }
         let (released, trimmed) = self.after_wait(purpose, |blocks| {
-            let released = segments::release_unused(blocks, is_chosen, None);
+            let released = segments::release_unused(blocks, is_chosen);
             Ok((released, blocks.calling(|it| it.pool.trim_to(keep_bytes))))
         })?;
         self.return_segments(released)?;

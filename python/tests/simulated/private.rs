@@ -47,6 +47,29 @@ fn a_private_pool_keeps_the_free_segments_that_its_graph_uses() {
 }
 
 #[test]
+fn a_private_pool_keeps_a_freed_block_that_another_pools_graph_uses() {
+    Rig::run(tight(), |rig| {
+        rig.pool.retain_private(POOL, None).unwrap();
+        let block = rig.routed(POOL, || rig.filled(&rig.side, LARGE, 1));
+        rig.sim.synchronize();
+        let (graph, ()) = rig.capture(PrivateId(0, 2), |stream| stream.write(block, LARGE, 2));
+        rig.free(block);
+        assert!(rig.routed(POOL, || rig.is_full(&rig.main)));
+        graph.launch(&rig.main);
+    });
+}
+
+#[test]
+fn a_private_pool_keeps_its_segments_while_free_pages_can_make_room() {
+    Rig::run(tight(), |rig| {
+        rig.pool.retain_private(POOL, None).unwrap();
+        rig.routed(POOL, || rig.free(rig.filled(&rig.side, 512, 1)));
+        assert!(!rig.is_full(&rig.main) && !rig.routed(POOL, || rig.is_full(&rig.main)));
+        assert_eq!(rig.pool.stats().unwrap().graph_bytes, LARGE + 2 * MIB);
+    });
+}
+
+#[test]
 fn a_private_block_waits_for_the_streams_that_were_recorded() {
     Rig::run(tight(), |rig| {
         rig.routed(POOL, || {
