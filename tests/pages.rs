@@ -141,7 +141,6 @@ fn huge_buffers_beside_many_holes_take_fewer_pages_than_expandable_segments() {
     let (pool, lane) = start();
     let pairs = (0..1000).map(|_| (take(&lane, 3 * MIB), take(&lane, 3 * MIB)));
     let (_, _kept): (Vec<_>, Vec<_>) = pairs.unzip();
-    pool.trim().unwrap();
     for _ in 0..2 {
         let before = page_calls(pool.driver());
         drop([(); 10].map(|()| take(&lane, 4 * GIB)));
