@@ -78,14 +78,17 @@ fn shortfall(driver: &impl Driver, backing: Backing, pages: &[Page]) -> DriverRe
     if pages.len() < 2 || driver.capabilities().synchronous {
         return Ok(None);
     }
-    let (bytes, free_bytes) = (pages.iter().map(Page::bytes).sum(), driver.memory(backing)?.0);
-    if bytes <= free_bytes {
+    let bytes = pages.iter().map(Page::bytes).sum();
+    if bytes <= driver.memory(backing)?.0 {
         return Ok(None);
     }
     // The figure leaves out caches that the driver or the system would give up when asked. So the driver has
     // the last word, on one request for all the bytes, which takes nothing if it fails.
     match driver.create_page(bytes) {
-        Err(DriverError { code: DriverError::OUT_OF_MEMORY, .. }) => Ok(Some(free_bytes)),
+        // The driver may give up its idle graph memory and still refuse, so the figure is read again.
+        Err(DriverError { code: DriverError::OUT_OF_MEMORY, .. }) => {
+            Ok(Some(driver.memory(backing)?.0).filter(|&free_bytes| free_bytes < bytes))
+        }
         // SAFETY: the page is new, and is mapped nowhere.
         page => unsafe { driver.release_page(page?) }.map(|()| None),
     }
