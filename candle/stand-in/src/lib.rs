@@ -244,7 +244,11 @@ calls! {
     fn cuMemGetAllocationGranularity(bytes: &mut u64) { *bytes = 2 << 20 }
     fn cuMemAddressReserve(address: &mut u64, bytes: u64) { *address = here(|sim| sim.reserve_addresses(bytes))? }
     fn cuMemAddressFree(address: u64, bytes: u64) { here(|sim| sim.free_addresses(address, bytes))? }
-    fn cuMemCreate(page: &mut u64, bytes: u64) { *page = here(|sim| sim.create_page(bytes))?.0 }
+    fn cuMemCreate(page: &mut u64, bytes: u64) {
+        // CUDA gives up its idle graph memory for a page that does not fit, and refuses the page all the same.
+        let create = |sim: &Sim| sim.create_page(bytes).inspect_err(|_| _ = graph_memory(sim).trim(sim));
+        *page = here(create)?.0
+    }
     fn cuMemRelease(page: u64) { here(|sim| sim.release_page(RawPage(page)))? }
     fn cuMemMap(address: u64, bytes: u64, _offset: u64, page: u64) { here(|sim| sim.map(address, bytes, RawPage(page)))? }
     fn cuMemSetAccess(address: u64, bytes: u64, access: &[u32; 3]) { here(|sim| sim.set_access(address, bytes, Some(access[1])))? }
