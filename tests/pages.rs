@@ -317,6 +317,32 @@ fn a_miss_that_needs_no_page_is_served_while_another_thread_grows_splits_or_trim
 }
 
 #[test]
+fn a_concurrent_lane_keeps_its_memory_while_it_waits_for_a_page_and_not_once_it_is_idle() {
+    let (pool, lane) = start();
+    let mut spares: Vec<_> = (0..31).map(|_| take(&lanes(&pool, 1)[0], 8 * MIB)).collect();
+    let (other, (keep, _kept)) = (lanes(&pool, 1).remove(0), mpsc::channel());
+    // Each of these misses sweeps, and then finds the memory of a closed lane.
+    let mut sweeps = |count| {
+        let (spares, other, keep) =
+            (spares.split_off(spares.len() - count), other.clone(), keep.clone());
+        move || {
+            for spare in spares {
+                drop(spare);
+                keep.send(take(&other, 8 * MIB)).unwrap();
+            }
+        }
+    };
+    let has_overlapped = during_paging(pool.driver(), sweeps(1));
+    take(&lane, GIB);
+    let has_swept = during_paging(pool.driver(), sweeps(20));
+    take(&lane, KIB);
+    assert_eq!([has_overlapped.try_recv(), has_swept.try_recv()], [Ok(true); 2]);
+    assert!(lane.stats().reserved_bytes > GIB, "{:?}", lane.stats());
+    sweeps(10)();
+    assert!(lane.stats().reserved_bytes < GIB, "{:?}", lane.stats());
+}
+
+#[test]
 fn a_miss_that_loses_its_anchor_during_its_job_finds_what_was_freed_meanwhile() {
     let pool = Pool::builder(Sim::new(GIB)).budget(256 * MIB).thrifty(false).build().unwrap();
     let [asker, freer, busy] = lanes(&pool, 3).try_into().unwrap();

@@ -10,7 +10,7 @@ use crate::block::SLICE;
 use crate::driver::Driver;
 use crate::error::{Error, Failure, Table};
 use crate::lane::{Class, LaneId};
-use crate::policy::{Allowance, Demand, Heuristic, LaneState, Request};
+use crate::policy::{Allowance, Demand, Heuristic, LaneState, Request, Traffic};
 use crate::pool::{Config, Core, Holdings, LaneTable, Role};
 use crate::stream::Fence;
 
@@ -61,7 +61,14 @@ impl Sweep {
         let since_sweep = |lane| lanes.activity(lane).since_sweep(shared.core(lane).handed_out());
         let missed = lanes.count_missed();
         self.missed = missed;
-        let others = lanes.open_lanes().map(since_sweep).sum::<u64>() / (missed.max(2) as u64 - 1);
+        let mut traffic = Traffic { mean_allocations: 0, has_other_lanes: false };
+        for lane in lanes.open_lanes() {
+            let allocations = since_sweep(lane);
+            traffic.mean_allocations += allocations;
+            traffic.has_other_lanes |= Some(lane) != recipient.lane
+                && (allocations > 0 || shared.core(lane).missing_bytes() > 0);
+        }
+        traffic.mean_allocations /= missed.max(2) as u64 - 1;
         for position in holdings.lanes.positions() {
             let lane = holdings.lanes.ordinary()[position];
             if holdings.lanes.activity(lane).alternates() {
@@ -70,7 +77,7 @@ impl Sweep {
             let state = lane_state(holdings, lane, missed);
             holdings.lanes.activity_mut(lane).note_sweep(
                 &state,
-                others,
+                traffic,
                 Some(lane) == recipient.lane,
             );
         }

@@ -47,5 +47,5 @@ pub(crate) use self::plan::plan;
 pub(crate) use self::request::{Goal, Plan, Reach, Request, Terms};
 pub use self::tuning::Heuristic;
 pub(crate) use self::tuning::{Heuristics, Tuning};
-pub(crate) use self::turns::{Activity, Allowance, LaneState};
+pub(crate) use self::turns::{Activity, Allowance, LaneState, Traffic};
 pub(crate) use self::views::{Layout, view_to_change};

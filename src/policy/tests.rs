@@ -509,7 +509,8 @@ fn a_lane_keeps_its_memory_only_after_short_turns() {
 
 #[test]
 fn a_keeper_stays_one_for_as_long_as_sweeps_show_the_reason() {
-    let sweeps = |mut activity: Activity, own: u64, others: u64| {
+    let sweeps = |mut activity: Activity, own: u64, mean_allocations: u64| {
+        let traffic = Traffic { mean_allocations, has_other_lanes: mean_allocations > 0 };
         (1..10_000).find(|sweep| {
             let lane = LaneState {
                 allocations: sweep * own,
@@ -518,7 +519,7 @@ fn a_keeper_stays_one_for_as_long_as_sweeps_show_the_reason() {
                 lanes: 4,
                 is_pool_tight: false,
             };
-            activity.note_sweep(&lane, others, false);
+            activity.note_sweep(&lane, traffic, false);
             !activity.is_keeper()
         })
     };
@@ -527,8 +528,9 @@ fn a_keeper_stays_one_for_as_long_as_sweeps_show_the_reason() {
     concurrent.note_overlap(256, TUNING);
     assert!(!concurrent.is_keeper());
     concurrent.note_overlap(PAGE, TUNING);
-    let [idle, busy] = [0, 5].map(|own| sweeps(concurrent, own, 5).unwrap());
-    assert!(2 < idle && idle < busy);
+    let [all_idle, idle, busy] =
+        [(0, 0), (0, 5), (5, 5)].map(|(own, others)| sweeps(concurrent, own, others).unwrap());
+    assert!(2 < all_idle && all_idle < idle && idle == busy);
 }
 
 #[test]

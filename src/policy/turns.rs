@@ -46,6 +46,15 @@ pub(crate) struct LaneState {
     pub(crate) is_pool_tight: bool,
 }
 
+/// What the lanes have done since the last sweep.
+#[derive(Clone, Copy)]
+pub(crate) struct Traffic {
+    /// How many allocations each other lane has made, on average.
+    pub(crate) mean_allocations: u64,
+    /// Whether some lane other than the recipient has allocated, or is in a miss now.
+    pub(crate) has_other_lanes: bool,
+}
+
 impl LaneState {
     fn is_empty(&self) -> bool {
         self.free_bytes >= self.heap_bytes / 4 * 3
@@ -128,18 +137,20 @@ impl Activity {
         allocations - self.at_sweep
     }
 
-    /// A sweep begins, for this lane or for another. Since the last sweep, each other lane has made
-    /// `others` allocations on average.
+    /// A sweep begins, for this lane or for another.
     ///
     /// A keeper is not swept, so only this shows whether it still needs its memory:
     ///
     /// | the keeper | stops being one |
     /// |---|---|
-    /// | was concurrent, and is idle | after 8 sweeps |
-    /// | was concurrent, and goes on allocating | after 64 sweeps with no new overlap |
+    /// | was concurrent | after 64 sweeps with no new overlap |
+    /// | was concurrent, and only the recipient is still allocating | after 8 sweeps |
     /// | alternates, and is idle | once each other lane has had a long turn |
     /// | alternates, and makes a few allocations between other lanes' misses | once it [must share](LaneState::must_share) |
-    pub(crate) fn note_sweep(&mut self, lane: &LaneState, others: u64, is_recipient: bool) {
+    ///
+    /// Eight sweeps are too few while several lanes are at work. Sixteen growing lanes make that many while
+    /// one thread is descheduled or waits for a page, and that thread's lane would have to grow all over again.
+    pub(crate) fn note_sweep(&mut self, lane: &LaneState, traffic: Traffic, is_recipient: bool) {
         let allocations = lane.allocations;
         let cost = match (self.since_sweep(allocations), self.alternates()) {
             (_, true) if !is_recipient && lane.must_share() => {
@@ -150,8 +161,8 @@ impl Activity {
                 self.credit = FULL_CREDIT;
                 0
             }
-            (0, true) => (others * FULL_CREDIT / LONG_TURN).max(1),
-            (0, false) => IDLE_COST,
+            (0, true) => (traffic.mean_allocations * FULL_CREDIT / LONG_TURN).max(1),
+            (0, false) if !traffic.has_other_lanes => IDLE_COST,
             _ => 1,
         };
         (self.at_sweep, self.credit) = (allocations, self.credit.saturating_sub(cost));
