@@ -4,7 +4,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::mpsc;
 use std::time::Duration;
 
-use cupool::sim::{CaptureMode, Sim};
+use cupool::sim::{CaptureMode, Fault, Sim};
 use cupool::{BlockState, Buffer, GIB, KIB, Lane, MIB, Pool};
 use cupool_testkit::{lanes, out_of_memory, size_between, take};
 use fastrand::Rng;
@@ -340,6 +340,18 @@ fn a_concurrent_lane_keeps_its_memory_while_it_waits_for_a_page_and_not_once_it_
     assert!(lane.stats().reserved_bytes > GIB, "{:?}", lane.stats());
     sweeps(10)();
     assert!(lane.stats().reserved_bytes < GIB, "{:?}", lane.stats());
+}
+
+/// CUDA gives up its idle graph memory for a page that does not fit, and refuses the page all the same.
+#[test]
+fn a_refused_page_is_asked_for_again_if_the_card_then_has_room() {
+    for (bytes, page) in [(KIB, 0), (2 * MIB, 0), (64 * MIB, 31)] {
+        let (pool, lane) = start();
+        pool.driver().inject(Fault::nth(page).of("create_page"));
+        take(&lane, bytes);
+        assert_eq!(pool.driver().faults_injected(), 1);
+        assert_eq!(pool.driver().used_bytes(), bytes.max(2 * MIB));
+    }
 }
 
 #[test]

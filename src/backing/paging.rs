@@ -57,7 +57,12 @@ impl Job {
             // SAFETY: staging takes only pages that no block has, and whose work has finished.
             old.iter_mut().rev().try_for_each(|page| unsafe { page.give_back(driver) })?;
             // SAFETY: staging chooses only addresses of the pool's that are vacant once the old pages have gone.
-            let Err(error) = (unsafe { make(driver, self.mapper, new) }) else { return Ok(()) };
+            let mut result = unsafe { make(driver, self.mapper, new) };
+            if result.is_err_and(|error| has_room_now(driver, backing, new, error)) {
+                // SAFETY: as above.
+                result = unsafe { make(driver, self.mapper, new) };
+            }
+            let Err(error) = result else { return Ok(()) };
             let made = new.iter().take_while(|page| page.presence != Presence::Absent);
             let (made_bytes, refused) = (made.clone().map(Page::bytes).sum::<u64>(), made.count());
             // SAFETY: no block has ever been on these pages.
@@ -94,11 +99,26 @@ fn shortfall(driver: &impl Driver, backing: Backing, pages: &[Page]) -> DriverRe
     }
 }
 
+/// Whether the pages that are still absent would fit, although the driver has just refused a call. CUDA gives
+/// up its idle graph memory for a page that does not fit, and refuses that page all the same.
+fn has_room_now(
+    driver: &impl Driver,
+    backing: Backing,
+    pages: &[Page],
+    error: DriverError,
+) -> bool {
+    let absent = pages.iter().filter(|page| page.presence == Presence::Absent);
+    let bytes = absent.map(Page::bytes).sum::<u64>();
+    error.code == DriverError::OUT_OF_MEMORY
+        && !driver.capabilities().synchronous
+        && driver.memory(backing).is_ok_and(|(free_bytes, _)| (1..=free_bytes).contains(&bytes))
+}
+
 /// Creates and maps absent pages, and opens them to the device. All are created before any is mapped,
-/// since a refusal is then cheaper to undo.
+/// since a refusal is then cheaper to undo. A second call goes on from where the first has failed.
 ///
 /// # Safety
-/// The pages' addresses are the pool's, and vacant.
+/// The pages' addresses are the pool's, and no other pages are mapped there.
 unsafe fn make(driver: &impl Driver, mapper: Mapper, pages: &mut [Page]) -> DriverResult {
     pages.iter_mut().try_for_each(|page| page.create(driver))?;
     // SAFETY: the caller's promise.
