@@ -33,7 +33,7 @@ impl Route {
 pub(crate) struct Routes {
     /// The newest comes last, and is asked first.
     open: Vec<Route>,
-    /// Whether there has been a capture or a checkpoint. A graph may then use any private pool's free memory.
+    /// Whether the pool has seen a capture or a checkpoint. A graph may then use any private pool's free memory.
     pub(crate) has_seen_graph: bool,
 }
 
@@ -73,7 +73,6 @@ impl Routes {
         stream: u64,
         capture: Option<u64>,
     ) -> Result<Option<PrivateId>> {
-        self.has_seen_graph |= capture.is_some();
         let Some(route) = self.open.iter_mut().rfind(|it| !it.has_failed() && (it.filter)(stream))
         else {
             return Ok(None);

@@ -158,16 +158,17 @@ pub(crate) fn release_unused<D: Device>(
     release(blocks, ids)
 }
 
-/// Takes the free `cudaMalloc` segments of a private pool that is in use, unless a graph may depend on them.
+/// Takes the free segments of a private pool that is in use. Returns `None` if the pool must keep its
+/// segments, because they are not from `cudaMalloc` or a graph may depend on them.
 pub(crate) fn release_outgrown<D: Device>(
     blocks: &mut Blocks<D>,
     id: Option<PrivateId>,
-) -> Released {
+) -> Option<Released> {
     let is_plain = |pool: &PrivatePool<D>| pool.lender.as_ref().is_some_and(|it| it.is_budgeted);
     let may_go =
         |id: &_| !blocks.routes.has_seen_graph && blocks.private.get(id).is_some_and(is_plain);
-    let ids = Vec::from_iter(id.filter(may_go));
-    release(blocks, ids)
+    let id = id.filter(may_go)?;
+    Some(release(blocks, vec![id]))
 }
 
 fn release<D: Device>(blocks: &mut Blocks<D>, ids: Vec<PrivateId>) -> Released {

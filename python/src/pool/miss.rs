@@ -54,9 +54,10 @@ impl<D: Device> FrameworkPool<D> {
         if result.as_ref().is_err_and(is_shortage) {
             // This is the last resort, since PyTorch's own private pools keep their free segments.
             let released = segments::release_outgrown(&mut *self.lock()?, request.pool);
-            let has_made_room = released.has_segments();
-            self.return_segments(released)?;
-            if has_made_room {
+            if let Some(released) = released {
+                // With no segment here, another thread may have taken them since the last attempt.
+                self.return_segments(released)?;
+                self.wait_for_returns()?;
                 result = self.first_attempt(request).and_then(|attempt| self.finish(attempt));
             }
         }
@@ -95,9 +96,7 @@ impl<D: Device> FrameworkPool<D> {
     /// Waits for the device, takes back what unused private pools have free, and tries again.
     fn after_shortage(&self, request: Request, mut error: Error) -> Result<u64> {
         for _ in 0..MOST_WAITS {
-            // Memory that another thread is giving to `cudaFree` is about to be free. A caller's allocator
-            // is not waited for, since it may need Python's lock, or be running on this very thread.
-            drop(self.has_returned.wait_while(self.lock()?, |blocks| blocks.returning > 0));
+            self.wait_for_returns()?;
             let (released, attempt, was_overtaken) =
                 self.after_wait(Purpose::GATHER, |blocks| {
                     let released = segments::release_unused(blocks, |_| true);
@@ -118,6 +117,13 @@ impl<D: Device> FrameworkPool<D> {
             }
         }
         Err(error)
+    }
+
+    /// Waits for the segments that other threads are giving to `cudaFree`. A caller's allocator is not
+    /// waited for, since it may need Python's lock, or be running on this very thread.
+    fn wait_for_returns(&self) -> Result {
+        drop(self.has_returned.wait_while(self.lock()?, |blocks| blocks.returning > 0));
+        Ok(())
     }
 
     /// An attempt at a time when all the free memory is idle.

@@ -1,9 +1,15 @@
 //! `MemPool`, checkpoints and the memory fraction.
 
-use cupool::sim::{Sim, SimStream};
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Barrier};
+
+use cupool::sim::{CaptureMode, Sim, SimStream};
 use cupool_capi::ffi::{CUPOOL_CANNOT_GROW, Config, Status};
-use cupool_python::PrivateId;
-use cupool_testkit::frameworks::rig::{BUDGET, LARGE, MIB, PLAIN, Rig, source, tight};
+use cupool_python::{FrameworkPool, PrivateId, Source};
+use cupool_testkit::frameworks::rig::{
+    BUDGET, LARGE, MIB, PAGED, PLAIN, Rig, settings, source, tight,
+};
 
 const POOL: PrivateId = PrivateId(0, 1);
 
@@ -56,6 +62,68 @@ fn a_private_pool_keeps_a_freed_block_that_another_pools_graph_uses() {
         rig.free(block);
         assert!(rig.routed(POOL, || rig.is_full(&rig.main)));
         graph.launch(&rig.main);
+    });
+}
+
+#[test]
+fn a_private_pool_keeps_a_freed_block_that_a_graph_of_cupy_uses() {
+    Rig::run(tight(), |rig| {
+        rig.pool.retain_private(POOL, None).unwrap();
+        let block = rig.routed(POOL, || rig.filled(&rig.side, LARGE, 1));
+        rig.sim.synchronize();
+        rig.capturing.begin_capture(CaptureMode::Global);
+        rig.capturing.write(block, LARGE, 2);
+        // SAFETY: the rig keeps the stream alive.
+        let temporary = unsafe { rig.pool.alloc(512, rig.capturing.raw().0) }.unwrap();
+        let graph = rig.capturing.end_capture().unwrap();
+        [block, temporary].into_iter().for_each(|address| rig.free(address));
+        assert!(rig.routed(POOL, || rig.is_full(&rig.main)));
+        graph.launch(&rig.main);
+    });
+}
+
+/// `cudaMalloc`, which stops at a barrier twice after its second failure.
+struct Stalling {
+    source: Arc<dyn Source>,
+    failures: AtomicU32,
+    barrier: Barrier,
+}
+
+impl Source for Stalling {
+    fn allocate(&self, bytes: u64) -> Option<u64> {
+        let address = self.source.allocate(bytes);
+        // Relaxed: the count guards no data.
+        if address.is_none() && self.failures.fetch_add(1, Relaxed) == 1 {
+            self.barrier.wait();
+            self.barrier.wait();
+        }
+        address
+    }
+
+    fn free(&self, address: u64) {
+        self.source.free(address);
+    }
+}
+
+#[test]
+fn a_request_is_served_if_another_thread_has_given_back_the_outgrown_segments() {
+    let (sim, failures, barrier) = (Sim::new(1 << 30), AtomicU32::new(0), Barrier::new(2));
+    let plain = Arc::new(Stalling { source: source(&sim).unwrap(), failures, barrier });
+    let settings = settings(Config::default());
+    let pool = FrameworkPool::for_pytorch(sim.clone(), &settings, None, plain.clone()).unwrap();
+    // SAFETY: the legacy stream is always alive.
+    unsafe { pool.begin_route(POOL, Box::new(|_| true), 0) }.unwrap();
+    // SAFETY: as above.
+    let alloc = |mib: usize| unsafe { pool.alloc_routed(mib << 20, 0, PAGED) };
+    for mib in [210, 220, 230, 240] {
+        pool.free(alloc(mib).unwrap()).unwrap();
+    }
+    std::thread::scope(|scope| {
+        let overtaken = scope.spawn(|| alloc(250));
+        plain.barrier.wait();
+        let first = alloc(250);
+        plain.barrier.wait();
+        assert_ne!(first.unwrap(), overtaken.join().unwrap().unwrap());
     });
 }
 
