@@ -311,22 +311,17 @@ class Bench {
     const Streams streams = first_streams(count);
     Contestant contestant(count * trace.peak_live_bytes, 0);
     for (cudaStream_t stream : streams) Player(contestant, trace, {stream}).pass();
-    const auto sum_over_threads = [&](auto play) {
-      std::vector<std::future<double>> results;
-      for (cudaStream_t stream : streams) {
-        results.push_back(std::async(std::launch::async, [&, stream] {
-          check(cudaSetDevice(0));
-          Player player(contestant, trace, {stream});
-          return play(player);
-        }));
-      }
-      double total = 0;
-      for (auto& result : results) total += result.get();
-      return total;
-    };
-    sum_over_threads([](auto& player) { return player.median_pass(kWarmUpPasses); });
-    const auto from = Clock::now() + kThreadWarmUp;
-    row("threads", std::to_string(count), 1e3 * sum_over_threads([&](auto& player) { return player.rate(from); }));
+    const auto from = Clock::now() + kThreadWarmUp * static_cast<int>(count);
+    std::vector<std::future<double>> rates;
+    for (cudaStream_t stream : streams) {
+      rates.push_back(std::async(std::launch::async, [&, stream] {
+        check(cudaSetDevice(0));
+        return Player(contestant, trace, {stream}).rate(from);
+      }));
+    }
+    double total = 0;
+    for (auto& rate : rates) total += rate.get();
+    row("threads", std::to_string(count), total * 1e3);
   }
 
   std::string name_;

@@ -19,6 +19,7 @@ const BUDGET_PASSES: usize = 9;
 const LEGACY_PASSES: usize = 3;
 /// The numbers of threads that replay at once.
 pub const THREAD_COUNTS: [usize; 3] = [1, 4, MOST_THREADS];
+/// The warm-up for each thread. Lanes that have shared one peak in turn need a peak each when they run together.
 const THREAD_WARM_UP: Duration = Duration::from_millis(200);
 /// The budget of the tight pass, over the trace's peak live bytes.
 const TIGHT_BUDGET: f64 = 1.03;
@@ -195,21 +196,15 @@ impl<'a, C: Contestant> Match<'a, C> {
                 player.pass()?;
                 players.push(player);
             }
-            // Lanes that have shared one peak in turn now need a peak each, and that growth is not timed.
-            let settlers = players.iter_mut().map(|player| {
-                |_| {
-                    self.device.bind_to_thread()?;
-                    median(WARM_UP_PASSES, || player.pass())
-                }
-            });
-            total_rate(Duration::ZERO, settlers)?;
             let workers = players.into_iter().map(|player| {
                 |from| {
                     self.device.bind_to_thread()?;
                     player.rate(from)
                 }
             });
-            row("threads", C::NAME, &count.to_string(), total_rate(THREAD_WARM_UP, workers)?);
+            // No thread stops between the warm-up and the count, since an idle lane would lose its memory.
+            let rate = total_rate(THREAD_WARM_UP * count as u32, workers)?;
+            row("threads", C::NAME, &count.to_string(), rate);
         }
         Ok(())
     }
