@@ -42,7 +42,7 @@ impl Demand {
     ///
     /// For example, a pool has needed 1,000 MiB at most, and holds 1,100 MiB with 300 MiB free in small
     /// holes. Growing for a request of 200 MiB would pass the ceiling of 1,132 MiB, so the request gets
-    /// a view of the free pages instead.
+    /// a view of the free pages instead. A block for large pages may pass the ceiling (`plan.rs`).
     pub(super) fn ceiling_bytes(&self, tuning: Tuning) -> u64 {
         self.peak_bytes / 10 * 11 + tuning.slack_bytes()
     }

@@ -5,7 +5,7 @@
 //! | thread A | the pool's lock | other threads |
 //! |---|---|---|
 //! | stages the job, and ends its attempt with `Failure::Paging` | held by A | |
-//! | runs the job | free | A miss that finds free memory is served. One that needs pages waits for A's job. |
+//! | runs the job | free | A miss that finds free memory is served. One that needs pages, or would be refused, waits for A's job. |
 //! | finishes the job, and repeats its attempt | held by A | |
 //!
 //! The last two steps share one hold of the lock, so no other lane can take the pages that A has made.

@@ -56,8 +56,8 @@ impl<T, D: Driver> Slab<T, D> {
     /// ```
     ///
     /// # Errors
-    /// If the batch is of another slab, or if the stream has no lane or is capturing. The batch
-    /// then keeps its blocks.
+    /// If the batch is of another slab, or if the stream has no lane or is capturing. The legacy stream
+    /// counts as capturing while a blocking stream is. The batch then keeps its blocks.
     pub fn lend(&self, batch: &mut Batch, stream: &Arc<D::Stream>) -> Result<Loan<T, D>, Error> {
         self.0.check_owns(batch)?;
         let mut loan = self.lend_shared(Vec::new(), stream)?;
@@ -189,7 +189,7 @@ impl<T, D: Driver> Loan<T, D> {
     /// known to have finished, the slab's own stream, and so every later use of the slab, is put behind it.
     ///
     /// # Errors
-    /// If the slab's stream is capturing. The loan then keeps its blocks.
+    /// If the slab's stream is capturing, in the sense of [`Slab::lend`]. The loan then keeps its blocks.
     pub fn recall(&mut self) -> Result<Batch, Error> {
         let (end, extent) = (self.close(), self.slab.extent());
         order::recall(extent.lane, extent.block, self.borrower, end)?;
