@@ -150,10 +150,7 @@ impl<D: Device> Blocks<D> {
                 Key::Stream(id)
             }
             Activity::Unknown => Key::Unknown,
-            Activity::Capturing(id) => {
-                self.routes.has_seen_graph = true;
-                Key::Capture(Name::of(stream), id)
-            }
+            Activity::Capturing(id) => Key::Capture(Name::of(stream), id),
         };
         Ok(Met { stream, key })
     }

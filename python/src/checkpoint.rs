@@ -34,7 +34,6 @@ pub(crate) fn take<D: Device>(blocks: &mut Blocks<D>, pool: PrivateId) -> Result
         return Err(Error::Invalid("only a private pool has checkpoints"));
     }
     let layout = Arc::downgrade(&find(blocks, pool)?.layout);
-    blocks.routes.has_seen_graph = true;
     let describe = |allocation: &Allocation<D>| match allocation.memory {
         Memory::Private(place) if place.pool == pool => {
             Some((place.shelf, allocation.range(), allocation.size.requested_bytes))

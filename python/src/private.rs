@@ -1,8 +1,7 @@
 //! PyTorch's private pools: those of graphs, and `MemPool`.
 //!
 //! A private pool cuts blocks from segments, and keeps every segment for as long as it has a use. So
-//! a graph's addresses stay valid whatever is freed, and a checkpoint can make them live again. Until
-//! the device's pool has seen a capture, a private pool gives back its free segments before one of its requests fails.
+//! a graph's addresses stay valid whatever is freed, and a checkpoint can make them live again.
 //!
 //! The segments come from `cudaMalloc`, as under PyTorch's own allocator, because libraries depend on
 //! that: vLLM's all-reduce takes IPC handles of graph memory, and torch_memory_saver replaces the symbol.

@@ -29,13 +29,9 @@ impl Route {
     }
 }
 
+/// The newest comes last, and is asked first.
 #[derive(Default)]
-pub(crate) struct Routes {
-    /// The newest comes last, and is asked first.
-    open: Vec<Route>,
-    /// Whether the pool has seen a capture or a checkpoint. A graph may then use any private pool's free memory.
-    pub(crate) has_seen_graph: bool,
-}
+pub(crate) struct Routes(Vec<Route>);
 
 impl Routes {
     /// PyTorch begins a capture's route before the capture, so only that refuses the current `stream`.
@@ -48,17 +44,16 @@ impl Routes {
         capture: Option<u64>,
     ) {
         let (thread, is_for_capture) = (thread::current().id(), !filter(stream));
-        self.has_seen_graph |= is_for_capture;
         let capture = capture.map(|id| (id, Arc::default()));
-        self.open.push(Route { pool, filter, thread, is_for_capture, capture });
+        self.0.push(Route { pool, filter, thread, is_for_capture, capture });
     }
 
     /// Ends the newest route to a pool, and the calling thread's if it has one.
     pub(crate) fn end(&mut self, pool: PrivateId) -> Result {
         let thread = thread::current().id();
-        let position = (self.open.iter().rposition(|it| it.pool == pool && it.thread == thread))
-            .or_else(|| self.open.iter().rposition(|it| it.pool == pool));
-        self.open.remove(position.ok_or(Error::Invalid("no allocation is routed to this pool"))?);
+        let position = (self.0.iter().rposition(|it| it.pool == pool && it.thread == thread))
+            .or_else(|| self.0.iter().rposition(|it| it.pool == pool));
+        self.0.remove(position.ok_or(Error::Invalid("no allocation is routed to this pool"))?);
         Ok(())
     }
 
@@ -73,7 +68,7 @@ impl Routes {
         stream: u64,
         capture: Option<u64>,
     ) -> Result<Option<PrivateId>> {
-        let Some(route) = self.open.iter_mut().rfind(|it| !it.has_failed() && (it.filter)(stream))
+        let Some(route) = self.0.iter_mut().rfind(|it| !it.has_failed() && (it.filter)(stream))
         else {
             return Ok(None);
         };
@@ -91,11 +86,11 @@ impl Routes {
 
     /// Whether a route is known to serve a capture, which is then under way.
     pub(crate) fn has_capture(&self) -> bool {
-        self.open.iter().any(|it| (it.is_for_capture || it.capture.is_some()) && !it.has_failed())
+        self.0.iter().any(|it| (it.is_for_capture || it.capture.is_some()) && !it.has_failed())
     }
 
     /// How many of a pool's uses are those of captures that failed.
     pub(crate) fn failures(&self, pool: PrivateId) -> u32 {
-        self.open.iter().filter(|route| route.pool == pool && route.has_failed()).count() as u32
+        self.0.iter().filter(|route| route.pool == pool && route.has_failed()).count() as u32
     }
 }

@@ -154,26 +154,8 @@ pub(crate) fn release_unused<D: Device>(
     let idle = blocks.wait.as_ref().map(|wait| wait.idle_pools()).unwrap_or_default();
     let may_go =
         |id: &_| is_chosen(*id) && (blocks.private[id].is_borrowing() || idle.contains(id));
-    let ids = unused(blocks).filter(may_go).collect();
-    release(blocks, ids)
-}
-
-/// Takes the free segments of a private pool that is in use. Returns `None` if the pool must keep its
-/// segments, because they are not from `cudaMalloc` or a graph may depend on them.
-pub(crate) fn release_outgrown<D: Device>(
-    blocks: &mut Blocks<D>,
-    id: Option<PrivateId>,
-) -> Option<Released> {
-    let is_plain = |pool: &PrivatePool<D>| pool.lender.as_ref().is_some_and(|it| it.is_budgeted);
-    let may_go =
-        |id: &_| !blocks.routes.has_seen_graph && blocks.private.get(id).is_some_and(is_plain);
-    let id = id.filter(may_go)?;
-    Some(release(blocks, vec![id]))
-}
-
-fn release<D: Device>(blocks: &mut Blocks<D>, ids: Vec<PrivateId>) -> Released {
     let mut released = Released::default();
-    for id in ids {
+    for id in unused(blocks).filter(may_go).collect::<Vec<_>>() {
         let mut pool = blocks.private.remove(&id).expect("it has just been listed");
         for Segment { range, shelf, holding, .. } in pool.take_free_segments() {
             match holding {

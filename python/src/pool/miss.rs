@@ -51,16 +51,6 @@ impl<D: Device> FrameworkPool<D> {
             self.lock()?.ledger.usage.retries += 1;
             result = self.after_shortage(request, error);
         }
-        if result.as_ref().is_err_and(is_shortage) {
-            // This is the last resort, since PyTorch's own private pools keep their free segments.
-            let released = segments::release_outgrown(&mut *self.lock()?, request.pool);
-            if let Some(released) = released {
-                // With no segment here, another thread may have taken them since the last attempt.
-                self.return_segments(released)?;
-                self.wait_for_returns()?;
-                result = self.first_attempt(request).and_then(|attempt| self.finish(attempt));
-            }
-        }
         result.or_else(|error| {
             let blocks = &mut *self.lock()?;
             if is_exhaustion(error.status()) {
@@ -96,7 +86,9 @@ impl<D: Device> FrameworkPool<D> {
     /// Waits for the device, takes back what unused private pools have free, and tries again.
     fn after_shortage(&self, request: Request, mut error: Error) -> Result<u64> {
         for _ in 0..MOST_WAITS {
-            self.wait_for_returns()?;
+            // Memory that another thread is giving to `cudaFree` is about to be free. A caller's allocator
+            // is not waited for, since it may need Python's lock, or be running on this very thread.
+            drop(self.has_returned.wait_while(self.lock()?, |blocks| blocks.returning > 0));
             let (released, attempt, was_overtaken) =
                 self.after_wait(Purpose::GATHER, |blocks| {
                     let released = segments::release_unused(blocks, |_| true);
@@ -117,13 +109,6 @@ impl<D: Device> FrameworkPool<D> {
             }
         }
         Err(error)
-    }
-
-    /// Waits for the segments that other threads are giving to `cudaFree`. A caller's allocator is not
-    /// waited for, since it may need Python's lock, or be running on this very thread.
-    fn wait_for_returns(&self) -> Result {
-        drop(self.has_returned.wait_while(self.lock()?, |blocks| blocks.returning > 0));
-        Ok(())
     }
 
     /// An attempt at a time when all the free memory is idle.

@@ -1,15 +1,9 @@
 //! `MemPool`, checkpoints and the memory fraction.
 
-use std::sync::atomic::AtomicU32;
-use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, Barrier};
-
 use cupool::sim::{CaptureMode, Sim, SimStream};
 use cupool_capi::ffi::{CUPOOL_CANNOT_GROW, Config, Status};
-use cupool_python::{FrameworkPool, PrivateId, Source};
-use cupool_testkit::frameworks::rig::{
-    BUDGET, LARGE, MIB, PAGED, PLAIN, Rig, settings, source, tight,
-};
+use cupool_python::PrivateId;
+use cupool_testkit::frameworks::rig::{BUDGET, LARGE, MIB, PLAIN, Rig, source, tight};
 
 const POOL: PrivateId = PrivateId(0, 1);
 
@@ -18,29 +12,15 @@ fn fraction_of(bytes: u64) -> f64 {
 }
 
 #[test]
-fn a_private_pools_memory_changes_streams_only_after_a_wait_and_stays_while_the_pool_is_in_use() {
+fn a_private_pool_reuses_a_block_only_on_its_stream_and_keeps_it_while_in_use() {
     Rig::run(tight(), |rig| {
         rig.pool.retain_private(POOL, None).unwrap();
         rig.routed(POOL, || assert!(!rig.is_full(&rig.main) && !rig.is_full(&rig.main)));
-        assert_eq!(rig.waits(), 0);
-        assert!(!rig.routed(POOL, || rig.is_full(&rig.side)) && rig.waits() > 0);
-        assert!(rig.is_full(&rig.main));
+        assert!(rig.routed(POOL, || rig.is_full(&rig.side)) && rig.is_full(&rig.main));
         assert_eq!(rig.pool.private_uses(POOL), Ok(1));
         rig.pool.release_private(POOL).unwrap();
         assert!(!rig.is_full(&rig.side));
     });
-}
-
-#[test]
-fn private_pools_whose_sizes_creep_up_in_turn_give_back_the_segments_that_they_have_outgrown() {
-    let (rig, pools) = (Rig::new(&Sim::new(80 << 30), Config::default()), [POOL, PrivateId(0, 2)]);
-    pools.iter().for_each(|&id| rig.pool.retain_private(id, None).unwrap());
-    for bytes in (1..=400).map(|step| step * 4 * MIB) {
-        for id in pools {
-            rig.routed(id, || rig.free(rig.filled(&rig.main, bytes, 1)));
-        }
-    }
-    rig.sim.assert_clean();
 }
 
 #[test]
@@ -52,79 +32,26 @@ fn a_private_pool_keeps_the_free_segments_that_its_graph_uses() {
     });
 }
 
+/// Another library's capture need never call the pool, so the pool cannot know which blocks a graph uses.
 #[test]
-fn a_private_pool_keeps_a_freed_block_that_another_pools_graph_uses() {
-    Rig::run(tight(), |rig| {
-        rig.pool.retain_private(POOL, None).unwrap();
-        let block = rig.routed(POOL, || rig.filled(&rig.side, LARGE, 1));
-        rig.sim.synchronize();
-        let (graph, ()) = rig.capture(PrivateId(0, 2), |stream| stream.write(block, LARGE, 2));
-        rig.free(block);
-        assert!(rig.routed(POOL, || rig.is_full(&rig.main)));
-        graph.launch(&rig.main);
-    });
-}
-
-#[test]
-fn a_private_pool_keeps_a_freed_block_that_a_graph_of_cupy_uses() {
-    Rig::run(tight(), |rig| {
-        rig.pool.retain_private(POOL, None).unwrap();
-        let block = rig.routed(POOL, || rig.filled(&rig.side, LARGE, 1));
-        rig.sim.synchronize();
-        rig.capturing.begin_capture(CaptureMode::Global);
-        rig.capturing.write(block, LARGE, 2);
-        // SAFETY: the rig keeps the stream alive.
-        let temporary = unsafe { rig.pool.alloc(512, rig.capturing.raw().0) }.unwrap();
-        let graph = rig.capturing.end_capture().unwrap();
-        [block, temporary].into_iter().for_each(|address| rig.free(address));
-        assert!(rig.routed(POOL, || rig.is_full(&rig.main)));
-        graph.launch(&rig.main);
-    });
-}
-
-/// `cudaMalloc`, which stops at a barrier twice after its second failure.
-struct Stalling {
-    source: Arc<dyn Source>,
-    failures: AtomicU32,
-    barrier: Barrier,
-}
-
-impl Source for Stalling {
-    fn allocate(&self, bytes: u64) -> Option<u64> {
-        let address = self.source.allocate(bytes);
-        // Relaxed: the count guards no data.
-        if address.is_none() && self.failures.fetch_add(1, Relaxed) == 1 {
-            self.barrier.wait();
-            self.barrier.wait();
-        }
-        address
+fn a_private_pool_keeps_a_freed_block_that_any_graph_uses() {
+    for is_pytorchs in [true, false] {
+        Rig::run(tight(), |rig| {
+            rig.pool.retain_private(POOL, None).unwrap();
+            let block = rig.routed(POOL, || rig.filled(&rig.side, LARGE, 1));
+            rig.sim.synchronize();
+            let graph = if is_pytorchs {
+                rig.capture(PrivateId(0, 2), |stream| stream.write(block, LARGE, 2)).0
+            } else {
+                rig.capturing.begin_capture(CaptureMode::Global);
+                rig.capturing.write(block, LARGE, 2);
+                rig.capturing.end_capture().unwrap()
+            };
+            rig.free(block);
+            assert!(rig.routed(POOL, || rig.is_full(&rig.main)));
+            graph.launch(&rig.main);
+        });
     }
-
-    fn free(&self, address: u64) {
-        self.source.free(address);
-    }
-}
-
-#[test]
-fn a_request_is_served_if_another_thread_has_given_back_the_outgrown_segments() {
-    let (sim, failures, barrier) = (Sim::new(1 << 30), AtomicU32::new(0), Barrier::new(2));
-    let plain = Arc::new(Stalling { source: source(&sim).unwrap(), failures, barrier });
-    let settings = settings(Config::default());
-    let pool = FrameworkPool::for_pytorch(sim.clone(), &settings, None, plain.clone()).unwrap();
-    // SAFETY: the legacy stream is always alive.
-    unsafe { pool.begin_route(POOL, Box::new(|_| true), 0) }.unwrap();
-    // SAFETY: as above.
-    let alloc = |mib: usize| unsafe { pool.alloc_routed(mib << 20, 0, PAGED) };
-    for mib in [210, 220, 230, 240] {
-        pool.free(alloc(mib).unwrap()).unwrap();
-    }
-    std::thread::scope(|scope| {
-        let overtaken = scope.spawn(|| alloc(250));
-        plain.barrier.wait();
-        let first = alloc(250);
-        plain.barrier.wait();
-        assert_ne!(first.unwrap(), overtaken.join().unwrap().unwrap());
-    });
 }
 
 #[test]
