@@ -19,7 +19,7 @@ const BUDGET_PASSES: usize = 9;
 const LEGACY_PASSES: usize = 3;
 /// The numbers of threads that replay at once.
 pub const THREAD_COUNTS: [usize; 3] = [1, 4, MOST_THREADS];
-/// The warm-up for each thread. Lanes that have shared one peak in turn need a peak each when they run together.
+/// The warm-up is this times the number of threads, because the pool must first grow by one peak for each thread.
 const THREAD_WARM_UP: Duration = Duration::from_millis(200);
 /// The budget of the tight pass, over the trace's peak live bytes.
 const TIGHT_BUDGET: f64 = 1.03;

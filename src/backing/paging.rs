@@ -100,7 +100,8 @@ fn shortfall(driver: &impl Driver, backing: Backing, pages: &[Page]) -> DriverRe
 }
 
 /// Whether the pages that are still absent would fit, although the driver has just refused a call. CUDA gives
-/// up its idle graph memory for a page that does not fit, and refuses that page all the same.
+/// up its idle graph memory for a page that does not fit, and refuses that page all the same. If no page
+/// is absent, the refused call was a mapping, and the answer is no.
 fn has_room_now(
     driver: &impl Driver,
     backing: Backing,

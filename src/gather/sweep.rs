@@ -61,14 +61,15 @@ impl Sweep {
         let since_sweep = |lane| lanes.activity(lane).since_sweep(shared.core(lane).handed_out());
         let missed = lanes.count_missed();
         self.missed = missed;
-        let mut traffic = Traffic { mean_allocations: 0, has_other_lanes: false };
+        let (mut all_allocations, mut are_others_at_work) = (0, false);
         for lane in lanes.open_lanes() {
             let allocations = since_sweep(lane);
-            traffic.mean_allocations += allocations;
-            traffic.has_other_lanes |= Some(lane) != recipient.lane
+            all_allocations += allocations;
+            are_others_at_work |= Some(lane) != recipient.lane
                 && (allocations > 0 || shared.core(lane).missing_bytes() > 0);
         }
-        traffic.mean_allocations /= missed.max(2) as u64 - 1;
+        let mean_allocations = all_allocations / (missed.max(2) as u64 - 1);
+        let traffic = Traffic { mean_allocations, are_others_at_work };
         for position in holdings.lanes.positions() {
             let lane = holdings.lanes.ordinary()[position];
             if holdings.lanes.activity(lane).alternates() {

@@ -197,8 +197,8 @@ fn instead_of_growth(
     }
     match lacking_bytes(request, map, terms) {
         0 => Some(view(request, map, terms)),
-        // Growth for a view is in ordinary pages. Half a block of them costs more than all of it in large ones,
-        // so the pool passes its ceiling, by less than half the block.
+        // A view grows in ordinary pages. Mapping half of a block that way takes longer than mapping the whole
+        // block in large pages. So the block gets large pages, and the pool passes its ceiling by under half the block.
         bytes if request.wants_large_pages && bytes > request.bytes / 2 => None,
         bytes if bytes + terms.tuning.step_bytes < growth_bytes => {
             growth(request, map, terms, bytes)

@@ -510,7 +510,7 @@ fn a_lane_keeps_its_memory_only_after_short_turns() {
 #[test]
 fn a_keeper_stays_one_for_as_long_as_sweeps_show_the_reason() {
     let sweeps = |mut activity: Activity, own: u64, mean_allocations: u64| {
-        let traffic = Traffic { mean_allocations, has_other_lanes: mean_allocations > 0 };
+        let traffic = Traffic { mean_allocations, are_others_at_work: mean_allocations > 0 };
         (1..10_000).find(|sweep| {
             let lane = LaneState {
                 allocations: sweep * own,

@@ -52,7 +52,7 @@ pub(crate) struct Traffic {
     /// How many allocations each other lane has made, on average.
     pub(crate) mean_allocations: u64,
     /// Whether some lane other than the recipient has allocated, or is in a miss now.
-    pub(crate) has_other_lanes: bool,
+    pub(crate) are_others_at_work: bool,
 }
 
 impl LaneState {
@@ -162,7 +162,7 @@ impl Activity {
                 0
             }
             (0, true) => (traffic.mean_allocations * FULL_CREDIT / LONG_TURN).max(1),
-            (0, false) if !traffic.has_other_lanes => IDLE_COST,
+            (0, false) if !traffic.are_others_at_work => IDLE_COST,
             _ => 1,
         };
         (self.at_sweep, self.credit) = (allocations, self.credit.saturating_sub(cost));

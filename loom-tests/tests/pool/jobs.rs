@@ -3,6 +3,12 @@
 use cupool::Pool;
 use cupool_loom_tests::*;
 
+/// A pool of four ordinary pages, in which a block of all four lies on one large page.
+fn pool_with_large_pages(device: &Device) -> Pool<Device> {
+    let builder = Pool::builder(device.clone()).budget(4 * PAGE as u64).huge_from(1);
+    builder.blocks(32).lanes(3).graphs(1).pages(16).build().unwrap()
+}
+
 /// Each growth sees the whole budget's room, and only one may be staged at a time.
 #[test]
 fn two_lanes_grow_at_once_into_a_budget_for_both() {
@@ -35,8 +41,7 @@ fn a_page_on_its_way_back_to_the_driver_causes_no_refusal() {
 #[test]
 fn pages_that_are_being_split_cause_no_refusal() {
     explore_device(|device| {
-        let builder = Pool::builder(device.clone()).budget(4 * PAGE as u64).huge_from(1);
-        let pool = builder.blocks(32).lanes(3).graphs(1).pages(16).build().unwrap();
+        let pool = pool_with_large_pages(device);
         let [one, two] = [1, 2].map(|number| lane_on(&pool, number));
         drop(one.alloc::<u8>(4 * PAGE).unwrap());
         pool.set_limit(0).unwrap();
@@ -49,8 +54,7 @@ fn pages_that_are_being_split_cause_no_refusal() {
 #[test]
 fn a_reuse_from_the_shelf_against_a_split() {
     explore_device(|device| {
-        let builder = Pool::builder(device.clone()).budget(4 * PAGE as u64).huge_from(1);
-        let pool = builder.blocks(32).lanes(3).graphs(1).pages(16).build().unwrap();
+        let pool = pool_with_large_pages(device);
         let [home, thief] = [1, 2].map(|number| lane_on(&pool, number));
         drop(written(&home, 4 * PAGE));
         assert_eq!(pool.stats().pages_used, 1);
