@@ -95,7 +95,8 @@ pub use half;
 pub use {
     api::{
         Buffer, Builder, Graph, Growable, HostBuffer, Imported, IpcHandle, KernelArg, Lane, Launch,
-        Plain, Pool, RawBuffer, SharedBuffer, View, ViewMut, slab, slab::Slab,
+        Plain, Pool, RawBuffer, SharedBuffer, View, ViewMut, WeakPool, slab,
+        slab::{ResizableSlab, Slab},
     },
     backing::Checking,
     block::{ALIGN, Access},
@@ -104,9 +105,9 @@ pub use {
     error::{Bytes, DriverError, Error, Limit, Name, OutOfMemory},
     graph::GraphGroup,
     inspect::{BlockInfo, BlockState, Dump, Holder},
-    meter::{Action, Label, Record, Recorder, Stats},
+    meter::{Action, Label, Metric, Record, Recorder, Stats},
     policy::Heuristic,
-    pool::Event,
+    pool::{Event, Recall, Report},
     stream::CaptureGate,
 };
 

@@ -6,10 +6,10 @@ use std::time::Duration;
 use cudarc::driver::{DeviceRepr, ValidAsZeroBits};
 
 use super::buffer::{bytes_of, check_host_visible, has_invalid_patterns};
-use super::retry::{persist, while_pending};
+use super::retry::{self, persist, request};
 use super::{Buffer, Growable, HostBuffer, Launch, Plain, Pool};
 use crate::GIB;
-use crate::backing::Checking;
+use crate::backing::{Checking, Manner, ViewKind};
 use crate::block::ALIGN;
 use crate::driver::{Cuda, Driver, Launcher};
 use crate::error::Error;
@@ -21,7 +21,7 @@ use crate::meter::{Label, Stats};
 use crate::miss::{self, Miss, Placement, Wanted};
 use crate::order::Target;
 use crate::policy::Pace;
-use crate::pool::{self, Handlers, HeldBlock, Open, Shared};
+use crate::pool::{self, HeldBlock, Open, Owner, Shared};
 use crate::reclaim;
 use crate::sync::Word;
 
@@ -47,7 +47,7 @@ pub struct Lane<D: Driver = Cuda> {
     label: u64,
     group: Option<GraphGroup>,
     history: Arc<History>,
-    handlers: Arc<Handlers>,
+    owner: Arc<Owner>,
 }
 
 /// What a lane's clones remember together.
@@ -64,6 +64,7 @@ struct History {
 #[derive(Clone, Copy)]
 enum Effort {
     NoLock,
+    Ready,
     Wait(Duration),
 }
 
@@ -77,7 +78,7 @@ impl<D: Driver> Lane<D> {
             pace: Mutex::default(),
             has_group: Word::default(),
         });
-        Ok(Self { open, label: 0, group: None, history, handlers: pool.handlers.clone() })
+        Ok(Self { open, label: 0, group: None, history, owner: pool.owner.clone() })
     }
 
     #[inline(always)]
@@ -93,7 +94,7 @@ impl<D: Driver> Lane<D> {
 
     /// Its pool.
     pub fn pool(&self) -> Pool<D> {
-        Pool { handlers: self.handlers.clone(), handle: self.open.pool().clone() }
+        Pool { owner: self.owner.clone(), handle: self.open.pool().clone() }
     }
 
     /// Allocates `len` elements with whatever values the memory held, aligned to 256 bytes.
@@ -161,6 +162,18 @@ impl<D: Driver> Lane<D> {
         self.allocate(len, 1, Effort::NoLock)
     }
 
+    /// As [`alloc`](Self::alloc), from memory that is mapped already: the lane's, the pool's, or what the
+    /// pool's family has free. It may take locks and queue a wait on the GPU. It never has the driver create,
+    /// map or release memory, and calls no [recall handler](crate::Builder::on_recall).
+    ///
+    /// # Errors
+    /// [`Error::OutOfMemory`], with [`Limit::NotReady`](crate::Limit::NotReady) if the pool may still grow.
+    /// [`Pool::keep_ready`] prevents that.
+    #[inline(always)]
+    pub fn alloc_ready<T: Plain>(&self, len: usize) -> Result<Buffer<T, D>, Error> {
+        self.allocate(len, 1, Effort::Ready)
+    }
+
     /// As [`alloc`](Self::alloc), and blocks for up to `limit` while the memory is only pending.
     pub fn alloc_wait<T: Plain>(&self, len: usize, limit: Duration) -> Result<Buffer<T, D>, Error> {
         self.allocate(len, 1, Effort::Wait(limit))
@@ -190,9 +203,22 @@ impl<D: Driver> Lane<D> {
         if len > max_len {
             return Err(Error::Invalid("a growable buffer's length is past its maximum"));
         }
-        let placement = Placement::Growable { max_bytes: bytes_of(max_len, size_of::<T>())? };
+        let max_bytes = bytes_of(max_len, size_of::<T>())?;
+        let placement = Placement::Growable { max_bytes, kind: ViewKind::Growable };
         let block = self.allocate_slowly(len, size_of::<T>(), ALIGN, placement, NO_WAIT)?;
         Ok(Growable::new(Buffer::new(block, len), max_len))
+    }
+
+    /// Addresses for `len` elements, with no memory under them, for a resizable slab.
+    pub(super) fn alloc_sparse<T>(&self, len: usize) -> Result<Buffer<T, D>, Error> {
+        let max_bytes = bytes_of(len, size_of::<T>())?;
+        let placement = Placement::Growable { max_bytes, kind: ViewKind::Sparse };
+        let block = self.allocate_slowly(0, size_of::<T>(), ALIGN, placement, NO_WAIT)?;
+        // A trim puts this stream behind the slab's uses. On the host those have ended when they return.
+        if !self.open.pool().driver.capabilities().synchronous {
+            self.open.pool().locked(|pool| pool.shared.streams.open_relay(pool.scope))?;
+        }
+        Ok(Buffer::new(block, len))
     }
 
     #[inline(always)]
@@ -250,17 +276,21 @@ impl<D: Driver> Lane<D> {
             // A miss of its own would send the other threads to theirs in turn, without end.
             self.open.pool().with_state(|_| ())?;
         }
-        let Effort::Wait(limit) = effort else { return Err(Error::WouldBlock) };
+        let effort = &match effort {
+            Effort::NoLock => return Err(Error::WouldBlock),
+            Effort::Ready => retry::Effort { manner: Manner::Ready, ..retry::Effort::ONCE },
+            Effort::Wait(patience) => retry::Effort { patience, ..retry::Effort::ONCE },
+        };
         let wanted =
             Wanted { bytes, align, placement, label: self.label, group: self.group, begins_turn };
-        persist(self.lane().core(), bytes, limit, |pool| {
+        persist(self.lane().core(), bytes, effort, |pool| {
             miss::serve(&mut Miss::begin(pool)?, &self.open, &wanted)
         })
     }
 
     /// Allocates from the lane's own heap, and keeps its quarantine moving.
     fn take_from_heap(&self, bytes: u64, align: u64, effort: Effort) -> Taken<D, Shared<D>> {
-        let may_wait = matches!(effort, Effort::Wait(_));
+        let may_wait = !matches!(effort, Effort::NoLock);
         let take = || self.open.take_slowly(bytes, align, self.label, may_wait);
         let first = take();
         if !first.should_reclaim {
@@ -271,12 +301,11 @@ impl<D: Driver> Lane<D> {
         let pace = || self.history.pace.try_lock().ok();
         let hole = pace().and_then(|mut pace| pace.note_batch(batch, shared.config.tuning));
         if let Some(hole) = hole
-            && may_wait
+            && matches!(effort, Effort::Wait(_))
             && taken.block.is_some()
         {
-            let added = while_pending(shared, Duration::ZERO, |pool| {
-                miss::lengthen(&mut Miss::begin(pool)?, &self.open, hole)
-            });
+            let added =
+                shared.attempt(|pool| miss::lengthen(&mut Miss::begin(pool)?, &self.open, hole));
             if let Some(mut pace) = pace() {
                 pace.note_lengthening(added.unwrap_or(false));
             }
@@ -296,7 +325,7 @@ impl<D: Driver> Lane<D> {
     /// It replaces any earlier reservation, and ends with the lane. Growable and exportable buffers
     /// do not draw on it.
     pub fn reserve(&self, bytes: u64) -> Result<(), Error> {
-        while_pending(self.open.pool(), Duration::ZERO, |pool| {
+        request(self.open.pool(), &retry::Effort::ONCE, |pool| {
             miss::reserve(&mut Miss::begin(pool)?, &self.open, bytes)
         })
     }
@@ -328,8 +357,8 @@ impl<D: Driver> Lane<D> {
 
 impl<D: Driver> Clone for Lane<D> {
     fn clone(&self) -> Self {
-        let (history, handlers) = (self.history.clone(), self.handlers.clone());
-        Self { open: self.open.clone(), history, handlers, ..*self }
+        let (history, owner) = (self.history.clone(), self.owner.clone());
+        Self { open: self.open.clone(), history, owner, ..*self }
     }
 }
 

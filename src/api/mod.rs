@@ -2,6 +2,7 @@
 
 mod buffer;
 mod builder;
+mod family;
 mod graph;
 mod lane;
 mod pool;
@@ -15,6 +16,7 @@ pub use self::buffer::{
     SharedBuffer, View, ViewMut,
 };
 pub use self::builder::Builder;
+pub use self::family::WeakPool;
 pub use self::graph::Graph;
 pub use self::lane::Lane;
 pub use self::pool::Pool;

@@ -1,11 +1,10 @@
 //! The handle of a pool.
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use cudarc::driver::CudaContext;
 
-use super::retry::while_pending;
+use super::retry::{Effort, request};
 use super::{Buffer, Builder, Lane, region};
 use crate::backing::Checking;
 use crate::driver::{Backing, Cuda, Driver, Host, HostStream};
@@ -17,10 +16,10 @@ use crate::lifetime;
 use crate::meter::{Label, Stats};
 use crate::miss::{self, Miss};
 use crate::policy::Aim;
-use crate::pool::{Core, Handle, Handlers, HeldBlock, Holdings};
+use crate::pool::{Core, Handle, HeldBlock, Holdings, Owner};
 use crate::reclaim;
 use crate::stream::CaptureGate;
-use crate::sync::{Watch, lock};
+use crate::sync::lock;
 
 /// A budget of one device's memory. Clones share it, and it lives until they, its lanes, its
 /// graphs, its children and its buffers are all gone.
@@ -38,7 +37,7 @@ use crate::sync::{Watch, lock};
 /// # Ok::<(), Box<dyn std::error::Error>>(())
 /// ```
 pub struct Pool<D: Driver = Cuda> {
-    pub(super) handlers: Arc<Handlers>,
+    pub(super) owner: Arc<Owner>,
     pub(super) handle: Handle<D>,
 }
 
@@ -96,15 +95,6 @@ impl<D: Driver> Pool<D> {
         Self::builder(driver).over(address, bytes, Box::new(()))
     }
 
-    /// A pool whose budget is taken out of this one's when it is built, and returns when its last
-    /// buffer drops. Building it waits, for up to 10 s, for work on memory that this pool must give
-    /// up. The child of a fixed or frozen pool is fixed, in one run of its parent's memory.
-    ///
-    /// It shares this pool's labels, and starts with its recorder and handlers.
-    pub fn child(&self, name: &str, budget_bytes: u64) -> Builder<D> {
-        Builder::child_of(self).name(name).budget(budget_bytes)
-    }
-
     /// A pool with a backing and a budget of its own, for the same streams as this one. A pinned pool is
     /// the usual case. Neither pool keeps the other alive.
     ///
@@ -126,16 +116,6 @@ impl<D: Driver> Pool<D> {
         Builder::beside(&self.handle).backing(backing)
     }
 
-    /// Its children that are alive, the oldest first. Each result keeps one alive, with its budget.
-    pub fn children(&self) -> Result<Vec<Self>, Error> {
-        let watches = self.handle.with_state(|state| state.children.watches())?;
-        let pool_of = |handle: Handle<D>| Self {
-            handlers: handle.config.handlers.upgrade().unwrap_or_default(),
-            handle,
-        };
-        Ok(watches.iter().filter_map(Watch::keep).map(pool_of).collect())
-    }
-
     /// Opens a lane on a stream of the pool's context. The pool keeps the stream alive for as long
     /// as it may have to fence it.
     pub fn lane(&self, stream: &Arc<D::Stream>) -> Result<Lane<D>, Error> {
@@ -149,7 +129,7 @@ impl<D: Driver> Pool<D> {
 
     /// Its kind of memory.
     pub fn backing(&self) -> Backing {
-        self.handle.config.memory.traits.backing
+        self.handle.config.backing()
     }
 
     /// Its driver.
@@ -170,7 +150,7 @@ impl<D: Driver> Pool<D> {
     /// a trim. It is for an adapter whose host can change a limit at any time.
     #[doc(hidden)]
     pub fn set_limit(&self, bytes: u64) -> Result<(), Error> {
-        self.handle.with_state(|state| state.set_limit(&self.handle.config, bytes))
+        self.handle.with_state(|state| state.memory.budget_mut().set_cap(bytes))
     }
 
     /// Whether it is fixed or frozen.
@@ -190,11 +170,32 @@ impl<D: Driver> Pool<D> {
     }
 
     fn trim_with(&self, level_bytes: u64, aim: Aim) -> Result<u64, Error> {
-        while_pending(&self.handle, Duration::ZERO, |pool| {
+        request(&self.handle, &Effort::ONCE, |pool| {
             let bytes = miss::trim(&mut Miss::of(pool), level_bytes, aim)?;
             pool.shared.streams.retire_unused(pool.scope)?;
             Ok(bytes)
         })
+    }
+
+    /// Has a free run of `bytes` in the pool, so that [`Lane::alloc_ready`] can serve as much, here or in a child.
+    /// It grows the pool or gets memory from the family as an allocation would, and does nothing if the run is
+    /// there. Call it from a housekeeping thread, so that the request path need not wait for the driver.
+    ///
+    /// # Errors
+    /// As for an allocation of that size, but the out-of-memory handler is not called.
+    pub fn keep_ready(&self, bytes: u64) -> Result<(), Error> {
+        request(&self.handle, &Effort::ONCE, |pool| {
+            miss::keep_ready(&mut Miss::begin(pool)?, bytes)
+        })
+    }
+
+    /// How many more bytes it could serve: its free memory, its unspent budget as far as the device has room, and
+    /// what its family has free above the floors. It counts no memory that a handler would have to free.
+    ///
+    /// The bytes may be in pieces, or in a lane's reservation, so one buffer of that size need not fit. This
+    /// takes the lock of each pool that it counts, in turn.
+    pub fn available_bytes(&self) -> Result<u64, Error> {
+        inspect::available_bytes(&self.handle)
     }
 
     /// Takes back every freed block whose streams and graphs are done with it, without waiting.
@@ -305,14 +306,14 @@ impl<D: Driver> Pool<D> {
     /// [`Error::InUse`] if anything else keeps the pool alive: it then goes with the last of them.
     /// Otherwise the driver's first error, graphs that outlive it, or checking mode's findings.
     pub fn close(self) -> Result<(), Error> {
-        drop(self.handlers);
+        drop(self.owner);
         self.handle.close().unwrap_or_else(|(handle, others)| Err(inspect::in_use(&handle, others)))
     }
 }
 
 impl<D: Driver> Clone for Pool<D> {
     fn clone(&self) -> Self {
-        Self { handlers: self.handlers.clone(), handle: self.handle.clone() }
+        Self { owner: self.owner.clone(), handle: self.handle.clone() }
     }
 }
 

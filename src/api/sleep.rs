@@ -1,15 +1,13 @@
 //! Putting a pool to sleep, and waking it.
 
 use std::any::Any;
-use std::time::Duration;
 
-use super::builder::CHILD_PATIENCE;
-use super::retry::while_pending;
+use super::retry::{Effort, request};
 use super::{Lane, Pool};
 use crate::driver::Driver;
 use crate::error::Error;
 use crate::family::{self, Change};
-use crate::pool::{self, Keep};
+use crate::pool::Keep;
 
 /// Gets memory for a pool's contents from a pinned lane. The buffer is new, so no work uses it, and it
 /// comes with its address.
@@ -22,8 +20,8 @@ fn keep_with<D: Driver>(lane: &Lane<D>) -> impl FnOnce(u64) -> Result<Keep, Erro
 
 impl<D: Driver> Pool<D> {
     /// Gives the pool's pages back to the driver, and returns their size. Its buffers and graphs keep
-    /// their addresses, and work again after [`wake`](Self::wake). A child also gives its budget back to
-    /// a parent that can grow.
+    /// their addresses, and work again after [`wake`](Self::wake). A child also gives its share back to
+    /// its parent, for the rest of the family to use.
     ///
     /// The contents are kept in one buffer from `keep_in`, a lane of a pinned pool. With `None` they are
     /// discarded, and read as zeros afterwards. Meanwhile allocations, addresses and launches give
@@ -91,15 +89,17 @@ impl<D: Driver> Pool<D> {
     /// until that is done. A pool that is awake stays so.
     ///
     /// # Errors
-    /// [`Error::OutOfMemory`] if the device or the parent's budget has no room, and [`Error::Asleep`] if
+    /// [`Error::OutOfMemory`] if the device or the family has no room, and [`Error::Asleep`] if
     /// that parent is. After any error the pool is still asleep, has lost nothing, and can be woken later.
     pub fn wake(&self) -> Result<(), Error> {
         let Some(mut change) = Change::wake(&self.handle)? else { return Ok(()) };
-        family::regain_share(&self.handle, |parent, attempt| {
-            while_pending(parent, CHILD_PATIENCE, attempt)
-        })?;
-        let owner = pool::owner_of_pages(&self.handle)?;
-        while_pending(&owner, Duration::ZERO, |owner| change.restore(owner))
+        let regained = self.handle.share()?.map_or(Ok(()), |share| {
+            request(&share.parent, &Effort::for_child(&self.handle), |parent| {
+                family::regain_share(parent, &self.handle)
+            })
+        });
+        regained
+            .and_then(|()| request(&self.handle, &Effort::ONCE, |pool| change.restore(pool)))
             .and_then(|()| change.refill())
             .inspect_err(|_| _ = change.evict())
     }

@@ -23,12 +23,17 @@ impl Changes {
 
 #[derive(Clone, Copy)]
 pub(crate) struct Budget {
-    limit_bytes: u64,
+    /// A root's budget, or the share of its parent's budget that a child has now.
+    share_bytes: u64,
+    /// A lower limit that an adapter has set.
+    cap_bytes: u64,
     /// What the backing gives is a multiple of this.
     unit_bytes: u64,
     reserved_bytes: u64,
-    /// The part of the limit that children spend from the driver themselves.
+    /// The sum of the children's shares.
     lent_bytes: u64,
+    /// What a frozen pool had not spent when it was frozen.
+    withheld_bytes: u64,
     /// What the driver was found able to give. This is forgotten when the pool's lock is released.
     obtainable_bytes: u64,
     is_frozen: bool,
@@ -36,22 +41,27 @@ pub(crate) struct Budget {
 }
 
 impl Budget {
-    pub(crate) fn new(limit_bytes: u64, unit_bytes: u64) -> Self {
-        let (reserved_bytes, lent_bytes, is_frozen, changes) = Default::default();
-        let obtainable_bytes = u64::MAX;
+    pub(crate) fn new(share_bytes: u64, unit_bytes: u64) -> Self {
         Self {
-            limit_bytes,
+            share_bytes,
+            cap_bytes: u64::MAX,
             unit_bytes,
-            reserved_bytes,
-            lent_bytes,
-            obtainable_bytes,
-            is_frozen,
-            changes,
+            reserved_bytes: 0,
+            lent_bytes: 0,
+            withheld_bytes: 0,
+            obtainable_bytes: u64::MAX,
+            is_frozen: false,
+            changes: Changes::default(),
         }
     }
 
+    pub(crate) fn share_bytes(&self) -> u64 {
+        self.share_bytes
+    }
+
+    /// The most that the pool and its children may have now.
     pub(crate) fn limit_bytes(&self) -> u64 {
-        self.limit_bytes
+        (self.share_bytes - self.withheld_bytes).min(self.cap_bytes)
     }
 
     pub(crate) fn unit_bytes(&self) -> u64 {
@@ -74,13 +84,14 @@ impl Budget {
         self.is_frozen
     }
 
-    /// How much more the budget allows.
+    /// How much more the budget allows. A frozen pool has only what its children have given to the driver.
     pub(crate) fn unspent_bytes(&self) -> u64 {
-        if self.is_frozen { 0 } else { self.unspent_bytes_if_thawed() }
+        self.limit_bytes().saturating_sub(self.lent_bytes + self.reserved_bytes)
     }
 
-    pub(crate) fn unspent_bytes_if_thawed(&self) -> u64 {
-        self.limit_bytes.saturating_sub(self.lent_bytes + self.reserved_bytes)
+    /// How much the share may still grow, within a budget of `budget_bytes`.
+    pub(crate) fn headroom_bytes(&self, budget_bytes: u64) -> u64 {
+        budget_bytes.min(self.cap_bytes).saturating_sub(self.share_bytes)
     }
 
     /// How much more the pool can expect to get.
@@ -88,12 +99,24 @@ impl Budget {
         self.unspent_bytes().min(self.obtainable_bytes) / self.unit_bytes * self.unit_bytes
     }
 
-    pub(crate) fn set_limit(&mut self, bytes: u64) {
-        self.limit_bytes = bytes.max(self.lent_bytes) / self.unit_bytes * self.unit_bytes;
+    pub(crate) fn set_cap(&mut self, bytes: u64) {
+        self.cap_bytes = bytes.max(self.lent_bytes) / self.unit_bytes * self.unit_bytes;
     }
 
     pub(crate) fn set_frozen(&mut self, is_frozen: bool) {
+        if is_frozen != self.is_frozen {
+            let unspent_bytes =
+                self.share_bytes.saturating_sub(self.lent_bytes + self.reserved_bytes);
+            self.withheld_bytes = if is_frozen { unspent_bytes } else { 0 };
+        }
         self.is_frozen = is_frozen;
+    }
+
+    /// Makes `bytes` unspent, if a freeze has withheld what that takes. It is for a child that slept through the freeze.
+    pub(crate) fn thaw(&mut self, bytes: u64) {
+        let lacking_bytes = bytes.saturating_sub(self.unspent_bytes());
+        self.withheld_bytes =
+            self.withheld_bytes.checked_sub(lacking_bytes).unwrap_or(self.withheld_bytes);
     }
 
     pub(crate) fn set_obtainable(&mut self, bytes: u64) {
@@ -106,6 +129,31 @@ impl Budget {
 
     pub(crate) fn take_back(&mut self, bytes: u64) {
         self.lent_bytes -= bytes;
+    }
+
+    /// Raises a child's share out of this pool's unspent budget.
+    pub(crate) fn credit(&mut self, child: &mut Self, bytes: u64) {
+        self.lend(bytes);
+        child.share_bytes += bytes;
+    }
+
+    /// Takes back a part of its share that a child has not spent.
+    pub(crate) fn end_credit(&mut self, child: &mut Self, bytes: u64) {
+        self.take_back(bytes);
+        child.share_bytes -= bytes;
+    }
+
+    /// Raises a child's share by `bytes` of this pool's memory.
+    pub(super) fn lease(&mut self, child: &mut Self, bytes: u64) {
+        self.credit(child, bytes);
+        self.reserved_bytes -= bytes;
+        child.reserved_bytes += bytes;
+    }
+
+    pub(super) fn end_lease(&mut self, child: &mut Self, bytes: u64) {
+        self.end_credit(child, bytes);
+        self.reserved_bytes += bytes;
+        child.reserved_bytes -= bytes;
     }
 
     pub(crate) fn grow(&mut self, bytes: u64) {

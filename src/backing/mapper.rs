@@ -94,7 +94,7 @@ impl Page {
 }
 
 /// Opens mappings to the devices that may use them.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) struct Mapper {
     /// The ordinals of the devices that `Pool::enable_peer` has named, as bits.
     peers: u64,

@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use super::{Ranges, bytes_in};
 use crate::arena::Joins;
 use crate::driver::RawPage;
 use crate::error::{Error, reserved_vec};
@@ -60,8 +61,12 @@ impl Page {
 pub(crate) struct PageTable {
     /// In address order.
     pages: Vec<Page>,
-    /// The reserved addresses. Empty for a backing of segments.
+    /// False for a backing of segments.
+    is_paged: bool,
+    /// The reserved addresses at which the pool makes new pages. Pages from its parent lie elsewhere.
     addresses: Range<u64>,
+    /// The memory that children have. No new page may go there, though the table may have no page there.
+    leased: Ranges,
     /// New pages go below this. It rises only when they must, so that addresses are reused.
     horizon: u64,
     /// The size of an ordinary page. Only a large page has more.
@@ -71,15 +76,34 @@ pub(crate) struct PageTable {
 }
 
 impl PageTable {
-    pub(crate) fn new(capacity: usize, page_bytes: u64, is_even: bool) -> Result<Self, Error> {
+    /// `page_bytes` is the size of an ordinary page, or `None` for a table of segments.
+    pub(crate) fn new(
+        capacity: usize,
+        page_bytes: Option<u64>,
+        is_even: bool,
+    ) -> Result<Self, Error> {
         Ok(Self {
             pages: reserved_vec(capacity)?,
+            is_paged: page_bytes.is_some(),
             addresses: 0..0,
+            leased: Ranges::default(),
             horizon: 0,
-            page_bytes,
+            page_bytes: page_bytes.unwrap_or(0),
             has_had_large: false,
             is_even,
         })
+    }
+
+    pub(crate) fn is_paged(&self) -> bool {
+        self.is_paged
+    }
+
+    pub(crate) fn leased(&self) -> &Ranges {
+        &self.leased
+    }
+
+    pub(super) fn leased_mut(&mut self) -> &mut Ranges {
+        &mut self.leased
     }
 
     /// Whether each block must lie on pages of one size.
@@ -128,8 +152,7 @@ impl PageTable {
     /// is smaller than an ordinary one, so their number and their extent tell.
     pub(crate) fn has_large(&self, pages: &[Page]) -> bool {
         let extent = Page::extent(pages);
-        !self.addresses.is_empty()
-            && extent.end - extent.start > pages.len() as u64 * self.page_bytes
+        self.is_paged && extent.end - extent.start > pages.len() as u64 * self.page_bytes
     }
 
     /// Whether it has ever had a large page.
@@ -157,6 +180,13 @@ impl PageTable {
         self.pages[..self.position(end)].last().copied().filter(|page| page.range().end == end)
     }
 
+    /// Where the run of touching pages ends that has this address.
+    pub(crate) fn end_of_run(&self, address: u64) -> u64 {
+        let pages = self.overlapping(&(address..u64::MAX));
+        let run = pages.chunk_by(|one, next| one.range().end == next.start).next();
+        run.map_or(address, |run| Page::extent(run).end)
+    }
+
     /// The size of the pages that lie wholly inside `range`, all of which is mapped.
     pub(crate) fn whole_bytes(&self, range: &Range<u64>) -> u64 {
         let extent = Page::extent(self.inside(range));
@@ -166,7 +196,7 @@ impl PageTable {
     /// Whether one block may span this address. No block spans two segments, nor in an even pool two
     /// pages of different sizes.
     pub(crate) fn joins(&self, address: u64) -> bool {
-        if self.addresses.is_empty() {
+        if !self.is_paged {
             return self.at(address).is_none();
         }
         let border = || self.ending_at(address).zip(self.at(address));
@@ -196,11 +226,9 @@ impl PageTable {
         self.pages.drain(start..end.max(start))
     }
 
-    /// Whether nothing is mapped in `range`.
+    /// Whether neither the pool nor a child has anything mapped in `range`.
     pub(super) fn is_vacant(&self, range: Range<u64>) -> bool {
-        self.pages[..self.position(range.end)]
-            .last()
-            .is_none_or(|page| page.range().end <= range.start)
+        self.overlapping(&range).is_empty() && self.leased.overlapping(&range).is_empty()
     }
 
     /// How many bytes can be mapped from `address` on.
@@ -211,7 +239,8 @@ impl PageTable {
             return 0;
         }
         let next = self.pages.get(position).map_or(u64::MAX, |page| page.start);
-        next.min(self.horizon).saturating_sub(address)
+        let next_lease = self.leased.after(address).map_or(u64::MAX, |run| run.start);
+        next.min(next_lease).min(self.horizon).saturating_sub(address)
     }
 
     fn doubled(&self, horizon: u64) -> u64 {
@@ -227,7 +256,10 @@ impl PageTable {
             let (mut start, mut largest) = (self.addresses.start, 0..0);
             for range in taken.chain(std::iter::once(horizon..horizon)) {
                 if range.start.saturating_sub(start) > largest.end - largest.start {
-                    largest = start..range.start;
+                    let gaps = self.leased.gaps_in(start..range.start);
+                    largest = gaps.fold(largest, |one, other| {
+                        if bytes_in(&other) > bytes_in(&one) { other } else { one }
+                    });
                 }
                 start = range.end;
             }

@@ -56,6 +56,17 @@ pub(crate) enum Rest {
     Held(ScratchOwner, Fence),
 }
 
+/// What a view's block is.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum ViewKind {
+    /// A buffer of one size. The view then serves later requests too.
+    Reusable,
+    /// A growable buffer, which has pages from the view's start on.
+    Growable,
+    /// A resizable slab, which has pages anywhere in the view.
+    Sparse,
+}
+
 #[derive(Clone)]
 pub(crate) struct View {
     /// What the driver has reserved for it.
@@ -67,13 +78,16 @@ pub(crate) struct View {
     /// How often pages have been mapped into it.
     pub(crate) changes: u32,
     pub(crate) rest: Rest,
-    /// A growable block's view serves no other.
-    is_growable: bool,
+    pub(crate) kind: ViewKind,
 }
 
 impl View {
     pub(crate) fn room_bytes(&self) -> u64 {
         self.addresses.end - self.start
+    }
+
+    fn is_growable(&self) -> bool {
+        self.kind != ViewKind::Reusable
     }
 
     fn fence(&self) -> Option<Fence> {
@@ -131,7 +145,11 @@ impl Views {
     }
 
     pub(crate) fn is_empty(&self) -> bool {
-        self.idle.is_empty() && self.live.iter().all(|(view, _)| view.is_growable)
+        self.idle.is_empty() && self.live.iter().all(|(view, _)| view.is_growable())
+    }
+
+    pub(crate) fn has_growable(&self) -> bool {
+        self.live.iter().any(|(view, _)| view.is_growable())
     }
 
     pub(crate) fn retired_count(&self) -> usize {
@@ -219,14 +237,14 @@ impl Views {
             number: self.made,
             changes: 0,
             rest: Rest::Idle(Fence::PASSED),
-            is_growable: false,
+            kind: ViewKind::Reusable,
         });
         Ok(self.idle.len() - 1)
     }
 
     /// Gives an idle view to a block, and returns its first address.
-    pub(crate) fn begin(&mut self, position: usize, block: BlockId, is_growable: bool) -> u64 {
-        let view = View { is_growable, ..self.idle.remove(position) };
+    pub(crate) fn begin(&mut self, position: usize, block: BlockId, kind: ViewKind) -> u64 {
+        let view = View { kind, ..self.idle.remove(position) };
         let start = view.start;
         self.live.insert(self.position_of(start), (view, block));
         start
@@ -235,7 +253,7 @@ impl Views {
     /// Takes back the view that starts at this address, and says whether its block was growable.
     pub(crate) fn end(&mut self, start: u64, rest: Rest) -> bool {
         let view = View { rest, ..self.live.remove(self.position_of(start)).0 };
-        let is_growable = view.is_growable;
+        let is_growable = view.is_growable();
         if is_growable && !self.aliases(&view.addresses).iter().any(|alias| alias.is_open) {
             // No work can have reached it, so it need not keep its entry while its stream is busy.
             self.retired.push_front(View { rest: Rest::Idle(Fence::PASSED), ..view })
@@ -294,7 +312,7 @@ impl Views {
         let Some((start, end)) = start.zip(end).filter(|_| count > 0) else { return Ok((0, 0)) };
         self.check_layout(layout)?;
         let (driver, position) = (scope.driver(), self.position_of(start));
-        // A live view only grows, and no work has reached the addresses past its block's end.
+        // A live view gets pages only where its block has none, and no work can reach those addresses.
         let (view, is_finished) =
             match self.idle.iter_mut().find(|it| it.addresses.contains(&start)) {
                 Some(view) => {
@@ -365,6 +383,17 @@ impl Views {
         };
         self.aliases.extract_if(positions, &mut is_unmapped).for_each(drop);
         result
+    }
+
+    /// # Safety
+    /// No buffer and no queued work uses the mappings in `range`.
+    pub(super) unsafe fn unmap_range(
+        &mut self,
+        driver: &impl Driver,
+        range: &Range<u64>,
+    ) -> DriverResult {
+        // SAFETY: the caller's promise.
+        unsafe { self.unmap(driver, self.positions(range), |_| true) }
     }
 
     /// Unmaps the pages that `is_going` names, by their own addresses, from every view.

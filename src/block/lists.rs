@@ -92,10 +92,19 @@ impl Records {
         self.table().uses(view).set_first_part(part.0);
     }
 
-    pub(crate) fn pop_part(&self, view: BlockId) -> Option<OwnedBlock> {
-        let part = self.first_part(view)?;
-        let next = some(self.indexed().link(part.0).get());
-        self.table().uses(view).set_first_part(next.unwrap_or(BlockId::EMPTY));
+    /// The part that follows `previous`, or with `None` the newest.
+    pub(crate) fn part_after(&self, view: BlockId, previous: Option<BlockId>) -> Option<BlockId> {
+        previous.map_or_else(|| self.first_part(view), |it| some(self.indexed().link(it.0).get()))
+    }
+
+    /// Takes out the part that follows `previous`, which is one of the view's, or with `None` the newest.
+    pub(crate) fn take_part(&self, view: BlockId, previous: Option<BlockId>) -> Option<OwnedBlock> {
+        let part = self.part_after(view, previous)?;
+        let next = self.indexed().link(part.0).get();
+        match previous {
+            Some(previous) => self.indexed().link(previous.0).set(next),
+            None => self.table().uses(view).set_first_part(some(next).unwrap_or(BlockId::EMPTY)),
+        }
         self.table().uses(part).remove(Flags::PART);
         Some(OwnedBlock(part))
     }

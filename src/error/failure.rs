@@ -17,6 +17,30 @@ pub(crate) enum Cause {
     NoRoom,
 }
 
+/// The form in which more memory would serve a request.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Shape {
+    /// One run of addresses.
+    Run,
+    /// Whole pages, which need not touch.
+    Pages,
+    /// Unspent budget.
+    Budget,
+}
+
+/// What a pool would need from its family, in order to serve a request that it has refused.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Need {
+    pub(crate) shape: Shape,
+    /// A run of this size would serve by itself.
+    pub(crate) run_bytes: u64,
+    /// So much more would serve together with the pool's own free memory.
+    pub(crate) lacking_bytes: u64,
+    pub(crate) wants_large_pages: bool,
+    /// Whether memory with work queued on it would serve, behind a wait on the GPU.
+    pub(crate) can_wait: bool,
+}
+
 /// A request for which the pool found no memory.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Refusal {
@@ -25,6 +49,8 @@ pub(crate) struct Refusal {
     /// The memory that the request takes, once it is rounded.
     pub(crate) needed_bytes: u64,
     pub(crate) cause: Cause,
+    /// `None` if no more memory could help.
+    pub(crate) need: Option<Need>,
 }
 
 /// A table of fixed capacity that a miss can fill.
@@ -52,7 +78,20 @@ pub(crate) enum Failure {
 
 impl Failure {
     pub(crate) fn refused(bytes: u64, cause: Cause) -> Self {
-        Self::Refused(Refusal { requested_bytes: bytes, needed_bytes: bytes, cause })
+        Self::Refused(Refusal { requested_bytes: bytes, needed_bytes: bytes, cause, need: None })
+    }
+
+    /// The refusal of a request for which the budget has room, and the device has `free_bytes`.
+    pub(crate) fn device_is_full(bytes: u64, free_bytes: u64) -> Self {
+        let need = Some(Need {
+            shape: Shape::Budget,
+            run_bytes: bytes,
+            lacking_bytes: bytes.saturating_sub(free_bytes).max(1),
+            wants_large_pages: false,
+            can_wait: false,
+        });
+        let cause = Cause::Device;
+        Self::Refused(Refusal { requested_bytes: bytes, needed_bytes: bytes, cause, need })
     }
 }
 

@@ -7,7 +7,7 @@ mod text;
 use std::fmt;
 
 pub use self::driver::{DriverError, DriverResult};
-pub(crate) use self::failure::{Cause, Failure, Refusal, Table};
+pub(crate) use self::failure::{Cause, Failure, Need, Refusal, Shape, Table};
 pub use self::text::{Bytes, Name};
 
 pub(crate) const NO_HOST_MEMORY: Error =
@@ -39,6 +39,8 @@ pub enum Error {
     BudgetTooSmall { budget_bytes: u64, min_bytes: u64 },
     /// An initial or fixed reservation is more than `limit`, which has `available_bytes`.
     ReservationTooLarge { bytes: u64, available_bytes: u64, limit: &'static str },
+    /// A child's `setting`, which is its floor or its budget, cannot be `bytes`, because of `limit`, which has `limit_bytes`.
+    Resize { setting: &'static str, bytes: u64, limit: &'static str, limit_bytes: u64 },
     /// The driver or the system refused a range of `bytes` addresses, which `setting` asks for.
     NoAddresses { bytes: u64, setting: &'static str },
     /// An argument or a setting is wrong, for the reason given.
@@ -84,6 +86,10 @@ pub enum Limit {
     Pending,
     /// The driver's own pool may not be asked for memory during a capture.
     Capture,
+    /// A child's budget has room, and its parent has no more to give.
+    Family,
+    /// `Lane::alloc_ready` would have had to call the driver.
+    NotReady,
 }
 
 /// The pool's figures when a request failed.
@@ -173,6 +179,12 @@ impl fmt::Display for Error {
                 Bytes(bytes),
                 Bytes(available_bytes)
             ),
+            Self::Resize { setting, bytes, limit, limit_bytes } => write!(
+                f,
+                "the pool's {setting} cannot be {} ({bytes} bytes): {limit} is {} ({limit_bytes} bytes)",
+                Bytes(bytes),
+                Bytes(limit_bytes)
+            ),
             Self::NoAddresses { bytes, setting } => write!(
                 f,
                 "a range of {} of addresses was refused, as on a small card or under `ulimit -v`: lower `{setting}`",
@@ -252,7 +264,26 @@ impl fmt::Display for OutOfMemory {
             )?;
         }
         f.write_str(match self.limit {
+            Limit::Budget if self.requested_bytes > self.budget_bytes => {
+                ". The request is larger than the whole budget: raise `Builder::budget`"
+            }
+            Limit::Budget if self.live_bytes == 0 && self.graph_bytes > self.child_bytes => {
+                ". The budget is spent: drop graphs, or raise `Builder::budget`"
+            }
+            Limit::Budget if self.live_bytes == 0 && self.child_bytes > 0 => {
+                ". The budget is spent: lower the child pools' floors, or raise `Builder::budget`"
+            }
+            Limit::Budget if self.live_bytes == 0 => ". The budget is spent: raise `Builder::budget`",
             Limit::Budget => ". The budget is spent: free buffers, or raise `Builder::budget`",
+            Limit::Family => {
+                ". The budget has room and the parent has none: raise this pool's floor, or have the family's other pools give memory up with `Builder::on_recall`"
+            }
+            Limit::NotReady => {
+                ". No memory that is ready can hold it: call `Pool::keep_ready` beforehand, or `Lane::alloc`"
+            }
+            Limit::Device if self.live_bytes == 0 => {
+                ". The budget has room and the device has none: trim other pools, or stop other users of the device"
+            }
             Limit::Device => {
                 ". The budget has room and the device has none: free buffers, or trim other pools and stop other users of the device"
             }

@@ -1,99 +1,163 @@
-//! Lending part of a pool's budget, or of its memory, to a child.
+//! A parent raises the share of a child that is short.
 
-use std::cell::Cell;
+use std::ops::Range;
 
+use super::tie::Tie;
+use crate::backing::bytes_in;
 use crate::driver::Driver;
-use crate::error::{Cause, Error, Failure};
-use crate::miss::{Miss, set_budget_aside, set_run_aside};
-use crate::pool::{Handle, Locked, Origin, Share, lender, with_share};
+use crate::error::{Cause, Failure, Need, Shape};
+use crate::miss::{self, Miss};
+use crate::policy::{Aim, Cut, Goal, Request};
+use crate::stream::Fence;
 
-/// Sets `bytes` aside for a child: a run of the pool's memory with `as_region`, or else budget.
-pub(crate) fn lend<D: Driver>(
-    pool: &mut Locked<D>,
-    name: &str,
-    bytes: u64,
-    as_region: bool,
-) -> Result<Origin<D>, Failure> {
-    let miss = &mut Miss::begin(pool)?;
-    let region = match as_region {
-        true => Some(set_run_aside(miss, bytes)?),
-        false => set_budget_aside(miss, bytes).map(|()| None)?,
+/// What a parent may do for a child.
+#[derive(Clone, Copy)]
+pub(super) struct Offer {
+    /// Lease memory that has work queued on it.
+    pub(super) may_be_busy: bool,
+    /// Where the child has asked for a run and there is none, give what takes driver calls to use.
+    pub(super) may_cost_calls: bool,
+}
+
+/// What has come of a child's request. A parent that has too little gives its own refusal instead.
+pub(super) enum Lent {
+    Bytes(u64),
+    /// The child's budget has no room for it, or the offer has nothing of that shape.
+    Nothing,
+}
+
+/// Raises a child's share by what its refused request needs.
+pub(super) fn lend<D: Driver>(tie: &mut Tie<D>, need: Need, offer: Offer) -> Result<Lent, Failure> {
+    tie.parent.shared.check_awake()?;
+    let wants_run = need.shape == Shape::Run && tie.passes_memory();
+    let run = if wants_run { lease_run(tie, need, offer) } else { Ok(Lent::Nothing) };
+    let has_failed = matches!(run, Ok(Lent::Nothing) | Err(Failure::Refused(_)));
+    if !has_failed
+        || (wants_run && !offer.may_cost_calls)
+        || tie.parent.state.memory.is_ready_only()
+    {
+        return run;
+    }
+    let unit_bytes = tie.child.state.memory.budget().unit_bytes();
+    let bytes = need.lacking_bytes.next_multiple_of(unit_bytes);
+    if bytes > tie.headroom_bytes() {
+        run
+    } else if !tie.is_inside() || need.shape == Shape::Budget {
+        miss::find_budget(&mut Miss::of(&mut tie.parent), bytes)?;
+        tie.credit(bytes);
+        Ok(Lent::Bytes(bytes))
+    } else if tie.child.state.memory.pages().is_paged() {
+        lease_pages(tie, bytes).map_err(|failure| match (failure, run) {
+            // A parent whose free memory shares its pages may still come by a run.
+            (Failure::Refused(_), Err(refused)) => refused,
+            _ => failure,
+        })
+    } else {
+        run
+    }
+}
+
+/// Leases one run. The child pays for it with its unspent credit first.
+fn lease_run<D: Driver>(tie: &mut Tie<D>, need: Need, offer: Offer) -> Result<Lent, Failure> {
+    let most_bytes = tie.headroom_bytes() + tie.unspent_bytes();
+    let (tuning, budget) = (tie.child.shared.config.tuning, tie.child.state.memory.budget());
+    let request = if tie.is_inside() {
+        // Small blocks get a whole step, so that each does not need a lease of its own.
+        let bytes = need.run_bytes.next_multiple_of(tuning.step_bytes).min(most_bytes);
+        Request::new(Goal::Lease(Cut::Bytes), bytes.max(need.run_bytes))
+    } else {
+        let (align, wants_large_pages) = (budget.unit_bytes(), need.wants_large_pages);
+        let bytes = need.run_bytes.next_multiple_of(align);
+        Request { align, wants_large_pages, ..Request::new(Goal::Lease(Cut::Pages), bytes) }
     };
-    let number = pool.state.children.add(name, bytes, region.clone());
-    Ok(Origin::Parent(Share::new(pool.shared.keep(), number, bytes, region)))
+    if request.bytes > most_bytes {
+        return exchange_home(tie, request, most_bytes);
+    }
+    let range = find(tie, request, offer)?;
+    let paid_bytes = tie.unspent_bytes().min(bytes_in(&range));
+    if bytes_in(&range) > most_bytes || !tie.lease(&range)? {
+        return Ok(Lent::Nothing);
+    }
+    tie.end_credit(paid_bytes);
+    Ok(Lent::Bytes(bytes_in(&range)))
 }
 
-/// Lets a new pool's parent list it.
-pub(crate) fn announce<D: Driver>(pool: &Handle<D>) -> Result<(), Error> {
-    let found = with_share(pool, |share, _| Some((share.parent.clone(), share.number)))?;
-    let Some((parent, number)) = found else { return Ok(()) };
-    parent.with_state(|state| state.children.set_pool(number, pool.watch()))
+fn find<D: Driver>(
+    tie: &mut Tie<D>,
+    request: Request,
+    offer: Offer,
+) -> Result<Range<u64>, Failure> {
+    let miss = &mut Miss::of(&mut tie.parent);
+    match miss::find_lease(miss, request) {
+        Err(refused @ Failure::Refused(_)) if offer.may_be_busy => {
+            miss::find_busy_lease(miss, &request)?.ok_or(refused)
+        }
+        found => found,
+    }
 }
 
-/// Gives a sleeping child's parent all the budget that the child is not using, now that `evicted_bytes`
-/// of its own pages are away. Those of a child that lives in it stay counted, since that one may wake first.
-pub(super) fn return_spare_share<D: Driver>(
-    pool: &Handle<D>,
-    evicted_bytes: u64,
-) -> Result<(), Error> {
-    let spare = with_share(pool, |share, memory| {
-        let budget = memory.budget();
-        let used_bytes = budget.reserved_bytes() - evicted_bytes + budget.lent_bytes();
-        let bytes = share.bytes.checked_sub(used_bytes).filter(|_| share.region.is_none())?;
-        share.bytes = used_bytes;
-        Some((share.parent.clone(), share.number, bytes))
-    })?;
-    let Some((parent, number, bytes)) = spare else { return Ok(()) };
-    parent.with_state(|state| {
-        *state.children.bytes_of(number) -= bytes;
-        state.memory.budget_mut().take_back(bytes);
-    })
-}
-
-/// Makes a waking child's share whole. `in_parent` runs an attempt under the parent's lock, and may
-/// repeat it while the parent's memory is pending.
-pub(crate) fn regain_share<D: Driver>(
-    pool: &Handle<D>,
-    in_parent: impl FnOnce(&Handle<D>, &Attempt<D>) -> Result<(), Error>,
-) -> Result<(), Error> {
-    let lacking = with_share(pool, |share, _| {
-        let bytes = pool.config.budget_bytes - share.bytes;
-        (bytes > 0).then(|| (share.parent.clone(), bytes, share.number))
-    })?;
-    let Some((parent, bytes, number)) = lacking else { return Ok(()) };
-    // The parent's handler runs after the loan is made, and may panic. The share must learn of the loan even so.
-    struct Loan<'a, D: Driver>(&'a Handle<D>, Cell<u64>);
-    impl<D: Driver> Drop for Loan<'_, D> {
-        fn drop(&mut self) {
-            _ = with_share(self.0, |share, _| {
-                share.bytes += self.1.get();
-                Some(())
-            });
+/// Gives a child with an empty home a longer run in its place. The child's budget may have no room for both:
+/// with a floor of 1 GiB and a budget of 4, this is how a child gets a buffer of 4 GiB.
+fn exchange_home<D: Driver>(
+    tie: &mut Tie<D>,
+    request: Request,
+    most_bytes: u64,
+) -> Result<Lent, Failure> {
+    let home = tie.entry().home.clone();
+    if !(bytes_in(&home)..=most_bytes + bytes_in(&home)).contains(&request.bytes) {
+        return Ok(Lent::Nothing);
+    }
+    let holdings = &mut tie.child_holdings();
+    let (scope, streams) = holdings.fence_context();
+    holdings.disown_surplus();
+    holdings.memory.poll(scope, streams, None)?;
+    if !holdings.memory.unowned().covers(&home, |it| it == Fence::PASSED)
+        || !tie.end_lease(&home)?
+    {
+        return Ok(Lent::Nothing);
+    }
+    let found = miss::find_lease(&mut Miss::of(&mut tie.parent), request);
+    match found.and_then(|range| Ok(tie.lease(&range)?.then_some(range))) {
+        Ok(Some(range)) => {
+            tie.edit_entry(|entry| entry.home = range.start..range.start + bytes_in(&home));
+            Ok(Lent::Bytes(request.bytes))
+        }
+        failed => {
+            tie.lease_behind(&home, Fence::PASSED);
+            failed.map(|_| Lent::Nothing)
         }
     }
-    let loan = Loan(pool, Cell::new(0));
-    in_parent(&parent, &|parent| lend_again(parent, number, bytes).map(|()| loan.1.set(bytes)))
 }
 
-type Attempt<'a, D> = dyn Fn(&mut Locked<D>) -> Result<(), Failure> + 'a;
-
-/// Sets `bytes` of the budget aside for the child with this number, which had them before it slept.
-fn lend_again<D: Driver>(pool: &mut Locked<D>, number: u64, bytes: u64) -> Result<(), Failure> {
-    pool.shared.check_awake()?;
-    match pool.state.memory.budget_mut() {
-        // A parent that has been frozen since gives no pages back, and may have the budget still.
-        budget if budget.is_frozen() && budget.unspent_bytes_if_thawed() >= bytes => {
-            budget.lend(bytes)
+/// Leases whole pages of `bytes` in all, wherever they lie, for the child to map into a view.
+fn lease_pages<D: Driver>(tie: &mut Tie<D>, bytes: u64) -> Result<Lent, Failure> {
+    let mut lent_bytes = 0;
+    while lent_bytes < bytes {
+        let request = Request::new(Goal::Lease(Cut::Scattered), bytes - lent_bytes);
+        let range = miss::find_lease(&mut Miss::of(&mut tie.parent), request)?;
+        if bytes_in(&range) > tie.headroom_bytes() || !tie.lease(&range)? {
+            break;
         }
-        budget if budget.is_frozen() => return Err(Failure::refused(bytes, Cause::NoRoom)),
-        _ => set_budget_aside(&mut Miss::begin(pool)?, bytes)?,
+        lent_bytes += bytes_in(&range);
     }
-    *pool.state.children.bytes_of(number) += bytes;
-    Ok(())
+    Ok(if lent_bytes == 0 { Lent::Nothing } else { Lent::Bytes(lent_bytes) })
 }
 
-/// Lets a peer use a pool's memory, and first that of each ancestor whose memory the pool lives in.
-pub(crate) fn enable_peer<D: Driver>(pool: &Handle<D>, peer: &D) -> Result<(), Error> {
-    lender(pool)?.map_or(Ok(()), |parent| enable_peer(&parent, peer))?;
-    pool.locked_between_jobs(|pool| pool.state.memory.enable_peer(pool.scope, peer))
+/// Gives the driver free pages of a parent whose child has the budget for a request, and finds the device full.
+pub(super) fn make_room_on_device<D: Driver>(
+    parent: &mut Miss<D>,
+    reserved_bytes: u64,
+    need: Need,
+) -> Result<(), Failure> {
+    match miss::trim(parent, reserved_bytes.saturating_sub(need.lacking_bytes), Aim::AtMost)? {
+        0 => Err(Failure::device_is_full(need.lacking_bytes, 0)),
+        _ => Ok(()),
+    }
+}
+
+/// Leases a run of exactly `bytes`, for a floor.
+pub(super) fn lease_floor<D: Driver>(tie: &mut Tie<D>, bytes: u64) -> Result<Range<u64>, Failure> {
+    let request = Request::new(Goal::Lease(Cut::Bytes), bytes);
+    let range = miss::find_lease(&mut Miss::of(&mut tie.parent), request)?;
+    tie.lease(&range)?.then_some(range).ok_or(Failure::refused(bytes, Cause::NoRoom))
 }

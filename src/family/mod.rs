@@ -1,9 +1,31 @@
-//! A pool among others: lending memory to a child, and sleeping so that others can have the memory.
+//! A pool among others: sharing a budget with a parent and children, and sleeping so that others can have the memory.
+//!
+//! A child has a *share* of its parent's budget. The share is never less than the child's *floor*, and never more
+//! than its *budget*. It comes in two forms:
+//!
+//! - *Credit* is budget that the child spends at the driver itself. A growing parent gives the floor as credit.
+//! - A *lease* is memory that the parent has mapped already (`backing/memory/leases.rs`). It changes owner with no
+//!   driver call. A fixed parent gives nothing else, and a growing one prefers leases above the floor.
+//!
+//! | step | file |
+//! |---|---|
+//! | a child joins its parent, leaves it, or has its floor or budget changed | `bounds.rs` |
+//! | a pool that has refused a request looks for help, and in which order | `shortage.rs` |
+//! | a parent raises a child's share | `lending.rs` |
+//! | a child gives back what it does not use above its floor | `recall.rs` |
+//! | a pool gives its pages to the driver, and its share to its parent | `sleep.rs` |
+//!
+//! A share changes only under both pools' locks, of which the parent's is taken first.
 
+mod bounds;
 mod lending;
+mod recall;
+mod shortage;
 mod sleep;
+mod tie;
 mod unseen;
 
-pub(crate) use self::lending::{announce, enable_peer, lend, regain_share};
-pub(crate) use self::sleep::{Change, sleep};
+pub(crate) use self::bounds::{abandon, announce, enable_peer, join, leave, set_budget, set_floor};
+pub(crate) use self::shortage::Shortage;
+pub(crate) use self::sleep::{Change, regain_share, sleep};
 pub(crate) use self::unseen::note_cudarc_call;

@@ -1,18 +1,19 @@
 //! Giving a pool's pages back to the driver while its buffers and graphs keep their addresses.
 //!
-//! A thread never holds two pools' locks, and a child's budget or pages are an ancestor's. So each
-//! direction takes several holds of a lock. A [`Change`] keeps other threads' changes out meanwhile.
+//! The copies and the waits run with no lock held, so each direction takes several holds of the pool's
+//! lock, and for a child of its parent's too. A [`Change`] keeps other threads' changes out meanwhile.
 
 use std::ops::Range;
 
-use super::lending::return_spare_share;
+use super::tie::with_child;
 use super::unseen::refuse_unseen_work;
 use crate::KIB;
-use crate::backing::{Checking, Memory, Page, Supply};
+use crate::backing::{Checking, Page, Supply};
 use crate::driver::{Driver, DriverResult, RawStream, Scope};
-use crate::error::{Cause, Error, Failure};
+use crate::error::{Error, Failure};
 use crate::lane::Class;
-use crate::pool::{Contents, Handle, Holdings, Keep, Locked, Shared, State, owner_of_pages};
+use crate::miss::{self, Miss};
+use crate::pool::{Contents, Handle, Holdings, Keep, Locked, Share, Shared, State};
 use crate::reclaim::Reclaimer;
 use crate::sync::pause;
 
@@ -57,7 +58,7 @@ pub(crate) unsafe fn sleep<D: Driver>(
     is_checked: bool,
 ) -> Result<u64, Error> {
     let config = &pool.config;
-    if config.memory.physical.supply != Supply::Pages
+    if config.memory.traits.supply != Supply::Pages
         || config.is_host_visible
         || config.checking == Checking::PassThrough
     {
@@ -81,7 +82,7 @@ pub(crate) unsafe fn sleep<D: Driver>(
     let mut contents = pool.locked(|pool| {
         check(pool)?;
         let (mut holdings, mut reclaimer) = Reclaimer::of(pool);
-        reclaimer.reclaim_all(&mut holdings).map(|()| survey(pool))
+        reclaimer.reclaim_all(&mut holdings).map(|()| survey(pool.shared, pool.state))
     })?;
     let used_bytes = contents.used.iter().map(|range| range.end - range.start).sum();
     contents.keep = keep.filter(|_| used_bytes > 0).map(|keep| keep(used_bytes)).transpose()?;
@@ -114,13 +115,13 @@ fn await_work<D: Driver>(pool: &Handle<D>) -> Result<(), Error> {
     pool.streams.wait_for_device(&scope)
 }
 
-fn survey<D: Driver>(pool: &mut Locked<D>) -> Contents {
-    pool.state.sleep.is_surveyed = true;
-    let State { memory, children, .. } = &*pool.state;
+fn survey<D: Driver>(shared: &Shared<D>, state: &mut State<D>) -> Contents {
+    state.sleep.is_surveyed = true;
+    let memory = &state.memory;
     let runs = memory.pages().all().chunk_by(|one, next| one.range().end == next.range().start);
-    let ranges = without(runs.map(Page::extent).collect(), children.regions().collect());
+    let ranges: Vec<_> = runs.flat_map(|run| memory.own_parts(Page::extent(run))).collect();
     let mut holes: Vec<_> = memory.unowned().runs().iter().map(|run| run.start..run.end).collect();
-    for core in pool.shared.cores() {
+    for core in shared.cores() {
         let heaps = core.heaps();
         for heap in Class::BOTH.map(|class| heaps.heap(class)) {
             let binned = heap.largest_first(LEAST_HOLE_BYTES, None).map(|(_, hole)| hole);
@@ -180,39 +181,28 @@ impl<'a, D: Driver> Change<'a, D> {
         self.contents.as_ref().map_or(&[], |contents| &contents.ranges)
     }
 
-    fn absent_bytes(&self, memory: &Memory) -> u64 {
-        self.ranges().iter().map(|range| memory.absent_bytes_in(range)).sum()
-    }
-
     /// Gives the pool's pages to the driver, and its budget to its parent. Returns the pages' size.
     pub(crate) fn evict(&mut self) -> Result<u64, Error> {
         let Some(contents) = self.contents.as_mut().filter(|it| !it.is_in_place) else {
             return Ok(0);
         };
         contents.finish(&self.pool.driver)?;
-        let (owner, mut bytes) = (owner_of_pages(self.pool)?, 0);
-        let evicted = owner.locked(|owner| {
-            let memory = &mut owner.state.memory;
+        let evicted = self.pool.locked(|pool| {
+            let memory = &mut pool.state.memory;
             // SAFETY: the pool refuses every use, and all earlier work has been waited for.
-            let evicted =
-                self.ranges().iter().try_for_each(|it| unsafe { memory.evict(owner.scope, it) });
-            bytes = self.absent_bytes(memory);
-            Ok(evicted?)
+            self.ranges().iter().try_for_each(|it| unsafe { memory.evict(pool.scope, it) })?;
+            Ok(memory.absent_bytes())
         });
-        if owner.pointer() != self.pool.pointer() {
-            self.pool.with_state(|state| state.sleep.evicted_bytes = bytes)?;
-        }
-        return_spare_share(self.pool, bytes)?;
-        evicted.map(|()| bytes)
+        return_share(self.pool).and(evicted)
     }
 
-    /// Maps new pages for the pool. `owner` is [`owner_of_pages`].
-    pub(crate) fn restore(&self, owner: &mut Locked<D>) -> Result<(), Failure> {
-        let memory = &mut owner.state.memory;
-        let bytes = self.absent_bytes(memory);
-        match self.ranges().iter().try_for_each(|range| memory.restore(owner.scope, range)) {
+    /// Maps new pages for the pool.
+    pub(crate) fn restore(&self, pool: &mut Locked<D>) -> Result<(), Failure> {
+        let memory = &mut pool.state.memory;
+        let bytes = memory.absent_bytes();
+        match self.ranges().iter().try_for_each(|range| memory.restore(pool.scope, range)) {
             Err(error) if Error::from(error).is_driver_out_of_memory() => {
-                Err(Failure::refused(bytes, Cause::Device))
+                Err(Failure::device_is_full(bytes, bytes - memory.absent_bytes()))
             }
             restored => Ok(restored?),
         }
@@ -236,17 +226,49 @@ impl<'a, D: Driver> Change<'a, D> {
         let has_lost_guards =
             contents.keep.is_none() && self.pool.config.checking == Checking::Guards;
         self.pool.locked(|pool| {
-            let State { guards, memory, sleep, .. } = &mut *pool.state;
+            let State { guards, memory, .. } = &mut *pool.state;
             if has_lost_guards {
                 let queue = (pool.scope, memory.own_stream());
                 guards
                     .rewrite(queue, &pool.shared.blocks)
                     .inspect_err(|_| contents.busy = Some(queue.1.raw()))?;
             }
-            sleep.evicted_bytes = 0;
             Ok(())
         })?;
         self.contents = None;
         Ok(())
     }
+}
+
+/// Gives a sleeping child's parent all of the child's share but the memory that is still mapped, and the
+/// shares of the child's own children. The child's own books keep the whole share, for the wake.
+fn return_share<D: Driver>(pool: &Handle<D>) -> Result<(), Error> {
+    let Some(Share { parent, number }) = pool.share()? else { return Ok(()) };
+    parent.with_state(|State { memory, children, .. }| {
+        let used_bytes = pool.with_state(|own| own.memory.held_bytes())?;
+        memory.budget_mut().take_back(children.get(number).bytes - used_bytes);
+        children.edit(number, |entry| entry.bytes = used_bytes);
+        Ok(())
+    })?
+}
+
+/// An attempt to make a waking child's share whole.
+pub(crate) fn regain_share<D: Driver>(
+    parent: &mut Locked<D>,
+    child: &Handle<D>,
+) -> Result<(), Failure> {
+    with_child(parent, child, |tie| {
+        let bytes = tie.child.state.memory.budget().share_bytes() - tie.entry().bytes;
+        if bytes == 0 {
+            return Ok(());
+        }
+        tie.parent.shared.check_awake()?;
+        if !tie.is_inside() {
+            tie.parent.state.memory.budget_mut().thaw(bytes);
+        }
+        miss::find_budget(&mut Miss::of(&mut tie.parent), bytes)?;
+        tie.parent.state.memory.budget_mut().lend(bytes);
+        tie.edit_entry(|entry| entry.bytes += bytes);
+        Ok(())
+    })
 }

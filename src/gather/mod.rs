@@ -18,7 +18,7 @@ mod views;
 
 pub(crate) use self::recipient::Recipient;
 pub(crate) use self::release::{make_room, release_down_to, split};
-pub(crate) use self::survey::{survey, survey_idle};
+pub(crate) use self::survey::{survey, survey_idle, survey_unowned};
 pub(crate) use self::sweep::{Sweep, age_own_segments, is_victim, take_over};
 pub(crate) use self::transfer::Transfer;
 pub(crate) use self::views::{begin_growable, lengthen_view, make_view};

@@ -41,7 +41,7 @@ impl<'a> Recipient<'a> {
 
     /// Whether its stream may be made to wait for another.
     pub(crate) fn can_wait(&self, config: &Config) -> bool {
-        self.queue.is_some() && self.stream.is_some() && config.may_steal
+        self.queue.is_some() && config.lanes_can_wait()
     }
 
     /// Whether what it takes from `lane` stays in that lane's heaps, and so in its reservation.

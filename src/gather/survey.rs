@@ -39,6 +39,18 @@ pub(crate) fn survey_idle<D: Driver>(
     survey(holdings, map, &Recipient::OUTSIDER, &Request::new(Goal::Budget, u64::MAX))
 }
 
+/// Fills the map with the unowned memory alone, as far as another pool could have it.
+pub(crate) fn survey_unowned<D: Driver>(
+    holdings: &mut Holdings<D>,
+    map: &mut FreeMap,
+    reach: Reach,
+) -> Result<(), Error> {
+    map.clear();
+    add_unowned(holdings, map, &Recipient::OUTSIDER, reach)?;
+    map.finish(|address| holdings.memory.pages().joins(address));
+    Ok(())
+}
+
 /// Whether memory behind this fence is within reach. Its stream has been polled, so the driver is
 /// asked again only for an event to wait for.
 fn is_usable<D: Driver>(

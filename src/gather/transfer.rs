@@ -8,13 +8,13 @@ use arrayvec::ArrayVec;
 
 use super::Recipient;
 use crate::arena::Shortage;
-use crate::backing::Rest;
+use crate::backing::{Rest, overlap};
 use crate::block::BlockId;
 use crate::driver::Driver;
 use crate::error::{Error, Failure, Table};
 use crate::lane::{Class, LaneId};
 use crate::policy::{FreeMap, Piece, Source};
-use crate::pool::{Holdings, Role, overlap};
+use crate::pool::{Holdings, Role};
 use crate::stream::{Fence, Progress, Tick};
 
 /// Takes memory for one recipient, and remembers where it came from.

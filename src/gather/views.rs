@@ -8,13 +8,13 @@ use std::ops::{Range, RangeInclusive};
 
 use super::transfer::Transfer;
 use crate::arena::Shortage;
-use crate::backing::Alias;
+use crate::backing::{Alias, ViewKind, overlap};
 use crate::block::{Access, BlockId, Flags, OwnedBlock};
 use crate::driver::Driver;
 use crate::error::{Failure, Table};
 use crate::lane::{Class, LaneId};
 use crate::policy::{Layout, Piece, Request, Source};
-use crate::pool::{Holdings, overlap};
+use crate::pool::Holdings;
 use crate::stream::User;
 
 /// A new view has addresses for a request so many times as large, which may reuse it.
@@ -25,11 +25,15 @@ fn begin<D: Driver>(
     Holdings { shared, memory, lanes, .. }: &mut Holdings<D>,
     lane: LaneId,
     position: usize,
-    flags: Flags,
+    kind: ViewKind,
 ) -> Result<OwnedBlock, Failure> {
     let block = shared.blocks.take_apart().ok_or(Failure::Full(Table::Blocks))?;
     let uses = shared.blocks.uses(block.id());
-    uses.insert(flags | Flags::VIEW);
+    uses.insert(if kind == ViewKind::Reusable {
+        Flags::VIEW
+    } else {
+        Flags::VIEW | Flags::GROWABLE
+    });
     uses.set_lane_number(lane.0);
     if shared.config.reuses_in_stream_order() && !shared.driver.capabilities().synchronous {
         uses.add_writer(lanes.stream(lane));
@@ -37,20 +41,25 @@ fn begin<D: Driver>(
         uses.insert(Flags::NEEDS_LOCK);
     }
     shared.blocks.record(block.id()).set_tracked(true);
-    let start = memory.views_mut().begin(position, block.id(), uses.has(Flags::GROWABLE));
+    let start = memory.views_mut().begin(position, block.id(), kind);
     shared.blocks.set_range_apart(block.id(), start..start);
     lanes.count_apart(lane, 1, 0);
     Ok(block)
 }
 
-/// A growable block of no bytes, with addresses for `max_bytes`.
+/// A growable or sparse block of no bytes, with addresses for `max_bytes`.
 pub(crate) fn begin_growable<D: Driver>(
     holdings: &mut Holdings<D>,
     lane: LaneId,
     max_bytes: u64,
+    kind: ViewKind,
 ) -> Result<OwnedBlock, Failure> {
-    let position = holdings.memory.add_view(holdings.scope, max_bytes, 1, "max_len")?;
-    begin(holdings, lane, position, Flags::GROWABLE)
+    let (bytes, setting) = match kind {
+        ViewKind::Sparse => (max_bytes, "max_blocks"),
+        _ => (max_bytes.min(holdings.shared.config.memory.family_bytes), "max_len"),
+    };
+    let position = holdings.memory.add_view(holdings.scope, bytes, 1, setting)?;
+    begin(holdings, lane, position, kind)
 }
 
 /// Serves a request with the idle view at `position`, or else with a new view. Free pages of these
@@ -70,9 +79,10 @@ pub(crate) fn make_view<D: Driver>(
     };
     let range = match position.and_then(|position| lay_out(transfer, position)) {
         None => {
-            let Holdings { memory, scope, .. } = &mut *transfer.holdings;
+            let Holdings { shared, memory, scope, .. } = &mut *transfer.holdings;
+            let roomy_bytes = shared.config.memory.family_bytes.min(ROOM * request.bytes);
             let mut add = |bytes| memory.add_view(scope, bytes, request.align, "Builder::budget");
-            let position = add(ROOM * request.bytes).or_else(|_| add(request.bytes))?;
+            let position = add(roomy_bytes).or_else(|_| add(request.bytes))?;
             lay_out(transfer, position)
         }
         range => range,
@@ -89,7 +99,7 @@ pub(crate) fn make_view<D: Driver>(
     };
     memory.map_view(context, layout.aliases_mut())?;
     let rest = memory.views().idle()[position].rest;
-    let block = begin(transfer.holdings, lane, position, Flags::VIEW)?;
+    let block = begin(transfer.holdings, lane, position, ViewKind::Reusable)?;
     match take_parts(transfer, layout.aliases(), lane, block.id(), end) {
         Ok(true) => Ok(Some(block)),
         failed => {
@@ -100,7 +110,7 @@ pub(crate) fn make_view<D: Driver>(
     }
 }
 
-/// Maps free pages of these `sizes` at the end of a growable block, to cover `range`. Says whether
+/// Maps free pages of these `sizes` to cover `range`, at the end of a growable block or in a sparse one. Says whether
 /// the map was fresh enough for that.
 pub(crate) fn lengthen_view<D: Driver>(
     transfer: &mut Transfer<D>,
@@ -168,7 +178,7 @@ fn secure<D: Driver>(
     Ok(true)
 }
 
-/// Makes a layout's pages, which are secured, parts of a view's block, and has the block end at `end`.
+/// Makes a layout's pages, which are secured, parts of a view's block, which grows by what they show up to `end`.
 /// If the block cannot have them all, it stays as it was.
 fn take_parts<D: Driver>(
     transfer: &mut Transfer<D>,
@@ -191,10 +201,11 @@ fn take_parts<D: Driver>(
             Err(Failure::Full(Table::Blocks))
         };
     }
-    assert_eq!(taken_bytes, end - range.end, "a view must own every byte that it shows");
+    let start = aliases.iter().map(|alias| alias.start).min().unwrap_or(end);
+    assert_eq!(taken_bytes, end - start, "a view must own every byte that it shows");
     let Holdings { memory, scope, .. } = &*transfer.holdings;
     aliases.iter().for_each(|it| memory.discard(scope, it.shown(end)));
-    shared.blocks.set_range_apart(block, range.start..end);
+    shared.blocks.set_range_apart(block, range.start..range.end + taken_bytes);
     Ok(true)
 }
 

@@ -13,7 +13,7 @@ use arrayvec::ArrayVec;
 use super::ScratchOwner;
 use super::users::{Launchers, StreamUse, Users, conflict};
 use crate::block::{Access, BlockId, GraphId};
-use crate::driver::{Driver, Scope, SharedEvent};
+use crate::driver::{Driver, Event, Scope, SharedEvent};
 use crate::error::Error;
 use crate::stream::{Fence, StreamId, StreamSet, Tick, User, Waiter};
 
@@ -296,6 +296,18 @@ impl<D: Driver> Launches<D> {
         access: Access,
     ) -> Result<(), Error> {
         self.any_launched(block, access, |it| it.precede(driver, waiter).map(|()| false)).map(drop)
+    }
+
+    /// Hands `wait` the event behind each unfinished launch that uses a block.
+    pub(crate) fn follow(
+        &mut self,
+        scope: &Scope<D>,
+        block: BlockId,
+        wait: impl Fn(&Event) -> Result<(), Error>,
+    ) -> Result<(), Error> {
+        let follow =
+            |it: &mut Entry<D>| if it.is_running(scope)? { wait(it.event.event()) } else { Ok(()) };
+        self.any_launched(block, Access::Write, |it| follow(it).map(|()| false)).map(drop)
     }
 
     fn note(&mut self, block: BlockId, access: Access, stream_use: StreamUse) {

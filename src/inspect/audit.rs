@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use super::lane_stats;
+use crate::backing::ViewKind;
 use crate::block::{ALIGN, BlockId, Flags, Walk};
 use crate::driver::Driver;
 use crate::lane::Class;
@@ -32,19 +33,35 @@ pub(crate) fn audit<D: Driver>(shared: &Shared<D>, state: &State<D>) {
         all.windows(2).all(|pair| pair[0].range().end <= pair[1].range().start),
         "two pages overlap"
     );
-    let mut mapped: Vec<_> = all.iter().map(|page| page.range()).collect();
+    let mut mapped: Vec<_> = all.iter().flat_map(|page| memory.own_parts(page.range())).collect();
+    assert!(
+        all.iter().all(|page| memory.own_parts(page.range()).next().is_some()),
+        "the table has a page of another pool"
+    );
+    let leased = memory.pages().leased();
+    assert!(
+        mapped.iter().all(|it| leased.overlapping(it).is_empty()),
+        "a child has these bytes too"
+    );
     assert_eq!(
         bytes_in(&mapped) + memory.unlisted_bytes(),
         budget.reserved_bytes(),
         "the budget has lost count"
     );
     assert!(
-        budget.reserved_bytes() + budget.lent_bytes() <= shared.config.budget_bytes,
+        budget.reserved_bytes() + budget.lent_bytes() <= budget.share_bytes(),
         "the budget is overspent"
     );
-
-    let in_children = state.children.bytes() - budget.lent_bytes();
-    assert_eq!(bytes_in(&owned) + in_children, bytes_in(&mapped), "some bytes have no owner");
+    assert!(
+        (shared.floor_bytes()..=shared.budget_bytes()).contains(&budget.share_bytes()),
+        "a share is under its floor or over its budget"
+    );
+    assert_eq!(
+        state.children.all().map(|child| child.bytes).sum::<u64>(),
+        budget.lent_bytes(),
+        "a parent has lost count of its children's shares"
+    );
+    assert_eq!(bytes_in(&owned), bytes_in(&mapped), "some bytes have no owner");
     mapped.dedup_by(|next, run| {
         let joins = run.end == next.start && memory.pages().joins(run.end);
         run.end = if joins { next.end } else { run.end };
@@ -81,14 +98,31 @@ fn audit_views<D: Driver>(shared: &Shared<D>, state: &State<D>) {
             "a view shows a page that is gone"
         );
     }
-    for &(_, block) in views.live().iter().filter(|it| shared.blocks.uses(it.1).has(Flags::VIEW)) {
+    for &(ref view, block) in
+        views.live().iter().filter(|it| shared.blocks.uses(it.1).has(Flags::VIEW))
+    {
         let range = shared.blocks.record(block).range();
+        let parts = shared.records.parts(block).map(|part| shared.blocks.record(part).range());
+        if view.kind == ViewKind::Sparse {
+            let open = views
+                .aliases(&(view.start..view.start + view.room_bytes()))
+                .iter()
+                .filter(|it| it.is_open);
+            let mut shown = Vec::from_iter(open.map(|alias| alias.shown(u64::MAX)));
+            shown.sort_by_key(|range| range.start);
+            shown.dedup();
+            let shown = joined(shown.into_iter());
+            let is_shown = |part: Range<u64>| {
+                shown.iter().any(|it| it.start <= part.start && part.end <= it.end)
+            };
+            assert!({ parts }.all(is_shown), "a slab owns bytes that it does not show");
+            continue;
+        }
         let covered = views.aliases(&range).iter().try_fold(range.start, |end, alias| {
             (alias.start == end && alias.is_open).then(|| alias.end())
         });
         assert!(covered >= Some(range.end), "a view lacks a page");
         let shown = views.aliases(&range).iter().map(|alias| alias.shown(range.end));
-        let parts = shared.records.parts(block).map(|part| shared.blocks.record(part).range());
         assert_eq!(joined(shown), joined(parts), "a view shows bytes that it does not own");
     }
 }

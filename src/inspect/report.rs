@@ -6,7 +6,7 @@ use std::ops::Range;
 use arrayvec::ArrayVec;
 
 use super::{BlockInfo, BlockState, Dump};
-use crate::backing::Supply;
+use crate::backing::{Supply, ViewKind};
 use crate::block::{BlockId, Flags, SLICE, Walk};
 use crate::driver::Driver;
 use crate::error::{Cause, Error, Failure, Limit, Name, OutOfMemory, Pages, Refusal};
@@ -16,7 +16,8 @@ use crate::pool::{Core, Role, Shared, State};
 use crate::sync::lock;
 
 fn complete<D: Driver>(shared: &Shared<D>, stats: Stats) -> Stats {
-    Stats { budget_bytes: shared.config.budget_bytes, slots_used: shared.blocks.taken(), ..stats }
+    let (budget_bytes, floor_bytes) = (shared.budget_bytes(), shared.floor_bytes());
+    Stats { budget_bytes, floor_bytes, slots_used: shared.blocks.taken(), ..stats }
 }
 
 pub(crate) fn pool_stats<D: Driver>(shared: &Shared<D>) -> Stats {
@@ -26,13 +27,17 @@ pub(crate) fn pool_stats<D: Driver>(shared: &Shared<D>) -> Stats {
 /// The figures of a pool and its descendants. A child that its owner drops meanwhile ends on that
 /// owner's thread as ever, so its budget is back when the drop returns.
 pub(crate) fn total_stats<D: Driver>(shared: &Shared<D>) -> Result<Stats, Error> {
-    let watches = shared.with_state(|state| state.children.watches())?;
     shared.cores().iter().for_each(Core::refresh);
-    let mut total = pool_stats(shared);
+    let (watches, mut total) = shared.with_state(|State { children, .. }| {
+        let mut own = pool_stats(shared);
+        let counted = children.all().filter(|it| it.is_inside && it.pool.is_some());
+        own.reserved_bytes -= counted.map(|child| child.bytes).sum::<u64>();
+        (children.watches(), own)
+    })?;
     for watch in watches {
         let include = |child: &Shared<D>| {
-            let is_inside = child.config.memory.traits.supply == Supply::Nothing;
-            total_stats(child).map(|stats| total.include_child(stats, is_inside))
+            total_stats(child)
+                .map(|stats| total.include_child(stats, child.config.memory.is_inside))
         };
         watch.look(include).transpose()?;
     }
@@ -147,11 +152,31 @@ fn walk<D: Driver>(shared: &Shared<D>, state: &State<D>, mut see: impl FnMut(See
 }
 
 /// The pool's pages and segments. What the views of these blocks show is given at their addresses.
-fn pages<D: Driver>(state: &State<D>, blocks: &[BlockInfo]) -> Vec<Range<u64>> {
+fn pages<D: Driver>(shared: &Shared<D>, state: &State<D>, blocks: &[BlockInfo]) -> Vec<Range<u64>> {
     let memory = &state.memory;
-    let mut pages: BTreeMap<_, _> =
-        memory.pages().all().iter().map(|it| (it.range().start, it.range().end)).collect();
+    let mut pages: BTreeMap<_, _> = memory
+        .pages()
+        .all()
+        .iter()
+        .flat_map(|it| memory.own_parts(it.range()))
+        .map(|it| (it.start, it.end))
+        .collect();
+    let sparse =
+        Vec::from_iter(memory.views().live().iter().filter(|it| it.0.kind == ViewKind::Sparse));
     for range in blocks.iter().map(|block| block.address..block.address + block.bytes) {
+        let view = sparse.iter().find(|it| it.0.start == range.start);
+        if let Some(&&(_, block)) = view {
+            // A resizable slab is shown as if its chunks lay side by side.
+            for part in shared.records.parts(block).map(|part| shared.blocks.record(part).range()) {
+                memory
+                    .pages()
+                    .overlapping(&part)
+                    .iter()
+                    .for_each(|it| _ = pages.remove(&it.range().start));
+            }
+            pages.extend((!range.is_empty()).then_some((range.start, range.end)));
+            continue;
+        }
         for alias in memory.views().aliases(&range) {
             let shown = alias.shown(range.end);
             pages.remove(&alias.source);
@@ -192,9 +217,9 @@ pub(crate) fn dump<D: Driver>(shared: &Shared<D>, state: &State<D>) -> Dump {
         label: None,
     }));
     blocks.sort_by_key(|block| block.address);
-    let pages = pages(state, &blocks);
-    let children = state.children.all().map(|(name, bytes)| (name.into(), bytes)).collect();
-    let (name, backing) = (shared.config.name.clone(), shared.config.memory.traits.backing);
+    let pages = pages(shared, state, &blocks);
+    let children = state.children.all().map(|child| (child.name.clone(), child.bytes)).collect();
+    let (name, backing) = (shared.config.name.clone(), shared.config.backing());
     Dump { name, backing, stats: pool_stats(shared), pages, blocks, children }
 }
 
@@ -236,16 +261,14 @@ pub(crate) fn name_largest_label<D: Driver>(shared: &Shared<D>, mut error: Error
 
 /// The child that holds the most.
 fn largest_child<D: Driver>(state: &State<D>) -> (Name, u64) {
-    let children = state.children.all().filter(|&(_, bytes)| bytes > 0);
-    children
-        .max_by_key(|&(_, bytes)| bytes)
-        .map_or_else(Default::default, |(name, bytes)| (Name::new(name), bytes))
+    let largest = state.children.all().filter(|it| it.bytes > 0).max_by_key(|it| it.bytes);
+    largest.map_or_else(Default::default, |child| (Name::new(&child.name), child.bytes))
 }
 
 /// Makes an error of a failure. For a refusal, that is the pool's figures and what stood in the way.
 /// [`name_largest_label`] completes it.
 pub(crate) fn explain<D: Driver>(shared: &Shared<D>, state: &State<D>, failure: Failure) -> Error {
-    let Refusal { requested_bytes, needed_bytes, cause } = match failure {
+    let Refusal { requested_bytes, needed_bytes, cause, .. } = match failure {
         Failure::Error(error) => return error,
         Failure::Full(table) => return shared.config.capacity_error(table),
         Failure::Refused(refusal) => refusal,
@@ -261,12 +284,11 @@ pub(crate) fn explain<D: Driver>(shared: &Shared<D>, state: &State<D>, failure: 
             (largest_child(state), 0)
         }
     };
-    let (stats, budget, child_bytes) =
-        (pool_stats(shared), state.memory.budget(), state.children.bytes());
+    let (stats, budget) = (pool_stats(shared), state.memory.budget());
+    let room_bytes = if state.memory.supply() == Supply::Nothing { 0 } else { budget.room_bytes() };
     let unused_bytes =
         budget.reserved_bytes().saturating_sub(stats.allocated_bytes + stats.graph_bytes);
-    let has_bytes =
-        unused_bytes + budget.room_bytes() >= needed_bytes + (child_bytes - budget.lent_bytes());
+    let has_bytes = unused_bytes + room_bytes >= needed_bytes;
     let in_lanes = shared.cores().iter().map(|core| lane_stats(core).largest_free_bytes);
     Error::OutOfMemory(OutOfMemory {
         pool: Name::new(&shared.config.name),
@@ -278,22 +300,21 @@ pub(crate) fn explain<D: Driver>(shared: &Shared<D>, state: &State<D>, failure: 
             Cause::NoRoom | Cause::Oversized => Limit::Budget,
         },
         requested_bytes,
-        budget_bytes: if budget.is_frozen() {
-            budget.reserved_bytes() + budget.lent_bytes()
-        } else {
-            budget.limit_bytes()
+        budget_bytes: match budget.is_frozen() && !shared.config.memory.is_inside {
+            true => budget.limit_bytes(),
+            false => budget.limit_bytes() + budget.headroom_bytes(shared.budget_bytes()),
         },
         live_bytes: stats.allocated_bytes,
         pending_bytes: stats.pending_bytes.max(unfinished_bytes),
         graph_bytes: stats.graph_bytes,
-        child_bytes,
+        child_bytes: budget.lent_bytes(),
         largest_free_bytes: in_lanes.fold(state.memory.unowned().largest_bytes(), u64::max),
         holder,
         holder_bytes,
         pages: if state.memory.may_map_views() {
             Pages::Move
         } else {
-            shared.config.memory.physical.remedy()
+            shared.config.memory.traits.remedy()
         },
     })
 }

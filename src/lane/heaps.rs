@@ -138,11 +138,23 @@ impl Heaps {
 
     /// Frees a view's newest part, and returns its size.
     pub(crate) fn free_part(&mut self, records: &Records, view: BlockId) -> Option<u64> {
-        let part = records.pop_part(view)?;
+        let part = records.take_part(view, None)?;
         let bytes = records.get(part.id()).bytes();
         self.used_bytes -= bytes;
         self.heap_mut(Class::Large).free(part);
         Some(bytes)
+    }
+
+    /// Gives up the memory of the view's part that follows `previous`, or with `None` of its newest.
+    pub(crate) fn remove_part(
+        &mut self,
+        records: &Records,
+        view: BlockId,
+        previous: Option<BlockId>,
+    ) -> Option<Range<u64>> {
+        let part = records.take_part(view, previous)?;
+        self.used_bytes -= records.get(part.id()).bytes();
+        Some(self.heap_mut(Class::Large).remove_owned(part))
     }
 
     /// Frees a block that nothing but the lane's own stream may still be using, and forgets its uses.
@@ -215,9 +227,8 @@ impl Heaps {
         let is_view = records.table().uses(id).has(Flags::VIEW);
         records.table().untrack(id);
         record.set_on_large_pages(false);
-        while let Some(part) = records.pop_part(id) {
-            self.used_bytes -= records.get(part.id()).bytes();
-            take(self.heap_mut(Class::Large).remove_owned(part));
+        while let Some(range) = self.remove_part(records, id, None) {
+            take(range);
         }
         if is_view {
             return Some(block);

@@ -5,4 +5,4 @@ mod start;
 mod teardown;
 
 pub(crate) use self::lanes::{forget_stream, open_lane};
-pub(crate) use self::start::start;
+pub(crate) use self::start::fill;

@@ -2,33 +2,30 @@
 
 use crate::backing::{Growth, Supply};
 use crate::driver::Driver;
-use crate::error::{Error, Failure};
-use crate::pool::{Locked, State};
+use crate::error::Failure;
+use crate::pool::{Locked, Origin, State};
 use crate::stream::Fence;
 
-/// Gives a new pool its first `bytes`, from its origin.
-pub(crate) fn start<D: Driver>(
+/// An attempt to give a new pool its first `bytes`, from its origin. The child of a fixed pool has them already.
+pub(crate) fn fill<D: Driver>(
     pool: &mut Locked<D>,
     bytes: u64,
     is_fixed: bool,
 ) -> Result<(), Failure> {
     let (scope, State { memory, origin, .. }) = (pool.scope, &mut *pool.state);
-    memory.start(scope, is_fixed)?;
-    let (base, given) = (memory.pages().addresses().start, origin.region());
-    let first = match memory.supply() {
-        Supply::Nothing => given.inspect(|region| memory.adopt(region.clone(), Fence::PASSED)),
-        _ if bytes == 0 => Some(0..0),
-        Supply::Pages => {
-            memory.stage_growth(scope, Growth::ordinary(base, bytes))?;
+    match (origin, memory.supply()) {
+        (Origin::Region(range, _), _) => memory.adopt(range.clone(), Fence::PASSED),
+        _ if memory.budget().reserved_bytes() >= bytes => {}
+        (_, Supply::Pages) => {
+            memory
+                .stage_growth(scope, Growth::ordinary(memory.pages().addresses().start, bytes))?;
             memory.run_job(scope)?;
-            Some(base..base + bytes).filter(|range| memory.pages().whole_bytes(range) == bytes)
         }
-        Supply::Segments => {
-            memory.add_segment((scope, &pool.shared.streams), bytes, bytes, None)?
-        }
-    };
-    let (available_bytes, limit) = (memory.budget().obtainable_bytes(), "what the driver gave");
-    first.ok_or(Error::ReservationTooLarge { bytes, available_bytes, limit })?;
+        _ => _ = memory.add_segment((scope, &pool.shared.streams), bytes, bytes, None)?,
+    }
+    if memory.unowned().runs().iter().map(|run| run.end - run.start).sum::<u64>() < bytes {
+        return Err(Failure::device_is_full(bytes, memory.budget().obtainable_bytes()));
+    }
     memory.budget_mut().set_frozen(is_fixed);
     Ok(())
 }

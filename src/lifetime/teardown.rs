@@ -5,9 +5,10 @@ use std::time::{Duration, Instant};
 use crate::backing::Supply;
 use crate::driver::{Driver, Scope};
 use crate::error::Error;
+use crate::family::leave;
 use crate::graph::Graphs;
 use crate::inspect::explain;
-use crate::miss::{Miss, free_runs, trim};
+use crate::miss::{Miss, trim};
 use crate::policy::Aim;
 use crate::pool::{Holdings, Locked, Origin, Shared, State};
 use crate::reclaim::{Reclaimer, forget_graphs};
@@ -66,7 +67,9 @@ fn run<D: Driver>(shared: &Counted<Shared<D>>) -> Result<(), Error> {
     let origin = std::mem::replace(&mut state.origin, Origin::Driver);
     drop(state);
     match (left, origin) {
-        (Left::Nothing, origin) | (Left::GraphMemory, origin @ Origin::Parent(_)) => drop(origin),
+        (Left::Nothing, Origin::Parent(share)) => leave(share, shared, true),
+        (Left::GraphMemory, Origin::Parent(share)) => leave(share, shared, false),
+        (Left::Nothing, origin) => drop(origin),
         // A region's bytes, or a parent's budget, must not be used again.
         (_, origin) => std::mem::forget(origin),
     }
@@ -88,8 +91,8 @@ fn release_memory<D: Driver>(pool: &mut Locked<D>, outcome: &mut Outcome) -> Lef
     is_idle &= outcome.attempt(|| guards.finish((scope, memory.own_stream())));
     outcome.0 = outcome.0.and(guards.take_overrun());
     // A child that is still listed has left memory to its own graphs.
-    let holders = graphs.count() + children.all().count();
-    let is_held = children.all().count() > 0
+    let holders = graphs.count() + children.all().len();
+    let is_held = !children.is_empty()
         || graphs.holds_freed_blocks()
         || (graphs.count() > 0
             && (!is_reclaimed || lanes.scratch(None).iter().any(|it| lanes.heap_bytes(it.2) > 0)));
@@ -154,25 +157,16 @@ fn forget_graphs_while<D: Driver>(
     Ok(())
 }
 
-/// Gives back all that no graph uses: pages to the driver, and a fixed parent's bytes to it.
-/// Returns how much is left.
+/// Gives the driver all that no graph uses, unless that memory is to go back to a fixed parent. Returns how
+/// much the graphs keep.
 fn release_free_memory<D: Driver>(pool: &mut Locked<D>) -> Result<u64, Error> {
-    let mut free = Vec::new();
-    pool.state.memory.budget_mut().set_frozen(false);
-    if pool.state.memory.supply() == Supply::Nothing {
-        free = free_runs(&mut Miss::of(pool))?;
-    } else {
-        let trimmed = trim(&mut Miss::of(pool), 0, Aim::AtMost);
-        pool.state.memory.run_job(pool.scope)?;
-        trimmed.map_err(|it| explain(pool.shared, pool.state, it))?;
-    }
-    let (budget, free_bytes) =
-        (pool.state.memory.budget(), free.iter().map(|run| run.end - run.start).sum::<u64>());
-    let kept_bytes = budget.reserved_bytes() + budget.lent_bytes()
-        - free_bytes
-        - pool.state.memory.absent_bytes();
-    if let Origin::Parent(share) = &mut pool.state.origin {
-        share.keep(kept_bytes, free);
-    }
-    Ok(kept_bytes)
+    let is_inside = pool.shared.config.memory.is_inside;
+    pool.state.memory.budget_mut().set_frozen(is_inside);
+    pool.state.memory.views_mut().retire_idle(0);
+    let trimmed = trim(&mut Miss::of(pool), 0, Aim::AtMost);
+    pool.state.memory.run_job(pool.scope)?;
+    trimmed.map_err(|it| explain(pool.shared, pool.state, it))?;
+    let memory = &pool.state.memory;
+    let runs = memory.unowned().runs().iter().filter(|_| memory.supply() == Supply::Nothing);
+    Ok(memory.held_bytes().saturating_sub(runs.map(|run| run.end - run.start).sum()))
 }

@@ -9,4 +9,4 @@ pub(crate) use self::counters::{LaneCounters, PoolCounters};
 pub use self::labels::Label;
 pub(crate) use self::labels::Labels;
 pub use self::recorder::{Action, Record, Recorder};
-pub use self::stats::Stats;
+pub use self::stats::{Metric, Stats};

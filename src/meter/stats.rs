@@ -10,6 +10,8 @@
 pub struct Stats {
     /// The pool's budget.
     pub budget_bytes: u64,
+    /// What a child can always have. For any other pool it is the budget.
+    pub floor_bytes: u64,
     /// The sizes of live buffers, as asked for.
     pub requested_bytes: u64,
     /// The same, with rounding and guard zones.
@@ -65,7 +67,49 @@ pub struct Stats {
     pub address_bytes: u64,
 }
 
+/// One figure of [`Stats`], for a metrics exporter.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Metric {
+    /// The name of its field.
+    pub name: &'static str,
+    /// The figure.
+    pub value: u64,
+    /// Whether it only ever rises, as a counter does. The others are gauges.
+    pub is_counter: bool,
+}
+
 impl Stats {
+    /// Each figure with its name.
+    ///
+    /// ```
+    /// let pool = cupool::Pool::host().name("llm").budget(cupool::MIB).build()?;
+    /// let line = |it: cupool::Metric| format!("cupool_{}{{pool={:?}}} {}", it.name, pool.name(), it.value);
+    /// let lines: Vec<_> = pool.stats().metrics().map(line).collect();
+    /// assert_eq!(lines[0], r#"cupool_budget_bytes{pool="llm"} 1048576"#);
+    /// # Ok::<(), cupool::Error>(())
+    /// ```
+    pub fn metrics(self) -> impl Iterator<Item = Metric> {
+        // The pattern has no `..`, so a new field cannot be left out.
+        macro_rules! list {
+            ($($gauge:ident)*; $($counter:ident)*) => {{
+                let Self { $($gauge,)* $($counter,)* } = self;
+                [
+                    $(Metric { name: stringify!($gauge), value: $gauge, is_counter: false },)*
+                    $(Metric { name: stringify!($counter), value: $counter, is_counter: true },)*
+                ]
+            }};
+        }
+        list!(
+            budget_bytes floor_bytes requested_bytes allocated_bytes reserved_bytes sleeping_bytes
+            pending_bytes graph_bytes child_bytes peak_requested_bytes peak_allocated_bytes
+            peak_reserved_bytes peak_pending_bytes peak_graph_bytes largest_allocation_bytes
+            largest_free_bytes slots_used pages_used address_bytes;
+            allocations frees misses growths page_moves takes failures
+        )
+        .into_iter()
+    }
+
     /// Buffers not yet dropped.
     pub fn live_buffers(&self) -> u64 {
         self.allocations.saturating_sub(self.frees)
@@ -103,16 +147,14 @@ impl Stats {
         self
     }
 
-    /// Adds a child's totals. The memory of one that `is_inside` its parent's is counted already.
+    /// Adds a child's totals. The peak of one that `is_inside` its parent's memory is counted already.
     pub(crate) fn include_child(&mut self, child: Self, is_inside: bool) {
         self.include(child);
         self.slots_used += child.slots_used;
-        if !is_inside {
-            self.reserved_bytes += child.reserved_bytes;
-            self.sleeping_bytes += child.sleeping_bytes;
-            self.peak_reserved_bytes += child.peak_reserved_bytes;
-            self.pages_used += child.pages_used;
-        }
+        self.reserved_bytes += child.reserved_bytes;
+        self.sleeping_bytes += child.sleeping_bytes;
+        self.pages_used += child.pages_used;
+        self.peak_reserved_bytes += if is_inside { 0 } else { child.peak_reserved_bytes };
     }
 
     pub(super) fn include(&mut self, mut lane: Self) {

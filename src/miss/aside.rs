@@ -1,4 +1,4 @@
-//! Setting memory aside for a child pool.
+//! Finding memory that is for none of the pool's lanes: for a child, or to keep ready.
 
 use std::ops::Range;
 
@@ -6,10 +6,12 @@ use super::context::{Miss, Outcome, Search};
 use super::remedies::Remedies;
 use super::search::search;
 use super::step::{Found, step};
+use crate::backing::{bytes_in, overlap};
+use crate::block::ALIGN;
 use crate::driver::Driver;
-use crate::error::Failure;
-use crate::gather::Recipient;
-use crate::policy::{Goal, Request};
+use crate::error::{Cause, Error, Failure, Refusal};
+use crate::gather::{self, Recipient};
+use crate::policy::{self, Goal, Reach, Request};
 
 /// An attempt to have the request's bytes of the budget unspent, by releasing free memory.
 pub(super) fn free_budget<'a, D: Driver>(
@@ -23,25 +25,83 @@ pub(super) fn free_budget<'a, D: Driver>(
     step(miss, search)?.and_then(|_| Ok(Outcome::Done(())))
 }
 
-/// Lends `bytes` of the budget, for a child that asks the driver for its own memory.
-pub(crate) fn set_budget_aside<D: Driver>(miss: &mut Miss<D>, bytes: u64) -> Result<(), Failure> {
-    let request = Request::new(Goal::Budget, bytes);
-    search(miss, (Recipient::OUTSIDER, request), Remedies::ALL, free_budget)?;
-    miss.holdings.memory.budget_mut().lend(bytes);
-    Ok(())
+/// Lets the fences of the lanes' free memory age, if a search has been refused because of queued work.
+pub(super) fn age_after<R>(
+    miss: &mut Miss<impl Driver>,
+    result: Result<R, Failure>,
+) -> Result<R, Failure> {
+    if let Err(Failure::Refused(Refusal { cause: Cause::Unfinished(_), .. })) = result {
+        miss.holdings.disown_surplus();
+    }
+    result
 }
 
-/// Takes a run of `bytes` out of a fixed pool's memory, for a child to live in.
-pub(crate) fn set_run_aside<D: Driver>(
+/// Has `bytes` of the budget unspent, for a child that asks the driver for its own memory.
+pub(crate) fn find_budget<D: Driver>(miss: &mut Miss<D>, bytes: u64) -> Result<(), Failure> {
+    let request = Request::new(Goal::Budget, bytes);
+    let found = search(miss, (Recipient::OUTSIDER, request), Remedies::ALL, free_budget);
+    age_after(miss, found)
+}
+
+/// Finds the memory for a lease, which is then unowned and has no work on it.
+pub(crate) fn find_lease<D: Driver>(
     miss: &mut Miss<D>,
-    bytes: u64,
+    request: Request,
 ) -> Result<Range<u64>, Failure> {
-    let request = Request::new(Goal::Run, bytes);
-    match search(miss, (Recipient::OUTSIDER, request), Remedies::ALL, step)? {
-        Found::Range(range) => {
-            miss.holdings.memory.remove_unowned(&range);
-            Ok(range)
-        }
+    let found = search(miss, (Recipient::OUTSIDER, request), Remedies::ALL, step);
+    match age_after(miss, found)? {
+        Found::Range(range) => Ok(range),
         Found::View(_) => unreachable!("only a lane gets a view"),
     }
+}
+
+/// Finds unowned memory for a lease that `find_lease` has refused, whatever work is queued on that memory.
+pub(crate) fn find_busy_lease<D: Driver>(
+    Miss { holdings, map, .. }: &mut Miss<D>,
+    request: &Request,
+) -> Result<Option<Range<u64>>, Error> {
+    let Goal::Lease(cut) = request.goal else { return Ok(None) };
+    gather::survey_unowned(holdings, map, Reach::Busy)?;
+    Ok(policy::lease(request, cut, map, holdings.memory.pages()))
+}
+
+/// Has a free run of `bytes` somewhere in the pool. A run that is there already stays with its lane.
+pub(crate) fn keep_ready<D: Driver>(miss: &mut Miss<D>, bytes: u64) -> Result<(), Failure> {
+    if bytes == 0 {
+        return Ok(());
+    } else if bytes > miss.holdings.shared.budget_bytes() {
+        return Err(Failure::refused(bytes, Cause::Oversized));
+    }
+    let request = Request::new(Goal::Headroom, bytes.next_multiple_of(ALIGN));
+    let config = &miss.holdings.shared.config;
+    // An allocation can take busy memory behind a wait on the GPU, so that counts as ready too.
+    let reach = if config.lanes_can_wait() { Reach::Busy } else { Reach::Idle };
+    survey_all(miss, Request { reach, ..request })?;
+    if miss.map.has_span_of(bytes) {
+        return Ok(());
+    }
+    let found = search(miss, (Recipient::OUTSIDER, request), Remedies::NO_WAIT, step);
+    age_after(miss, found).map(drop).map_err(|mut failure| {
+        if let Failure::Refused(Refusal { need: Some(need), .. }) = &mut failure {
+            need.can_wait = reach == Reach::Busy;
+        }
+        failure
+    })
+}
+
+/// The size of the free memory outside `range`, busy or not.
+pub(crate) fn free_bytes_outside<D: Driver>(
+    miss: &mut Miss<D>,
+    range: &Range<u64>,
+) -> Result<u64, Error> {
+    let everything = Request::new(Goal::Headroom, u64::MAX);
+    survey_all(miss, Request { reach: Reach::Busy, depth: u64::MAX, ..everything })?;
+    let spans = (0..miss.map.span_count()).map(|position| miss.map.span(position));
+    Ok(spans.map(|span| bytes_in(&span) - bytes_in(&overlap(&span, range))).sum())
+}
+
+fn survey_all<D: Driver>(miss: &mut Miss<D>, request: Request) -> Result<(), Error> {
+    let Miss { holdings, reclaimer, map, .. } = miss;
+    reclaimer.reclaim_all(holdings)?;
+    gather::survey(holdings, map, &Recipient::OUTSIDER, &request)
 }

@@ -6,7 +6,7 @@ use super::search::search;
 use super::step::{Found, step};
 use super::{dedicated, growable};
 use crate::arena::{Heap, Shortage};
-use crate::backing::{Checking, Layout, Supply};
+use crate::backing::{Checking, Layout, Supply, ViewKind};
 use crate::block::{ALIGN, BlockId, OwnedBlock};
 use crate::capture::{self, Captured};
 use crate::driver::Driver;
@@ -22,7 +22,7 @@ use crate::pool::{HeldBlock, Holdings, Lane, Open, Role};
 pub(crate) enum Placement {
     Heap,
     Exportable,
-    Growable { max_bytes: u64 },
+    Growable { max_bytes: u64, kind: ViewKind },
 }
 
 /// The buffer that the caller has asked for.
@@ -74,8 +74,8 @@ fn find_block<'a, D: Driver>(
     miss.reclaimer.guards.take_overrun()?;
     check_placement(&miss.holdings, placement)?;
     let (block, address) = match placement {
-        Placement::Growable { max_bytes } => {
-            growable::allocate(miss, recipient, lane.id(), bytes, max_bytes)?
+        Placement::Growable { max_bytes, kind } => {
+            growable::allocate(miss, recipient, lane.id(), bytes, (max_bytes, kind))?
         }
         _ => dedicated::allocate(
             miss,
@@ -92,7 +92,15 @@ fn find_block<'a, D: Driver>(
 fn check_placement(holdings: &Holdings<impl Driver>, placement: Placement) -> Result<(), Error> {
     let supply = holdings.memory.supply();
     Err(Error::Invalid(match placement {
-        _ if supply == Supply::Nothing => {
+        Placement::Growable { kind: ViewKind::Sparse, .. }
+            if holdings.memory.pages().is_paged() =>
+        {
+            return Ok(());
+        }
+        Placement::Growable { kind: ViewKind::Sparse, .. } => {
+            "a resizable slab needs `Backing::Virtual`"
+        }
+        _ if holdings.memory.budget().is_frozen() || supply == Supply::Nothing => {
             "a fixed or frozen pool never asks the driver for memory, as exportable and growable buffers must"
         }
         Placement::Growable { .. } if supply != Supply::Pages => {
@@ -222,7 +230,7 @@ pub(super) fn allocate<'a, D: Driver>(
 ) -> Result<OwnedBlock, Failure> {
     let (shared, Request { bytes, align, .. }) = (miss.holdings.shared, request);
     // Guard zones can take a request past the largest size that a heap can search for, but no budget is that large.
-    if bytes > shared.config.budget_bytes {
+    if bytes > shared.budget_bytes() {
         return Err(Failure::refused(bytes, Cause::Oversized));
     }
     let class = shared.config.tuning.class_of(bytes);

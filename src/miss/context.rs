@@ -28,10 +28,10 @@ impl<'a, D: Driver> Miss<'a, D> {
     }
 
     pub(crate) fn of(pool: &'a mut Locked<D>) -> Self {
-        let State { memory, lanes, graphs, guards, children, sleep, demand, map, layout, .. } =
+        let State { memory, lanes, graphs, guards, sleep, demand, map, layout, .. } =
             &mut *pool.state;
         let holdings = Holdings { shared: pool.shared, scope: pool.scope, memory, lanes };
-        let reclaimer = Reclaimer::new(graphs, guards, children, sleep);
+        let reclaimer = Reclaimer::new(graphs, guards, sleep);
         Self { holdings, reclaimer, demand, bookmark: pool.bookmark, map, layout }
     }
 

@@ -65,7 +65,7 @@ fn ask_driver<D: Driver>(
     bytes: u64,
 ) -> Result<Option<OwnedBlock>, Failure> {
     let (blocks, config) = (&holdings.shared.blocks, &holdings.shared.config);
-    let traits = if config.is_host_visible { config.memory.physical } else { Traits::DEDICATED };
+    let traits = if config.is_host_visible { config.memory.traits } else { Traits::DEDICATED };
     let block = blocks.take_apart().ok_or(Failure::Full(Table::Blocks))?;
     blocks.uses(block.id()).set_lane_number(lane.0);
     holdings.lanes.count_apart(lane, 1, 0);

@@ -4,6 +4,7 @@ use super::context::{Miss, Outcome};
 use super::remedies::Remedies;
 use super::search::search;
 use super::step::step;
+use crate::backing::ViewKind;
 use crate::block::OwnedBlock;
 use crate::driver::Driver;
 use crate::error::{Cause, Error, Failure};
@@ -19,12 +20,12 @@ pub(super) fn allocate<'a, D: Driver>(
     recipient: Recipient<'a>,
     lane: LaneId,
     bytes: u64,
-    max_bytes: u64,
+    (max_bytes, kind): (u64, ViewKind),
 ) -> Result<(OwnedBlock, u64), Failure> {
     // Addresses need no free memory, but a lack of them has its remedies.
     let addresses = Request::new(Goal::Pages { at: 0 }, max_bytes);
     let block = search(miss, (recipient, addresses), Remedies::ALL, |miss, _| {
-        begin_growable(&mut miss.holdings, lane, max_bytes).map(Outcome::Done)
+        begin_growable(&mut miss.holdings, lane, max_bytes, kind).map(Outcome::Done)
     })?;
     let address = miss.holdings.shared.blocks.record(block.id()).range().start;
     let Err(failure) = lengthen(miss, recipient, &block, bytes) else {
@@ -55,7 +56,7 @@ fn lengthen<'a, D: Driver>(
             "a buffer of a frozen pool cannot grow past the pages that it has",
         )
         .into());
-    } else if bytes > budget.limit_bytes() {
+    } else if bytes > miss.holdings.shared.budget_bytes() {
         return Err(Failure::refused(bytes, Cause::Oversized));
     }
     let request = Request {

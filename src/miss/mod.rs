@@ -26,6 +26,7 @@
 
 mod aside;
 mod blocks;
+mod chunks;
 mod context;
 mod dedicated;
 mod growable;
@@ -37,9 +38,12 @@ mod step;
 mod terms;
 mod trim;
 
-pub(crate) use self::aside::{set_budget_aside, set_run_aside};
+pub(crate) use self::aside::{
+    find_budget, find_busy_lease, find_lease, free_bytes_outside, keep_ready,
+};
 pub(crate) use self::blocks::{Placement, Wanted, lengthen, serve};
+pub(crate) use self::chunks::{map_chunk, release_chunk};
 pub(crate) use self::context::Miss;
 pub(crate) use self::growable::grow;
 pub(crate) use self::reservation::reserve;
-pub(crate) use self::trim::{free_runs, trim};
+pub(crate) use self::trim::trim;

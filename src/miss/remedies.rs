@@ -63,7 +63,9 @@ impl Remedies {
         let is_cured = match failure {
             Failure::Full(Table::Blocks) => take(&mut self.gather_records),
             Failure::Refused(Refusal { cause: Cause::Unfinished(_), .. }) => {
-                take(&mut self.wait_for_device) && wait_for_device(&mut miss.holdings, search)?
+                take(&mut self.wait_for_device)
+                    && !miss.holdings.memory.is_ready_only()
+                    && wait_for_device(&mut miss.holdings, search)?
             }
             _ => false,
         };

@@ -15,7 +15,7 @@ pub(crate) fn reserve<'a, D: Driver>(
     open: &'a Open<D>,
     bytes: u64,
 ) -> Result<(), Failure> {
-    if bytes > miss.holdings.shared.config.budget_bytes {
+    if bytes > miss.holdings.shared.budget_bytes() {
         return Err(Failure::refused(bytes, Cause::Oversized));
     }
     let (lane, bytes) = (open.lane(), bytes.next_multiple_of(ALIGN));

@@ -2,9 +2,9 @@
 
 use super::context::{Miss, Outcome, Search};
 use super::remedies::Remedies;
-use super::terms::supply_for;
+use super::terms::{supply_for, terms};
 use crate::driver::Driver;
-use crate::error::{Cause, Failure};
+use crate::error::{Cause, Failure, Refusal};
 use crate::gather::Recipient;
 use crate::policy::{self, Request};
 use crate::pool::Bookmark;
@@ -79,6 +79,7 @@ pub(super) fn search<'a, D: Driver, R>(
 /// Decides what a refusal or a failed plan means. Returns the refusal if it is final, and otherwise
 /// readies the search for another attempt.
 fn judge<D: Driver>(miss: &Miss<D>, search: &mut Search<D>, is_refused: bool) -> Option<Failure> {
+    let need = Some(policy::need(&search.request, miss.map, &terms(miss, search)));
     let Search { request, first, rivals, .. } = search;
     let (lanes, budget) = (&*miss.holdings.lanes, miss.holdings.memory.budget());
     let supply = supply_for(&miss.holdings, &search.recipient);
@@ -91,7 +92,8 @@ fn judge<D: Driver>(miss: &Miss<D>, search: &mut Search<D>, is_refused: bool) ->
     search.failed_plans += u32::from(!was_outrun);
     let is_spent = search.failed_plans > MOST_FAILED_PLANS || search.releases > MOST_RELEASES;
     if (is_refused && is_believed) || is_spent {
-        return Some(Failure::refused(request.bytes, cause));
+        let (requested_bytes, needed_bytes) = (request.bytes, request.bytes);
+        return Some(Failure::Refused(Refusal { requested_bytes, needed_bytes, cause, need }));
     }
     if request.reach.is_exhaustive() {
         rivals.pause(lanes);

@@ -23,9 +23,14 @@ pub(super) fn step<'a, D: Driver>(
     search: &mut Search<'a, D>,
 ) -> Result<Outcome<Found>, Failure> {
     look(miss, search)?;
+    let widened = miss.holdings.memory.widen_addresses(miss.holdings.scope);
     let plan = policy::plan(&search.request, miss.map, &terms(miss, search));
-    // Another thread's job may have the very pages that a refused request lacks.
-    if plan.changes_pages() || (plan == Plan::Refuse && !search.request.is_optional) {
+    let is_ready = miss.holdings.memory.is_ready_only();
+    if plan == Plan::Refuse && !search.request.is_optional && !is_ready {
+        // Another thread's job may have the very pages that the request lacks.
+        miss.holdings.memory.check_no_job()?;
+        widened?;
+    } else if plan.changes_pages() {
         miss.holdings.memory.check_no_job()?;
     }
     search.request.has_grown |= matches!(plan, Plan::Extend { .. });

@@ -1,4 +1,5 @@
-//! Ordering a stream that borrows part of a slab's block. The slab itself keeps track of its work.
+//! Ordering the uses of parts of a slab's block: a stream that borrows some, and the end of a chunk.
+//! The slab itself keeps track of that work.
 
 use super::ends::Use;
 use super::ordering::{Target, track};
@@ -6,7 +7,7 @@ use crate::block::{Access, BlockId, Flags};
 use crate::driver::{Driver, Scope, StreamRef};
 use crate::error::Error;
 use crate::pool::Lane;
-use crate::stream::{StreamId, StreamSet, Tick, User, Waiter};
+use crate::stream::{Fence, Progress, StreamId, StreamSet, Tick, User, Waiter};
 
 /// Enters the driver's context, unless a wait on `stream` would join or spoil a capture. Unlike `is_eager`,
 /// this also refuses the legacy stream while a blocking stream is capturing.
@@ -67,4 +68,27 @@ pub(crate) fn add_borrowers<D: Driver>(lane: Lane<D>, block: BlockId, borrowers:
     shared.streams.members(borrowers).for_each(|it| uses.add(Access::Write, it, Some(now)));
     uses.insert(Flags::OTHER_STREAM);
     shared.blocks.record(block).note_eager_use();
+}
+
+/// A fence behind all uses of a block so far, by streams and by graphs. None of those is held up: the pool's relay
+/// stream waits for them. There is no fence while one of the streams can have no event, as during a capture.
+pub(crate) fn fence_all_uses<D: Driver>(
+    lane: Lane<D>,
+    block: BlockId,
+) -> Result<Option<Fence>, Error> {
+    let (shared, streams) = (lane.core().pool(), &lane.core().pool().streams);
+    // Only a host pool's slab has no relay stream.
+    let Some(relay) = streams.relay() else { return Ok(Some(Fence::PASSED)) };
+    let (scope, uses) = (&Scope::enter(&shared.driver)?, shared.blocks.uses(block));
+    let carry = |event: &_| streams.carry(scope, relay, event);
+    let users = uses.conflicts(Some(Access::Write), User::Unknown) | lane.stream_id();
+    for stream in streams.members(users).filter(|&stream| stream != relay) {
+        if streams.follow(scope, streams.fence(stream), carry)? == Progress::Unfenceable {
+            return Ok(None);
+        }
+    }
+    if uses.conflicts_with_owned(Access::Write) {
+        shared.launches().follow(scope, block, carry)?;
+    }
+    Ok(Some(streams.fence(relay)))
 }

@@ -26,5 +26,5 @@ mod ordering;
 
 pub(crate) use self::ends::{Use, close_conflicts, has_finished, is_ready, mark};
 pub(crate) use self::host::{give_to_host, lend_to_host, try_give_to_host, wait_for_host};
-pub(crate) use self::loans::{add_borrowers, lend_to_stream, recall};
+pub(crate) use self::loans::{add_borrowers, fence_all_uses, lend_to_stream, recall};
 pub(crate) use self::ordering::{Target, order_once};

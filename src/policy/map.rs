@@ -166,6 +166,10 @@ impl FreeMap {
         &self.spans
     }
 
+    pub(crate) fn has_span_of(&self, bytes: u64) -> bool {
+        self.spans.iter().any(|span| span.bytes() >= bytes)
+    }
+
     pub(crate) fn span_count(&self) -> usize {
         self.spans.len()
     }

@@ -16,9 +16,12 @@
 //! | which view to use, and which pages go into it | `views.rs` |
 //! | which lanes lose their free memory, and which take it over | `turns.rs` |
 //! | when a heap is too short for its quarantine | `pace.rs` |
-//! | what a refusal blames | `cause.rs` |
+//! | which pages a resizable slab gets | `aside/chunks.rs` |
+//! | which memory a child is leased | `aside/leases.rs` |
+//! | what a refusal blames, and what it asks of the family | `cause.rs` |
 #![forbid(unsafe_code)]
 
+mod aside;
 mod cause;
 mod demand;
 mod fit;
@@ -36,7 +39,9 @@ mod tuning;
 mod turns;
 mod views;
 
-pub(crate) use self::cause::cause;
+pub(crate) use self::aside::chunks::{chunk_bytes, chunk_page_bytes};
+pub(crate) use self::aside::leases::lease;
+pub(crate) use self::cause::{cause, need};
 pub(crate) use self::demand::Demand;
 pub(crate) use self::fit::first_share;
 pub(crate) use self::large::{Load, suits_large_pages};
@@ -44,7 +49,7 @@ pub(crate) use self::map::{FreeMap, Piece, Source};
 pub(crate) use self::pace::Pace;
 pub(crate) use self::pages::{Aim, to_release};
 pub(crate) use self::plan::plan;
-pub(crate) use self::request::{Goal, Plan, Reach, Request, Terms};
+pub(crate) use self::request::{Cut, Goal, Plan, Reach, Request, Terms};
 pub use self::tuning::Heuristic;
 pub(crate) use self::tuning::{Heuristics, Tuning};
 pub(crate) use self::turns::{Activity, Allowance, LaneState, Traffic};

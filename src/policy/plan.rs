@@ -27,6 +27,8 @@
 //! | `bb#u#` | take the busy pages, and have the stream wait for them |
 //! | `#u#` | refuse |
 
+use super::aside::chunks;
+use super::aside::leases::lease;
 use super::fit::{best_fit, best_fit_among, share};
 use super::growth::{extension, growth};
 use super::large::{for_view, under_block};
@@ -56,11 +58,10 @@ pub(crate) fn plan(request: &Request, map: &FreeMap, terms: &Terms) -> Plan {
             Plan::Map { sizes } => Plan::Lengthen { at, sizes },
             other => other,
         }),
-        (Goal::Run, _) => {
-            let fits = map.spans().iter().filter(|span| span.bytes() >= request.bytes);
-            fits.min_by_key(|span| span.bytes())
-                .map(|span| Plan::Take(span.end - request.bytes..span.end))
-        }
+        (Goal::Lease(cut), _) => (lease(request, cut, map, terms.pages).map(Plan::Take))
+            .or_else(|| (terms.supply == Supply::Pages).then(|| extension(request, map, terms))?),
+        (Goal::Chunk { beside }, _) => chunk(request, beside, map, terms),
+        (Goal::Headroom, _) => headroom(request, map, terms),
         (Goal::Budget, _) => release(map, terms, request.bytes)
             .or((terms.budget.unspent_bytes() >= request.bytes).then_some(Plan::Take(0..0))),
     };
@@ -272,8 +273,7 @@ fn view_with_all_room(request: &Request, map: &FreeMap, terms: &Terms) -> Option
 /// An even pool may have enough free pages for a request only if the large ones are counted. It
 /// then looks for idle pages to give back, and grows again by pages of one size.
 fn exchange_pages(request: &Request, map: &FreeMap, terms: &Terms) -> Option<Plan> {
-    let may_suffice = whole_bytes(map, terms.pages) + terms.budget.room_bytes() >= request.bytes;
-    look(request, Reach::Idle).filter(|_| terms.pages.is_even() && may_suffice)
+    look(request, Reach::Idle).filter(|_| terms.pages.is_even() && may_suffice(request, map, terms))
 }
 
 /// Pages for a growable block. It keeps all of each, so while there is room it gets none that is
@@ -311,6 +311,36 @@ fn growth_after_release(request: &Request, map: &FreeMap, terms: &Terms) -> Opti
     grown.or_else(|| release(map, terms, padded_bytes(request))).or(fits.then_some(Plan::StartOver))
 }
 
+/// Pages for a chunk. If the free pages are of the wrong sizes, the pool gives them back and makes others.
+fn chunk(request: &Request, beside: Option<u64>, map: &FreeMap, terms: &Terms) -> Option<Plan> {
+    let exchange =
+        || may_suffice(request, map, terms).then(|| release(map, terms, request.bytes))?;
+    match chunks::chunk_page_bytes(request, map, terms) {
+        Some(_) => Some(Plan::Take(0..0)),
+        None if terms.supply == Supply::Pages => {
+            chunks::growth(request, beside, map, terms).or_else(exchange)
+        }
+        None => None,
+    }
+}
+
+/// Whether the free pages and the budget's room add up to the request.
+fn may_suffice(request: &Request, map: &FreeMap, terms: &Terms) -> bool {
+    whole_bytes(map, terms.pages) + terms.budget.room_bytes() >= request.bytes
+}
+
+/// A free run, which a pool that may grow makes if it has none. If its budget is spent on free memory in
+/// pieces, it gives those back first.
+fn headroom(request: &Request, map: &FreeMap, terms: &Terms) -> Option<Plan> {
+    let may_suffice = may_suffice(request, map, terms);
+    match terms.supply {
+        _ if map.has_span_of(request.bytes) => Some(Plan::Take(0..0)),
+        Supply::Nothing => None,
+        Supply::Pages if !may_suffice => extension(request, map, terms),
+        _ => may_suffice.then(|| growth_after_release(request, map, terms))?,
+    }
+}
+
 /// Makes room for `bytes`, if there is none. After a refusal by the driver, all that is free goes.
 fn release(map: &FreeMap, terms: &Terms, bytes: u64) -> Option<Plan> {
     let budget = terms.budget;
@@ -319,6 +349,8 @@ fn release(map: &FreeMap, terms: &Terms, bytes: u64) -> Option<Plan> {
         false => (budget.limit_bytes() - budget.lent_bytes()).checked_sub(bytes)?,
     };
     let has_whole_pages = whole_bytes(map, terms.pages) > 0;
-    (terms.supply != Supply::Nothing && budget.reserved_bytes() > level_bytes && has_whole_pages)
+    // A fixed pool of pages gives some back for a child that is waking.
+    let may_release = terms.supply != Supply::Nothing || terms.pages.is_paged();
+    (may_release && budget.reserved_bytes() > level_bytes && has_whole_pages)
         .then_some(Plan::Release { level_bytes })
 }

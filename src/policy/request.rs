@@ -44,14 +44,29 @@ impl Reach {
 /// How many of a heap's holes, or of a queue's blocks, a first map lists at least.
 const FIRST_DEPTH: u64 = if cfg!(any(loom, fuzzing)) { 2 } else { 64 };
 
+/// How a lease is cut out of the free memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Cut {
+    /// One run of exactly the request's size.
+    Bytes,
+    /// One run of whole pages.
+    Pages,
+    /// The first run of whole pages, of several that add up to the request.
+    Scattered,
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Goal {
     /// A free block in one of a lane's heaps.
     Hole(Class),
     /// Pages at this address, where a growable block ends.
     Pages { at: u64 },
-    /// A run of the pool's memory, for a child of a fixed pool.
-    Run,
+    /// Pages for one chunk of a resizable slab, whose last page is `beside`.
+    Chunk { beside: Option<u64> },
+    /// Memory to lease to a child.
+    Lease(Cut),
+    /// A run that stays free, for later requests.
+    Headroom,
     /// Unspent budget, for a child or a dedicated block.
     Budget,
 }
@@ -90,8 +105,8 @@ pub(crate) struct Request {
 
 impl Request {
     pub(crate) fn new(goal: Goal, bytes: u64) -> Self {
-        let reach =
-            if matches!(goal, Goal::Run | Goal::Budget) { Reach::Idle } else { Reach::Near };
+        let is_for_lane = matches!(goal, Goal::Hole(_) | Goal::Pages { .. });
+        let reach = if is_for_lane { Reach::Near } else { Reach::Idle };
         Self {
             goal,
             bytes,
@@ -138,8 +153,8 @@ impl Request {
     pub(crate) fn least_bytes(&self, tuning: Tuning, budget: &Budget) -> u64 {
         match self.goal {
             _ if !self.reach.is_exhaustive() => tuning.step_bytes,
-            Goal::Hole(_) | Goal::Run => self.bytes.min(budget.unit_bytes()),
-            Goal::Pages { .. } | Goal::Budget => budget.unit_bytes(),
+            Goal::Hole(_) | Goal::Lease(_) | Goal::Headroom => self.bytes.min(budget.unit_bytes()),
+            Goal::Pages { .. } | Goal::Chunk { .. } | Goal::Budget => budget.unit_bytes(),
         }
     }
 

@@ -48,8 +48,11 @@ fn demand_of(pages: u64) -> Demand {
 
 impl Scene {
     fn new(picture: &str, room_pages: u64, supply: Supply) -> Self {
-        let (count, mut pages) =
-            (picture.len() as u64, PageTable::new(picture.len(), PAGE, false).unwrap());
+        let (count, mut pages) = (
+            picture.len() as u64,
+            PageTable::new(picture.len(), (supply != Supply::Segments).then_some(PAGE), false)
+                .unwrap(),
+        );
         if supply != Supply::Segments {
             pages.set_addresses(at(0)..at(4096), 4096 * PAGE);
         }
@@ -229,7 +232,7 @@ fn a_fixed_pool_has_only_its_holes() {
         ("x#bb#", 0, 2, "wait for 2"),
         ("x#x#u", 0, 2, "NoRoom"),
     ]);
-    check(Supply::Nothing, |pages| Request::new(Goal::Run, pages * PAGE), &[
+    check(Supply::Nothing, |pages| Request::new(Goal::Lease(super::Cut::Bytes), pages * PAGE), &[
         ("xxxx#uuu#", 0, 2, "take 6"),
         ("bb#u#",     0, 2, "Unfinished(4194304)"),
     ]);

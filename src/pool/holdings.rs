@@ -4,23 +4,19 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use super::{Core, LaneTable, Locked, Role, Shared, State};
-use crate::backing::{Memory, Rest, Run};
+use crate::backing::{Memory, Rest, Run, overlap};
 use crate::block::{BlockId, OwnedBlock, SLICE};
 use crate::driver::{Driver, Scope};
 use crate::error::{Error, Failure, Table};
 use crate::graph::Graphs;
 use crate::lane::{Class, Heaps, LaneId};
+use crate::policy::FreeMap;
 use crate::stream::{Fence, FenceContext, StreamId};
 use crate::sync::Counted;
 
 /// Clearing a vacated lane's peaks means reading all lanes' counters, so a pool with more lanes than
 /// this leaves them. Its own peaks, which add up its lanes', are upper bounds in any case.
 const MOST_LANES_FOR_EXACT_PEAKS: usize = 64;
-
-/// The addresses that two ranges have in common.
-pub(crate) fn overlap(one: &Range<u64>, other: &Range<u64>) -> Range<u64> {
-    one.start.max(other.start)..one.end.min(other.end)
-}
 
 /// The part of a locked pool that says who has which memory.
 pub(crate) struct Holdings<'a, D: Driver> {
@@ -35,6 +31,12 @@ impl<'a, D: Driver> Holdings<'a, D> {
     pub(crate) fn with_graphs(pool: &'a mut Locked<D>) -> (Self, &'a mut Graphs) {
         let State { memory, lanes, graphs, .. } = &mut *pool.state;
         (Self { shared: pool.shared, scope: pool.scope, memory, lanes }, graphs)
+    }
+
+    /// The same, together with its map of free memory.
+    pub(crate) fn with_map(pool: &'a mut Locked<D>) -> (Self, &'a mut FreeMap) {
+        let State { memory, lanes, map, .. } = &mut *pool.state;
+        (Self { shared: pool.shared, scope: pool.scope, memory, lanes }, map)
     }
 
     /// What it takes to ask about fences.
@@ -98,6 +100,28 @@ impl<'a, D: Driver> Holdings<'a, D> {
             while self.lanes.heap_bytes(lane) > self.lanes.used_bytes(lane)
                 && self.disown((lane, class), 1, most_bytes).is_some()
             {}
+        }
+    }
+
+    /// Makes the large holes of all lanes unowned, apart from their reservations. The holes then keep one fence,
+    /// which passes even on a stream that is never idle.
+    pub(crate) fn disown_surplus(&mut self) {
+        for position in self.lanes.positions() {
+            let lane = self.lanes.ordinary()[position];
+            let is_empty = self.lanes.used_bytes(lane) == 0;
+            let least_bytes = if is_empty { 1 } else { self.shared.config.tuning.small_bytes() };
+            let mut spare_bytes = self.lanes.spare_bytes(lane);
+            let mut most_bytes = |bytes: u64, _: &Memory| {
+                let bytes = bytes.min(spare_bytes);
+                spare_bytes -= bytes;
+                bytes
+            };
+            for class in Class::BOTH {
+                while self.lanes.surplus_bytes(lane) > 0
+                    && self.disown((lane, class), least_bytes, &mut most_bytes).is_some()
+                {
+                }
+            }
         }
     }
 

@@ -11,10 +11,12 @@
 //! The last two steps share one hold of the lock, so no other lane can take the pages that A has made.
 //! Another lane can take the free memory that those pages were to lengthen, and A then goes on searching.
 
-use super::{Event, Locked, Shared, State};
+use std::time::Instant;
+
+use super::{Event, Locked, Report, Shared, State};
 use crate::backing::{Changes, Job};
 use crate::driver::{Driver, Scope};
-use crate::error::Error;
+use crate::error::{Error, Failure};
 use crate::sync::{Counted, MutexGuard, lock, yield_now};
 
 /// A job that is out of its pool. If a driver panics, the drop still takes the job back.
@@ -46,13 +48,25 @@ impl<D: Driver> Counted<Shared<D>> {
         self.locked_with_jobs(|pool| pool.state.memory.check_no_job().is_ok().then(|| work(pool)))
     }
 
+    /// As `locked`, for an attempt that may need jobs, and whose failure the caller can act on.
+    pub(crate) fn attempt<R>(
+        &self,
+        mut attempt: impl FnMut(&mut Locked<D>) -> Result<R, Failure>,
+    ) -> Result<R, Failure> {
+        self.locked_with_jobs(|pool| match attempt(pool) {
+            Err(Failure::Paging) => None,
+            result => Some(Ok(result)),
+        })?
+    }
+
     /// As `locked`, for an attempt that gives `None` if it must be repeated after a job. A job that the last
     /// attempt has staged is run too.
-    pub(crate) fn locked_with_jobs<R>(
+    fn locked_with_jobs<R>(
         &self,
         mut attempt: impl FnMut(&mut Locked<D>) -> Option<Result<R, Error>>,
     ) -> Result<R, Error> {
         self.check_not_forked()?;
+        let started = self.start_timing();
         let (mut total, mut bookmark, mut result) = (Changes::default(), None, None);
         let (scope, mut state) = (Scope::enter(&self.driver)?, lock(&self.state));
         let result = loop {
@@ -75,7 +89,13 @@ impl<D: Driver> Counted<Shared<D>> {
             }
         };
         drop((state, scope));
-        self.report(total);
+        let Changes { trimmed_bytes, grown_bytes, moved_pages, moved_bytes, .. } = total;
+        let events = [
+            (trimmed_bytes > 0).then_some(Event::Trimmed { bytes: trimmed_bytes }),
+            (grown_bytes > 0).then_some(Event::Grew { bytes: grown_bytes }),
+            (moved_bytes > 0).then_some(Event::Moved { pages: moved_pages, bytes: moved_bytes }),
+        ];
+        self.report(events.into_iter().flatten(), started);
         result
     }
 
@@ -114,19 +134,19 @@ impl<D: Driver> Counted<Shared<D>> {
         (state, finished)
     }
 
-    fn report(
-        &self,
-        Changes { trimmed_bytes, grown_bytes, moved_pages, moved_bytes, .. }: Changes,
-    ) {
-        let events = [
-            (trimmed_bytes, Event::Trimmed { bytes: trimmed_bytes }),
-            (grown_bytes, Event::Grew { bytes: grown_bytes }),
-            (moved_bytes, Event::Moved { pages: moved_pages, bytes: moved_bytes }),
-        ];
-        for (_, event) in events.into_iter().filter(|&(bytes, _)| bytes > 0) {
-            if let Some(handler) = self.config.handlers.upgrade().and_then(|it| it.on_event.clone())
-            {
-                handler(event);
+    /// The time, if a handler will want to know how long an event took.
+    pub(crate) fn start_timing(&self) -> Option<Instant> {
+        self.config.has_event_handler.then(Instant::now)
+    }
+
+    /// Tells the caller's handler of events. No lock may be held.
+    pub(crate) fn report(&self, events: impl IntoIterator<Item = Event>, started: Option<Instant>) {
+        let (pool, mut duration) = (self.config.name.as_str(), None);
+        for event in events {
+            let handler = || self.config.owner.upgrade()?.handlers.on_report.clone();
+            if let Some((started, handler)) = started.zip(handler()) {
+                let duration = *duration.get_or_insert_with(|| started.elapsed());
+                handler(&Report { pool, event, duration });
             }
         }
     }

@@ -6,6 +6,7 @@
 
 mod children;
 mod config;
+mod handlers;
 mod holdings;
 mod lane_table;
 mod locking;
@@ -13,12 +14,13 @@ mod origin;
 mod shared;
 mod sleep;
 
-pub(crate) use self::children::Children;
-pub use self::config::Event;
-pub(crate) use self::config::{Capacities, Config, Handlers};
-pub(crate) use self::holdings::{Holdings, overlap};
+pub(crate) use self::children::{Child, Children, Rank};
+pub(crate) use self::config::{Capacities, Config};
+pub use self::handlers::{Event, Recall, Report};
+pub(crate) use self::handlers::{Handlers, Owner};
+pub(crate) use self::holdings::Holdings;
 pub(crate) use self::lane_table::{LaneTable, Role};
-pub(crate) use self::origin::{Origin, Share, lender, owner_of_pages, with_share};
+pub(crate) use self::origin::{Origin, Share};
 pub(crate) use self::shared::{
     Bookmark, Core, Handle, HeldBlock, Lane, Locked, Open, Shared, State,
 };

@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
-use super::{Children, Config, LaneTable, Origin, Sleep};
-use crate::backing::{Budget, Changes, Checking, Guards, Memory};
+use super::{Children, Config, LaneTable, Origin, Rank, Share, Sleep};
+use crate::backing::{Budget, Changes, Checking, Guards, Manner, Memory};
 use crate::block::{Blocks, Records};
 use crate::driver::{self, Driver, ForkWatch, Place, Scope};
 use crate::error::{Error, NO_HOST_MEMORY};
@@ -34,6 +34,9 @@ pub(crate) struct Shared<D: Driver> {
     launches: Mutex<Launches<D>>,
     /// How many owned captures it takes part in. A stale value costs such a capture an error.
     owned_captures: Word,
+    /// Its budget and its floor, which change under its own lock and its parent's.
+    budget_bytes: Word,
+    floor_bytes: Word,
     /// Copies of two facts about the memory, made each time that the lock is released.
     peers: Word,
     is_frozen: Word,
@@ -68,8 +71,9 @@ pub(crate) struct State<D: Driver> {
 }
 
 impl<D: Driver> State<D> {
-    pub(crate) fn set_limit(&mut self, config: &Config, bytes: u64) {
-        self.memory.budget_mut().set_limit(bytes.min(config.budget_bytes));
+    /// The pool's place in its parent, if it is a child.
+    pub(crate) fn share(&self) -> Option<&Share<D>> {
+        if let Origin::Parent(share) = &self.origin { Some(share) } else { None }
     }
 
     /// Gets host memory for the tables that only lanes use, before the first lane opens. Even an empty
@@ -107,16 +111,12 @@ impl<D: Driver> Shared<D> {
     pub(crate) fn create(
         driver: D,
         config: Config,
-        unit_bytes: u64,
+        (budget, peers): (Budget, u64),
         origin: Origin<D>,
     ) -> Result<Handle<D>, Error> {
         let (setup, capacities) = (config.memory, config.capacities);
         let state = State {
-            memory: Memory::new(
-                setup,
-                Budget::new(config.budget_bytes, unit_bytes),
-                origin.parents_peers(),
-            )?,
+            memory: Memory::new(setup, budget, peers)?,
             lanes: LaneTable::new(0)?,
             graphs: Graphs::new(),
             children: Children::new(),
@@ -137,6 +137,8 @@ impl<D: Driver> Shared<D> {
             cores: Table::new(capacities.lane_entries()).ok_or(NO_HOST_MEMORY)?,
             launches: Mutex::new(Launches::new()),
             owned_captures: Word::default(),
+            budget_bytes: Word::default(),
+            floor_bytes: Word::default(),
             peers: Word::default(),
             is_frozen: Word::default(),
             is_asleep: AtomicBool::new(false),
@@ -208,6 +210,34 @@ impl<D: Driver> Shared<D> {
         self.owned_captures.add(change.cast_unsigned());
     }
 
+    pub(crate) fn budget_bytes(&self) -> u64 {
+        self.budget_bytes.get()
+    }
+
+    pub(crate) fn floor_bytes(&self) -> u64 {
+        self.floor_bytes.get()
+    }
+
+    pub(crate) fn set_bounds(&self, floor_bytes: u64, budget_bytes: u64) {
+        self.floor_bytes.set(floor_bytes);
+        self.budget_bytes.set(budget_bytes);
+    }
+
+    /// The pool's place in its parent, if it is a child. This takes the pool's lock.
+    pub(crate) fn share(&self) -> Result<Option<Share<D>>, Error> {
+        self.with_state(|state| state.share().cloned())
+    }
+
+    /// See [`Children::debtor_from`]. This takes the pool's lock.
+    pub(crate) fn debtor_from(&self, rank: Rank) -> Result<Option<(Rank, Handle<D>)>, Error> {
+        self.with_state(|state| state.children.debtor_from(rank))
+    }
+
+    /// Whether a child's share may change. One that is asleep, or has been frozen, keeps the share that it has.
+    pub(crate) fn is_share_open(&self) -> bool {
+        self.check_awake().is_ok() && (self.config.memory.is_inside || !self.is_frozen())
+    }
+
     pub(crate) fn is_frozen(&self) -> bool {
         self.is_frozen.get() != 0
     }
@@ -236,7 +266,7 @@ impl<D: Driver> Shared<D> {
         if is_forked { Err(Error::Forked) } else { Ok(()) }
     }
 
-    /// Runs `work`, which calls no driver, under the lock.
+    /// Runs `work`, which stages no job, under the lock. No context is entered, and no handler is called.
     pub(crate) fn with_state<R>(&self, work: impl FnOnce(&mut State<D>) -> R) -> Result<R, Error> {
         self.check_not_forked()?;
         let mut state = lock(&self.state);
@@ -247,16 +277,18 @@ impl<D: Driver> Shared<D> {
 
     /// Ends one hold of the lock.
     pub(super) fn publish(&self, state: &mut State<D>) -> Changes {
+        state.memory.set_manner(Manner::Usual);
         let (changes, memory) = (state.memory.budget_mut().take_changes(), &state.memory);
         self.peers.set(memory.peers());
         self.is_frozen.set(memory.budget().is_frozen().into());
         let (Changes { peak_reserved_bytes, growths, .. }, budget) = (changes, memory.budget());
-        let sleeping_bytes = memory.absent_bytes() + state.sleep.evicted_bytes;
+        // A fixed pool still counts the memory that its children have as reserved.
+        let reserved_bytes = budget.reserved_bytes() + state.children.inside_bytes();
         self.counters.set_reserved(
-            (budget.reserved_bytes().saturating_sub(sleeping_bytes), sleeping_bytes),
+            (reserved_bytes - memory.absent_bytes(), memory.absent_bytes()),
             peak_reserved_bytes,
             growths,
-            state.children.bytes(),
+            budget.lent_bytes(),
         );
         let (largest_bytes, pages) =
             (memory.unowned().largest_bytes(), memory.entries_used() as u64);

@@ -15,8 +15,6 @@ pub(crate) struct Sleep {
     pub(crate) contents: Option<Contents>,
     /// Whether the pages are being copied, or are away. The pool must then not touch them itself.
     pub(crate) is_surveyed: bool,
-    /// What an ancestor has given back for it, if it lives in that one's pages.
-    pub(crate) evicted_bytes: u64,
 }
 
 pub(crate) struct Contents {

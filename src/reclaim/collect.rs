@@ -1,16 +1,14 @@
 //! Reclaiming under the pool's lock.
 
-use std::ops::Range;
-
 use super::graphs::{forget_graphs, settle_with_graphs};
-use crate::backing::{Checking, Guards, Rest, Supply};
+use crate::backing::{Checking, Guards, Rest};
 use crate::block::{BlockStack, Flags, OwnedBlock};
 use crate::driver::Driver;
 use crate::error::Error;
 use crate::graph::{Graphs, ScratchOwner};
 use crate::lane::{Batch, LaneId};
-use crate::pool::{Children, Holdings, LaneTable, Locked, Role, Sleep, State};
-use crate::stream::{Awaited, Fence, StreamSet};
+use crate::pool::{Holdings, LaneTable, Locked, Role, Sleep, State};
+use crate::stream::{Awaited, StreamSet};
 use crate::sync::lock;
 
 /// How many pages of retired views any miss unmaps. One that maps pages also unmaps as many as it maps, so
@@ -21,39 +19,26 @@ const UNMAPS_PER_MISS: usize = 16;
 pub(crate) struct Reclaimer<'a> {
     pub(crate) graphs: &'a mut Graphs,
     pub(crate) guards: &'a mut Guards,
-    /// See [`Children::lost`].
-    lost_regions: &'a mut Vec<Range<u64>>,
     /// False while a sleep is copying the pages, or has given them back.
     may_touch_pages: bool,
 }
 
 impl<'a> Reclaimer<'a> {
-    pub(crate) fn new(
-        graphs: &'a mut Graphs,
-        guards: &'a mut Guards,
-        children: &'a mut Children<impl Driver>,
-        sleep: &Sleep,
-    ) -> Self {
-        Self {
-            graphs,
-            guards,
-            lost_regions: &mut children.lost,
-            may_touch_pages: !sleep.is_surveyed,
-        }
+    pub(crate) fn new(graphs: &'a mut Graphs, guards: &'a mut Guards, sleep: &Sleep) -> Self {
+        Self { graphs, guards, may_touch_pages: !sleep.is_surveyed }
     }
 
     /// Borrows a pool's reclaimer, and the holdings that it works on.
     pub(crate) fn of<D: Driver>(pool: &'a mut Locked<D>) -> (Holdings<'a, D>, Self) {
-        let State { memory, lanes, graphs, guards, children, sleep, .. } = &mut *pool.state;
+        let State { memory, lanes, graphs, guards, sleep, .. } = &mut *pool.state;
         let holdings = Holdings { shared: pool.shared, scope: pool.scope, memory, lanes };
-        (holdings, Self::new(graphs, guards, children, sleep))
+        (holdings, Self::new(graphs, guards, sleep))
     }
 
     /// Frees what was held by graphs that are gone, and by lanes that are closed.
     pub(crate) fn reclaim(&mut self, holdings: &mut Holdings<impl Driver>) -> Result<(), Error> {
         let context @ (scope, streams) = holdings.fence_context();
         self.guards.finish((scope, holdings.memory.own_stream()))?;
-        self.recover_lost_regions(holdings);
         forget_graphs(holdings, self.graphs)?;
         self.collect_ordinary(holdings, |lanes, lane| lanes.role(lane) == Some(Role::Closed))?;
         holdings.memory.release_due(context, UNMAPS_PER_MISS)?;
@@ -233,18 +218,6 @@ impl<'a> Reclaimer<'a> {
             memory.discard(scope, record.range());
         }
         Ok(())
-    }
-
-    /// Takes back the regions of children that were dropped asleep, if the driver has pages for them now.
-    /// A pool that lives in its parent's memory cannot, since those pages are under another lock.
-    fn recover_lost_regions(&mut self, holdings: &mut Holdings<impl Driver>) {
-        let Holdings { shared, scope, memory, .. } = holdings;
-        if shared.config.memory.traits.supply == Supply::Pages && shared.check_awake().is_ok() {
-            self.lost_regions.retain(|region| {
-                let restored = memory.restore(scope, region);
-                restored.map(|()| memory.add_unowned(region.clone(), Fence::PASSED, None)).is_err()
-            });
-        }
     }
 }
 

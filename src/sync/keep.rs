@@ -40,6 +40,8 @@ unsafe impl<T: Teardown + Send + Sync> Send for Kept<T> {}
 unsafe impl<T: Teardown + Send + Sync> Sync for Kept<T> {}
 // SAFETY: as above.
 unsafe impl<T: Send + Sync> Send for Watch<T> {}
+// SAFETY: as above.
+unsafe impl<T: Send + Sync> Sync for Watch<T> {}
 
 impl<T: Teardown> Watch<T> {
     /// A reference, unless the value's teardown has begun.

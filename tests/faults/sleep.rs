@@ -129,37 +129,30 @@ fn a_page_that_the_driver_does_not_take_back_serves_the_wake() {
 }
 
 #[test]
-fn a_sleeping_child_keeps_the_budget_of_one_that_lives_in_it() {
+fn a_child_inside_a_sleeping_one_wakes_after_it() {
     let sim = device();
     let root = builder(&sim).build().unwrap();
     let child =
         root.child("child", 2 * PAGE as u64).fixed().page_size(PAGE as u64).build().unwrap();
     let inner = child.child("inner", PAGE as u64).build().unwrap();
     inner.sleep(None).and_then(|_| child.sleep(None)).unwrap();
-    let _all =
-        root.child("rest", BUDGET as u64 - root.stats().child_bytes).fixed().build().unwrap();
-    inner.wake().unwrap();
-    assert_eq!(sim.used_bytes(), BUDGET as u64);
+    assert_eq!((root.stats().child_bytes, inner.wake()), (0, Err(Error::Asleep)));
+    child.wake().and_then(|()| inner.wake()).unwrap();
+    assert_eq!(sim.used_bytes(), 2 * PAGE as u64);
 }
 
 #[test]
 fn a_fixed_pool_gets_back_a_child_that_was_dropped_asleep_on_a_full_card() {
-    for misses in [false, true] {
-        let sim = device();
-        let pool = builder(&sim).fixed().page_size(PAGE as u64).build().unwrap();
-        let child = pool.child("child", 2 * PAGE as u64).build().unwrap();
-        child.sleep(None).unwrap();
-        let rival = builder(&sim).budget((BUDGET + PAGE) as u64).fixed().build().unwrap();
-        drop(child);
-        pool.reclaim().unwrap();
-        assert_eq!(pool.stats().child_bytes, 2 * PAGE as u64);
-        drop(rival);
-        // A miss looks for the pages, as `reclaim` does.
-        if misses {
-            pool.lane(&sim.stream()).unwrap().alloc_zeros::<u8>(BUDGET).unwrap();
-        }
-        assert_whole(&sim, pool, BUDGET);
-    }
+    let sim = device();
+    let pool = builder(&sim).fixed().page_size(PAGE as u64).build().unwrap();
+    let child = pool.child("child", 2 * PAGE as u64).build().unwrap();
+    child.sleep(None).unwrap();
+    let rival = builder(&sim).budget((BUDGET + PAGE) as u64).fixed().build().unwrap();
+    drop(child);
+    assert_eq!(pool.stats().child_bytes, 0);
+    assert!(pool.lane(&sim.stream()).unwrap().alloc::<u8>(BUDGET).is_err());
+    drop(rival);
+    assert_whole(&sim, pool, BUDGET);
 }
 
 #[test]

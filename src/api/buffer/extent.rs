@@ -170,7 +170,7 @@ impl<'a, T, D: Driver> Extent<'a, T, D> {
                 .fold(queued, |result, it| result.and(it.end(target, Some(scope))))
         })?;
         if let Some(source) = source
-            && pools().any(|pool| pool.config.memory.physical.is_host_memory)
+            && pools().any(|pool| pool.config.memory.traits.is_host_memory)
         {
             // A mark that fails only makes a later wait longer.
             _ = self.mark(target);

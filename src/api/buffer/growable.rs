@@ -1,11 +1,9 @@
 //! A buffer that grows in place.
 
-use std::time::Duration;
-
 use super::plain::bytes_of;
 use super::{Buffer, Extent};
 use crate::Error;
-use crate::api::retry::persist;
+use crate::api::retry::{Effort, persist};
 use crate::driver::{Cuda, Driver};
 use crate::miss::{self, Miss};
 
@@ -68,7 +66,7 @@ impl<T, D: Driver> Growable<T, D> {
         if len > self.len() {
             let bytes = bytes_of(len, size_of::<T>())?;
             self.buffer.block.with_block(|lane, block| {
-                persist(lane.core(), bytes, Duration::ZERO, |pool| {
+                persist(lane.core(), bytes, &Effort::ONCE, |pool| {
                     miss::grow(&mut Miss::of(pool), lane, block, bytes)
                 })
             })?;

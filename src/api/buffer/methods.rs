@@ -99,7 +99,7 @@ macro_rules! reading_methods {
         /// only a hint, and a graph has no node for it, so during a capture it does nothing.
         pub fn prefetch(&self, stream: &D::Stream, to_host: bool) -> Result<(), $crate::Error> {
             let (extent, target) = (self.extent(), &mut $crate::order::Target::new(stream));
-            if !extent.lane.pool().config.memory.physical.migrates {
+            if !extent.lane.pool().config.memory.traits.migrates {
                 return Err($crate::Error::Invalid("only managed memory can be prefetched"));
             }
             if extent.is_capturing(target)? {

@@ -15,12 +15,12 @@ impl Bare {
 
     /// As [`Slab::take`](super::Slab::take).
     pub fn take(&self) -> Option<Block> {
-        self.0.take(1, || ()).map(Block)
+        self.0.take(1).map(Block)
     }
 
     /// As [`Slab::take_batch`](super::Slab::take_batch), where `len` is not zero.
     pub fn take_batch(&self, len: u32) -> Option<Batch> {
-        self.0.take(len, || ()).map(|chain| Batch(Some(chain)))
+        self.0.take(len).map(|chain| Batch(Some(chain)))
     }
 
     /// As [`Slab::free_blocks`](super::Slab::free_blocks).

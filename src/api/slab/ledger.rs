@@ -3,7 +3,7 @@
 use std::ptr::NonNull;
 
 use crate::arena::{Link, List, NIL};
-use crate::sync::{AtomicU32, AtomicU64, Ordering};
+use crate::sync::{AtomicU32, AtomicU64, Ordering, Word};
 
 /// Keeps a list's head off the cache lines of fields that are only read.
 #[repr(align(128))]
@@ -38,6 +38,9 @@ pub(super) struct Ledger {
     pub(super) shares: Box<[AtomicU64]>,
     /// The blocks that are back, plus one for the owner, once the flag is up.
     settled: AtomicU64,
+    /// The number of blocks that are neither free nor taken, because a resizable slab has no memory for them.
+    /// The owner holds those.
+    withdrawn: Word,
     /// Has loom report a ledger that is never freed.
     #[cfg(loom)]
     _leak_check: loom::alloc::Track<()>,
@@ -98,18 +101,53 @@ unsafe fn settle(ledger: NonNull<Ledger>, holds: u64) {
 impl Owner {
     /// A ledger of `blocks` free blocks, the lowest first. `blocks` is not zero.
     pub(super) fn new(blocks: u32) -> Self {
+        let owner = Self::withdrawn(blocks);
+        // SAFETY: all the blocks are withdrawn.
+        unsafe { owner.admit(0..blocks) };
+        owner
+    }
+
+    /// A ledger of so many blocks, all of them withdrawn.
+    pub(super) fn withdrawn(blocks: u32) -> Self {
         let ledger = Ledger {
             free: Padded(List::new()),
             links: (0..blocks).map(|_| Link::new()).collect(),
-            depths: (0..blocks).map(|index| AtomicU32::new(blocks - index)).collect(),
+            depths: (0..blocks).map(|_| AtomicU32::new(0)).collect(),
             shares: (0..blocks).map(|_| AtomicU64::new(0)).collect(),
             settled: AtomicU64::new(0),
+            withdrawn: Word::default(),
             #[cfg(loom)]
             _leak_check: loom::alloc::Track::new(()),
         };
-        ledger.links.iter().zip(1..blocks).for_each(|(link, next)| link.set(next));
-        ledger.free.0.push_chain(&*ledger.links, 0, blocks - 1);
+        ledger.withdrawn.set(blocks.into());
         Self(NonNull::from(Box::leak(Box::new(ledger))))
+    }
+
+    /// Withdraws all the free blocks, shows each to `see`, and returns their number.
+    pub(super) fn withdraw_free(&self, mut see: impl FnMut(u32)) -> u32 {
+        let Some(chain) = self.detach(&self.ledger().free.0, false) else { return 0 };
+        let chain = std::mem::ManuallyDrop::new(chain);
+        self.ledger().withdrawn.add(chain.len.into());
+        (0..chain.len).fold(chain.first, |index, _| {
+            see(index);
+            self.ledger().links[index as usize].get()
+        });
+        chain.len
+    }
+
+    /// Makes withdrawn blocks free, to be taken in this order, and returns their number.
+    ///
+    /// # Safety
+    /// Each block is withdrawn, and is named once.
+    pub(super) unsafe fn admit(&self, mut blocks: impl Iterator<Item = u32>) -> u32 {
+        let Some(first) = blocks.next() else { return 0 };
+        let (last, len) = blocks.fold((first, 1), |(last, len), next| {
+            self.ledger().links[last as usize].set(next);
+            (next, len + 1)
+        });
+        self.ledger().withdrawn.subtract(len.into());
+        drop(Chain { ledger: self.0, first, last, len });
+        len
     }
 
     #[inline]
@@ -126,14 +164,11 @@ impl Owner {
         self.0 == chain.ledger
     }
 
-    /// Takes `len` free blocks, or none. If too few are free, it tries again after `replenish`.
+    /// Takes `len` free blocks, or none.
     #[inline]
-    pub(super) fn take(&self, len: u32, replenish: impl FnOnce()) -> Option<Chain> {
+    pub(super) fn take(&self, len: u32) -> Option<Chain> {
         let Ledger { free, links, .. } = self.ledger();
-        let first = free.0.pop_chain_with(&**links, len, back_off()).or_else(|| {
-            replenish();
-            free.0.pop_chain_with(&**links, len, back_off())
-        })?;
+        let first = free.0.pop_chain_with(&**links, len, back_off())?;
         let last = (1..len).fold(first, |index, _| links[index as usize].get());
         Some(Chain { ledger: self.0, first, last, len })
     }
@@ -152,8 +187,8 @@ impl Drop for Owner {
     fn drop(&mut self) {
         // With the flag up, dropping the free blocks settles them like any others.
         drop(self.detach(&self.ledger().free.0, true));
-        // SAFETY: this is the owner's hold, and its last use.
-        unsafe { settle(self.0, 1) }
+        // SAFETY: these are the owner's holds, and this is its last use.
+        unsafe { settle(self.0, 1 + self.ledger().withdrawn.get()) }
     }
 }
 

@@ -30,7 +30,7 @@ pub struct Loan<T, D: Driver = Cuda> {
     end: Word,
 }
 
-impl<T, D: Driver> Slab<T, D> {
+impl<T, D: Driver, Kind> Slab<T, D, Kind> {
     /// Moves the blocks of `batch` into a loan to `stream`, which is put behind the slab's uses so
     /// far. Later uses of the slab do not wait for it.
     ///

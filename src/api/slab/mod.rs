@@ -2,20 +2,25 @@
 
 #[cfg(loom)]
 mod bare;
+mod chunks;
 mod copy;
 mod ledger;
 mod loan;
 mod pending;
+mod resize;
+mod resizing;
 mod tokens;
 
 use std::fmt;
+use std::marker::PhantomData;
 use std::sync::Arc;
 
 #[cfg(loom)]
 pub use self::bare::Bare;
-use self::ledger::Owner;
+use self::ledger::{Chain, Owner};
 pub use self::loan::Loan;
 use self::pending::Pending;
+use self::resizing::Resizing;
 pub use self::tokens::{Batch, Block, SharedBlock};
 use super::buffer::Extent;
 use crate::driver::{Cuda, Driver, Launcher, Scope};
@@ -39,6 +44,8 @@ pub const MAX_BLOCKS: u32 = 1 << 24;
 /// can then be returned as soon as its work is queued. Streams that use the whole slab wait for
 /// each other; to let one work on some blocks beside the others, [`lend`](Self::lend) it a batch.
 ///
+/// A slab from [`new`](Self::new) has all its blocks for life. One from [`resizable`](Self::resizable) grows and shrinks.
+///
 /// ```
 /// use cupool::{MIB, Pool, Slab};
 ///
@@ -52,7 +59,18 @@ pub const MAX_BLOCKS: u32 = 1 << 24;
 /// assert!(slab.take_batch(3).is_some());
 /// # Ok::<(), cupool::Error>(())
 /// ```
-pub struct Slab<T, D: Driver = Cuda>(Arc<Storage<T, D>>);
+pub struct Slab<T, D: Driver = Cuda, Kind = Whole>(Arc<Storage<T, D>>, PhantomData<Kind>);
+
+/// The kind of [`Slab`] that has memory for all its blocks.
+#[derive(Debug)]
+pub enum Whole {}
+
+/// The kind of [`Slab`] that [`Slab::resizable`] makes.
+#[derive(Debug)]
+pub enum Resizable {}
+
+/// A [`Slab`] that holds memory for about the blocks in use. See [`Slab::resizable`].
+pub type ResizableSlab<T, D = Cuda> = Slab<T, D, Resizable>;
 
 /// What a slab and its loans share.
 struct Storage<T, D: Driver> {
@@ -62,9 +80,31 @@ struct Storage<T, D: Driver> {
     pending: Pending,
     /// Every stream that has had a loan.
     borrowers: SharedSet,
+    /// Only a resizable slab has this. Its buffer has memory only where a chunk is live.
+    resizing: Option<Resizing>,
 }
 
 impl<T, D: Driver> Storage<T, D> {
+    fn new(
+        buffer: Buffer<T, D>,
+        block_len: usize,
+        owner: Owner,
+        resizing: Option<Resizing>,
+    ) -> Self {
+        let (pending, borrowers) =
+            (Pending::new((buffer.len() / block_len) as u32), SharedSet::default());
+        Self { buffer: buffer.with_uses_ended(), block_len, owner, pending, borrowers, resizing }
+    }
+
+    fn block_bytes(&self) -> u64 {
+        self.block_len as u64 * size_of::<T>() as u64
+    }
+
+    /// What `read` finds in the free list, at a moment when no trim had that list in hand.
+    fn between_sorts<R>(&self, read: impl Fn() -> Option<R>) -> Option<R> {
+        self.resizing.as_ref().map_or_else(&read, |resizing| resizing.between_sorts(&read))
+    }
+
     /// A shared borrow does not keep other writers out, so the pool forgets none of the streams.
     fn extent(&self) -> Extent<'_, T, D> {
         self.buffer.extent().shared()
@@ -74,7 +114,7 @@ impl<T, D: Driver> Storage<T, D> {
         self.extent().lane.core().pool()
     }
 
-    fn blocks(&self) -> u32 {
+    fn max_blocks(&self) -> u32 {
         (self.buffer.len() / self.block_len) as u32
     }
 
@@ -137,27 +177,33 @@ impl<T, D: Driver> Slab<T, D> {
                 "a slab's buffer must hold a whole number of blocks, which are not empty",
             ));
         }
-        let (owner, pending, borrowers) =
-            (Owner::new(blocks), Pending::new(blocks), SharedSet::default());
-        Ok(Self(Arc::new(Storage {
-            buffer: buffer.with_uses_ended(),
-            block_len,
-            owner,
-            pending,
-            borrowers,
-        })))
+        Ok(Self(Arc::new(Storage::new(buffer, block_len, Owner::new(blocks), None)), PhantomData))
     }
 
+    /// A view of all the blocks, for copies and for kernels that only read.
+    pub fn as_view(&self) -> View<'_, T, D> {
+        View(self.0.extent())
+    }
+
+    /// A mutable view of all the blocks, whose uses come after the loans' work so far. If no loan is
+    /// out, then after a write through it later uses no longer wait for the other streams that have used the slab.
+    pub fn as_view_mut(&mut self) -> ViewMut<'_, T, D> {
+        self.whole_mut()
+    }
+}
+
+impl<T, D: Driver, Kind> Slab<T, D, Kind> {
     /// The number of blocks, free or not.
     pub fn blocks(&self) -> u32 {
-        self.0.blocks()
+        self.0.resizing.as_ref().map_or(self.0.max_blocks(), |it| it.blocks.get() as u32)
     }
 
     /// How many blocks were free a moment ago. This takes constant time, unless some are
     /// [pending](Self::has_pending). Then it first tries to [`reclaim`](Self::reclaim) them.
     pub fn free_blocks(&self) -> u32 {
         self.replenish();
-        self.0.owner.free_blocks()
+        let count = || Some(self.0.owner.free_blocks()).filter(|&count| count > 0);
+        self.0.between_sorts(count).unwrap_or(0)
     }
 
     /// The number of elements in a block.
@@ -171,7 +217,7 @@ impl<T, D: Driver> Slab<T, D> {
     /// [pending](Self::has_pending). Then it first tries to [`reclaim`](Self::reclaim) them.
     #[inline]
     pub fn take(&self) -> Option<Block> {
-        self.0.owner.take(1, || self.replenish()).map(Block)
+        self.0.owner.take(1).or_else(|| self.take_slowly(1)).map(Block)
     }
 
     /// As [`take`](Self::take), for exactly `count` blocks or none, in time linear in `count`.
@@ -180,10 +226,16 @@ impl<T, D: Driver> Slab<T, D> {
         if count == 0 {
             return Some(Batch::new());
         }
-        if count > self.blocks() {
+        if count > self.0.max_blocks() {
             return None;
         }
-        Some(Batch(Some(self.0.owner.take(count, || self.replenish())?)))
+        Some(Batch(Some(self.0.owner.take(count).or_else(|| self.take_slowly(count))?)))
+    }
+
+    #[cold]
+    fn take_slowly(&self, count: u32) -> Option<Chain> {
+        self.replenish();
+        self.0.between_sorts(|| self.0.owner.take(count))
     }
 
     #[cold]
@@ -231,14 +283,12 @@ impl<T, D: Driver> Slab<T, D> {
         self.0.extent().address_for(stream, Some(Access::Write))
     }
 
-    /// A view of all the blocks, for copies and for kernels that only read.
-    pub fn as_view(&self) -> View<'_, T, D> {
-        View(self.0.extent())
+    /// Marks its uses on `stream` so far, as [`Buffer::mark`] does. That shortens later waits only if no loan is out.
+    pub fn mark(&mut self, stream: &D::Stream) -> Result<(), Error> {
+        self.whole_mut().mark(stream)
     }
 
-    /// A mutable view of all the blocks, whose uses come after the loans' work so far. If no loan is
-    /// out, then after a write through it later uses no longer wait for the other streams that have used the slab.
-    pub fn as_view_mut(&mut self) -> ViewMut<'_, T, D> {
+    fn whole_mut(&mut self) -> ViewMut<'_, T, D> {
         let is_alone = Arc::get_mut(&mut self.0).is_some();
         if !is_alone || self.has_pending() {
             self.0.follow_borrowers();
@@ -248,13 +298,13 @@ impl<T, D: Driver> Slab<T, D> {
 }
 
 /// The kernel may write the blocks that the caller holds.
-impl<'a, T, D: Launcher> KernelArg<'a, D> for &'a Slab<T, D> {
+impl<'a, T, D: Launcher, Kind> KernelArg<'a, D> for &'a Slab<T, D, Kind> {
     fn push_to(self, launch: &mut Launch<'a, D>) {
         ViewMut::new(self.0.extent()).push_to(launch);
     }
 }
 
-impl<T, D: Driver> fmt::Debug for Slab<T, D> {
+impl<T, D: Driver, Kind> fmt::Debug for Slab<T, D, Kind> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Slab")
             .field("blocks", &self.blocks())

@@ -56,6 +56,7 @@ impl Memory {
             large_bytes.div_ceil(large_page_bytes) + (bytes - large_bytes).div_ceil(page_bytes);
         self.check_entries(count as usize)?;
         assert!(!self.has_staged() && self.pages.is_vacant(at..at + bytes));
+        self.has_regrown |= self.budget.is_frozen();
         self.job_mut()?.add_new(at..at + large_bytes, large_page_bytes);
         self.job_mut()?.add_new(at + large_bytes..at + bytes, page_bytes);
         Ok(())

@@ -1,16 +1,21 @@
 //! All the memory that a pool has from its backing. After an error, nothing has been lost.
 
+mod addresses;
 mod jobs;
+mod leases;
 mod release;
 mod sleep;
 
 use std::ops::Range;
 
+use self::addresses::Addresses;
 pub(crate) use self::jobs::Growth;
-use super::mapper::{self, Mapper};
+use super::mapper::Mapper;
 use super::resources::Resource;
 use super::unowned::Unowned;
-use super::{Alias, Budget, Job, Page, PageTable, Presence, Run, Supply, Traits, Views, segments};
+use super::{
+    Alias, Budget, Job, Page, PageTable, Presence, Ranges, Run, Supply, Traits, Views, segments,
+};
 use crate::arena::Joins;
 use crate::block::{ALIGN, BlockId};
 use crate::driver::{Driver, OwnStream, RawStream, Scope, StreamRef};
@@ -20,11 +25,11 @@ use crate::stream::{Awaited, Fence, FenceContext, StreamId, Streams};
 /// What does not change about a pool's memory.
 #[derive(Clone, Copy)]
 pub(crate) struct Setup {
-    /// How the pool gets memory. A child that lives in its parent's memory has a region.
     pub(crate) traits: Traits,
-    /// What the bytes really are. For such a child this is the parent's backing.
-    pub(crate) physical: Traits,
-    /// The most that the pool can ever have.
+    /// Whether the pool is the child of a fixed pool, and so has leases for all of its share.
+    pub(crate) is_inside: bool,
+    /// The budget of the family's root, and as much of that as the device can hold.
+    pub(crate) family_bytes: u64,
     pub(crate) usable_bytes: u64,
     /// What a trim leaves reserved.
     pub(crate) release_threshold_bytes: u64,
@@ -42,6 +47,17 @@ pub(crate) struct Setup {
     pub(crate) guests: u64,
 }
 
+/// What one attempt may ask of the driver.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) enum Manner {
+    #[default]
+    Usual,
+    /// It makes no call that creates, maps, unmaps or releases memory, and waits for no job.
+    Ready,
+    /// The family has no run for a fixed pool's child, so that child may make a view.
+    LastResort,
+}
+
 pub(crate) struct Memory {
     setup: Setup,
     budget: Budget,
@@ -49,6 +65,14 @@ pub(crate) struct Memory {
     unowned: Unowned,
     views: Views,
     resources: Vec<Resource>,
+    addresses: Addresses,
+    /// The bytes of the table's pages that another pool has, and the leases from the parent. See `leases.rs`.
+    foreign: Ranges,
+    borrowed: Ranges,
+    /// This goes back to `Usual` when the pool's lock is released.
+    manner: Manner,
+    /// Whether a fixed pool has made pages in place of a sleeping child's. Its memory is then no longer one run.
+    has_regrown: bool,
     mapper: Mapper,
     /// `None` while a thread is running it.
     job: Option<Job>,
@@ -59,10 +83,16 @@ pub(crate) struct Memory {
 impl Memory {
     pub(crate) fn new(setup: Setup, budget: Budget, peers: u64) -> Result<Self, Error> {
         let (pages, mapper) = (setup.pages as usize, Mapper::new(peers, setup.guests));
+        let page_bytes = (setup.traits.supply == Supply::Pages).then_some(setup.page_bytes);
         Ok(Self {
             setup,
             budget,
-            pages: PageTable::new(pages, setup.page_bytes, setup.has_even_pages)?,
+            addresses: Addresses::default(),
+            foreign: Ranges::default(),
+            borrowed: Ranges::default(),
+            manner: Manner::Usual,
+            has_regrown: false,
+            pages: PageTable::new(pages, page_bytes, setup.has_even_pages)?,
             unowned: Unowned::new(setup.blocks as usize + pages)?,
             views: Views::new(0)?,
             resources: reserved_vec(pages)?,
@@ -103,15 +133,38 @@ impl Memory {
         &mut self.views
     }
 
-    /// How it can get more memory now.
+    /// Whether the present attempt must make do with the memory that is mapped already.
+    pub(crate) fn is_ready_only(&self) -> bool {
+        self.manner == Manner::Ready
+    }
+
+    pub(crate) fn set_manner(&mut self, manner: Manner) {
+        self.manner = manner;
+    }
+
+    /// How it can get more memory now. A frozen pool can only replace the pages that a child has given to the driver.
     pub(crate) fn supply(&self) -> Supply {
-        if self.budget.is_frozen() { Supply::Nothing } else { self.setup.traits.supply }
+        let may_regrow =
+            || self.pages.is_paged() && self.budget.unspent_bytes() >= self.budget.unit_bytes();
+        match self.manner == Manner::Ready || (self.budget.is_frozen() && !may_regrow()) {
+            true => Supply::Nothing,
+            false => self.setup.traits.supply,
+        }
     }
 
     /// Whether it may map pages into views. A frozen pool may if its warm-up needed views, or put a block
     /// on large pages. In both cases the same work can place its blocks differently the next time.
     pub(crate) fn may_map_views(&self) -> bool {
-        self.supply() == Supply::Pages || !self.views.is_empty() || self.pages.has_had_large()
+        let has_warmed_up_so = !self.views.is_empty() || self.pages.has_had_large();
+        match self.manner {
+            Manner::Ready => false,
+            Manner::LastResort => self.pages.is_paged(),
+            Manner::Usual => {
+                self.supply() == Supply::Pages
+                    || self.has_regrown
+                    || (has_warmed_up_so && !self.setup.is_inside)
+            }
+        }
     }
 
     /// The ordinals of the devices that have been named as peers, as bits.
@@ -145,19 +198,15 @@ impl Memory {
         scope: &Scope<impl Driver>,
         is_fixed: bool,
     ) -> Result<(), Error> {
-        let (traits, unit_bytes) = (self.setup.traits, self.budget.unit_bytes());
-        if self.setup.is_checked || traits.needs_stream() {
+        let Setup { traits, is_inside, is_checked, .. } = self.setup;
+        if is_checked || (traits.needs_stream() && !is_inside) {
             self.open_own_stream(scope)?;
         }
-        if traits.is_stream_ordered {
+        if traits.is_stream_ordered && !is_inside {
             scope.driver().raise_release_threshold(self.setup.release_threshold_bytes)?;
         }
-        if traits.supply == Supply::Pages {
-            let least_bytes = (self.setup.usable_bytes + self.setup.largest_page_bytes)
-                .next_multiple_of(unit_bytes);
-            let addresses =
-                mapper::reserve_for_pool(scope.driver(), least_bytes, unit_bytes, !is_fixed)?;
-            self.pages.set_addresses(addresses, 32 * least_bytes);
+        if self.pages.is_paged() && !is_inside && self.budget.share_bytes() > 0 {
+            self.reserve_addresses(scope, !is_fixed)?;
         }
         Ok(())
     }
@@ -231,9 +280,7 @@ impl Memory {
     ) -> Result<usize, Failure> {
         // Its last page may reach past the block's end.
         let unit_bytes = self.budget.unit_bytes();
-        let bytes = bytes.min(self.budget.limit_bytes().max(self.budget.reserved_bytes()))
-            + self.setup.largest_page_bytes
-            + align.saturating_sub(unit_bytes);
+        let bytes = bytes + self.setup.largest_page_bytes + align.saturating_sub(unit_bytes);
         self.views.add(scope.driver(), bytes.next_multiple_of(unit_bytes), align, setting)
     }
 
@@ -246,6 +293,21 @@ impl Memory {
         let (pages, bytes) = self.views.map(context, (&self.mapper, &self.pages), layout)?;
         self.budget.count_moves(pages, bytes);
         Ok(())
+    }
+
+    /// Unmaps a chunk that a resizable slab has given up. `fence` is behind the last work on the chunk.
+    ///
+    /// # Panics
+    /// Unless that fence has passed.
+    pub(crate) fn unmap_chunk<D: Driver>(
+        &mut self,
+        (scope, streams): FenceContext<D>,
+        chunk: &Range<u64>,
+        fence: Fence,
+    ) -> Result<(), Error> {
+        assert!(streams.has_passed(fence));
+        // SAFETY: that has just been checked, and the slab has no block in service there.
+        Ok(unsafe { self.views.unmap_range(scope.driver(), chunk) }?)
     }
 
     /// Tells the driver that the contents of the whole pages in a mapped range are of no more use.
@@ -352,11 +414,11 @@ impl Memory {
         scope: &Scope<D>,
         peer: &D,
     ) -> Result<(), Error> {
-        let device = scope.driver().enable_peer(self.setup.physical.backing, peer)?;
+        let device = scope.driver().enable_peer(self.setup.traits.backing, peer)?;
         if device >= 64 {
             return Err(Error::Invalid("peer access is limited to the first 64 devices"));
         }
-        let pages = if self.setup.traits.supply == Supply::Pages { self.pages.all() } else { &[] };
+        let pages = if self.pages.is_paged() { self.pages.all() } else { &[] };
         let aliases = self.views.all_aliases().iter().map(|it| (it.presence, it.start..it.end()));
         let all = pages.iter().map(|page| (page.presence, page.range())).chain(aliases);
         let mapped = all.filter(|it| it.0 == Presence::Present).map(|(_, range)| range);

@@ -2,9 +2,9 @@
 
 use std::ops::Range;
 
-use super::Memory;
+use super::{Manner, Memory};
 use crate::backing::resources::{Kind, Resource};
-use crate::backing::{Page, Presence, Supply, segments};
+use crate::backing::{Page, Presence, Supply, bytes_in, segments};
 use crate::driver::{Driver, OwnStream, Scope};
 use crate::error::{Error, Failure};
 use crate::stream::FenceContext;
@@ -16,6 +16,9 @@ impl Memory {
         context: FenceContext<D>,
         pages: usize,
     ) -> Result<(), Error> {
+        if self.manner == Manner::Ready {
+            return Ok(());
+        }
         self.views.release_retired(context, pages)?;
         self.release_resources(context.0)
     }
@@ -46,7 +49,8 @@ impl Memory {
         Ok(())
     }
 
-    /// Releases everything, and passes each step to `attempt`. Says whether nothing is left.
+    /// Releases everything, and passes each step to `attempt`. Says whether all went well. The child of a
+    /// fixed pool keeps its leases, to hand them back.
     ///
     /// # Safety
     /// No buffer, queued work or graph uses any of it.
@@ -62,20 +66,32 @@ impl Memory {
             }
             for position in (0..self.pages.all().len()).rev() {
                 let page = self.pages.all()[position];
-                attempt(&mut || match self.pages.is_vacant(page.range()) {
-                    true => Ok(()),
-                    false => self.release_page(scope, page),
-                });
+                attempt(
+                    &mut || match self.stays_mapped(page) || self.pages.at(page.start).is_none() {
+                        true => Ok(()),
+                        false => self.release_page(scope, page),
+                    },
+                );
             }
             for position in (0..self.resources.len()).rev() {
                 attempt(&mut || self.release_resource(scope, position));
             }
-            let Range { start, end } = self.pages.addresses();
-            if self.pages.all().is_empty() && start < end {
-                attempt(&mut || Ok(scope.driver().free_addresses(start, end - start)?));
+            for range in self.address_ranges().filter(|it| self.pages.is_vacant(it.clone())) {
+                attempt(&mut || {
+                    Ok(scope.driver().free_addresses(range.start, bytes_in(&range))?)
+                });
             }
         }
-        self.budget.reserved_bytes() == 0
+        self.pages.all().iter().all(|&page| self.stays_mapped(page))
+            && self.resources.is_empty()
+            && (!self.setup.is_inside || self.views.all_aliases().is_empty())
+    }
+
+    /// Whether a page goes back to a fixed parent as it is, and not to the driver.
+    fn stays_mapped(&self, page: Page) -> bool {
+        self.setup.is_inside
+            && page.presence == Presence::Present
+            && self.borrowed_parts(page.range()).next().is_some()
     }
 
     pub(crate) fn take_own_stream(&mut self) -> Option<OwnStream> {

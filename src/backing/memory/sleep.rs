@@ -15,6 +15,11 @@ impl Memory {
         self.absent_bytes
     }
 
+    /// What the pool needs of its budget as it is: the memory that it has not evicted, and its children's shares.
+    pub(crate) fn held_bytes(&self) -> u64 {
+        self.budget.reserved_bytes() - self.absent_bytes + self.budget.lent_bytes()
+    }
+
     /// The size of the evicted pages that lie wholly inside `range`.
     pub(crate) fn absent_bytes_in(&self, range: &Range<u64>) -> u64 {
         let pages = self.pages.inside(range).iter();
