@@ -106,6 +106,10 @@ typedef enum cupool_status {
    * The pool is asleep. See `cupool_wake`.
    */
   CUPOOL_ERROR_ASLEEP = 10,
+  /**
+   * `cupool_malloc_ready` would have had to ask the driver for memory. `cupool_malloc` may succeed.
+   */
+  CUPOOL_ERROR_NOT_READY = 11,
 } cupool_status;
 
 /**
@@ -117,6 +121,46 @@ typedef struct cupool_group cupool_group;
  * A pool. Any number of threads may use it at once.
  */
 typedef struct cupool_pool cupool_pool;
+
+/**
+ * Asks a child that is above its floor to free about `bytes`, for another pool of its family. It returns
+ * nonzero if it has freed something, and is then called again if the other pool is still short.
+ *
+ * It runs inside the call that is short, on that call's thread, and for one child on one thread at a time.
+ * Of this library it may call only `cupool_free`. It must not block on a lock that a thread may hold while it
+ * calls this library: try the lock, and return zero if it is taken.
+ */
+typedef int (*cupool_recall_callback)(void *user, struct cupool_pool *child, size_t bytes);
+
+/**
+ * The settings of a child pool. Start from `cupool_child_config c = {0};`.
+ */
+typedef struct cupool_child_config {
+  /**
+   * The name in messages and dumps, or null. It is copied.
+   */
+  const char *name;
+  /**
+   * What the child can always have. With zero it is promised nothing, and borrows all that it uses.
+   */
+  size_t floor_bytes;
+  /**
+   * The most that it may hold. Zero means its parent's budget.
+   */
+  size_t budget_bytes;
+  /**
+   * When the family is short, children with a lower order give memory up first.
+   */
+  int32_t recall_order;
+  /**
+   * Asked to free allocations when the family's free memory is too little. It may be null.
+   */
+  cupool_recall_callback on_recall;
+  /**
+   * Passed to `on_recall`. It must stay valid until the child's last `cupool_release` has returned.
+   */
+  void *user;
+} cupool_child_config;
 
 /**
  * A `cudaStream_t` or `CUstream` of the pool's device. Null, `cudaStreamLegacy` and
@@ -231,6 +275,32 @@ extern "C" {
 #endif // __cplusplus
 
 /**
+ * Makes a pool that shares `parent`'s memory. It can always have its floor, and up to its budget it borrows
+ * what the family has free. The floors of a pool's children must fit in that pool, and their budgets need not.
+ *
+ * The child has one reference, holds one to `parent`, and takes its other settings from `parent`. A null
+ * `config` means the defaults. After a failure `*child` is null, and `parent`'s last error has the cause.
+ */
+enum cupool_status cupool_create_child(const struct cupool_pool *parent,
+                                       struct cupool_pool **child,
+                                       const struct cupool_child_config *config);
+
+/**
+ * Changes a child's floor. A higher one takes memory from the family, as an allocation would. It gives
+ * `CUPOOL_ERROR_INVALID_ARGUMENT` above the child's budget, and `CUPOOL_ERROR_OUT_OF_MEMORY` if the family has
+ * too little. The floor is then as it was.
+ */
+enum cupool_status cupool_set_floor(const struct cupool_pool *child,
+                                    size_t bytes);
+
+/**
+ * Changes a child's budget, and lowers its floor to that if need be. It gives `CUPOOL_ERROR_INVALID_ARGUMENT`
+ * for zero, below what the child has in use, and above the budget of the family's root. Nothing then changes.
+ */
+enum cupool_status cupool_set_budget(const struct cupool_pool *child,
+                                     size_t bytes);
+
+/**
  * The library's version, to compare with `CUPOOL_VERSION`.
  */
 uint32_t cupool_version(void);
@@ -247,7 +317,8 @@ const char *cupool_error_string(int status);
 size_t cupool_last_error(const struct cupool_pool *pool, char *message, size_t message_capacity);
 
 /**
- * Reports the memory that the pool holds, and how much of it is free.
+ * Reports the memory that the pool holds, and how much of it is free. What the children of a pool that
+ * cannot grow have of its memory is not free.
  */
 enum cupool_status cupool_mem_info(const struct cupool_pool *pool,
                                    size_t *free_bytes,
@@ -260,6 +331,13 @@ enum cupool_status cupool_stream_mem_info(const struct cupool_pool *pool,
                                           cupool_stream stream,
                                           size_t *free_bytes,
                                           size_t *total_bytes);
+
+/**
+ * Reports how many more bytes the pool could serve: its free memory, its unspent budget as far as the device
+ * has room, and what its family has free above the floors. They may be in pieces.
+ */
+enum cupool_status cupool_available_bytes(const struct cupool_pool *pool,
+                                          size_t *bytes);
 
 /**
  * Reads the pool's figures.
@@ -293,6 +371,7 @@ enum cupool_status cupool_retain(const struct cupool_pool *pool);
 /**
  * Drops a reference. The last one frees what is still allocated, waits for the work queued on that
  * memory, and gives all of it back to the driver. The handle is then gone, even after an error.
+ * For a child, any release first waits for a running `on_recall`.
  */
 enum cupool_status cupool_release(const struct cupool_pool *pool);
 
@@ -314,6 +393,22 @@ enum cupool_status cupool_malloc_wait(const struct cupool_pool *pool,
                                       size_t bytes,
                                       cupool_stream stream,
                                       uint32_t timeout_ms);
+
+/**
+ * Like `cupool_malloc`, from memory that the pool or its family has mapped already. It never asks the driver
+ * for memory and calls no `on_recall`. It gives `CUPOOL_ERROR_NOT_READY` where the pool would have to grow.
+ */
+enum cupool_status cupool_malloc_ready(const struct cupool_pool *pool,
+                                       void **address,
+                                       size_t bytes,
+                                       cupool_stream stream);
+
+/**
+ * Gets a free run of `bytes` into the pool, unless it has one, so that `cupool_malloc_ready` can serve as
+ * much here or in a child. It is meant for a housekeeping thread.
+ */
+enum cupool_status cupool_keep_ready(const struct cupool_pool *pool,
+                                     size_t bytes);
 
 /**
  * Frees an allocation, from any thread, with no driver call. Work already queued on its own
@@ -414,6 +509,7 @@ static inline cupool_stream cupool_own_stream(cupool_stream stream) {
 }
 #define cupool_malloc(p, a, n, s) cupool_malloc(p, a, n, cupool_own_stream(s))
 #define cupool_malloc_wait(p, a, n, s, t) cupool_malloc_wait(p, a, n, cupool_own_stream(s), t)
+#define cupool_malloc_ready(p, a, n, s) cupool_malloc_ready(p, a, n, cupool_own_stream(s))
 #define cupool_free_on_stream(p, a, s) cupool_free_on_stream(p, a, cupool_own_stream(s))
 #define cupool_record_stream(p, a, s) cupool_record_stream(p, a, cupool_own_stream(s))
 #define cupool_register_stream(p, s, n) cupool_register_stream(p, cupool_own_stream(s), n)

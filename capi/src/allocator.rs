@@ -67,18 +67,32 @@ pub struct Allocator<D: Driver = Cuda> {
     pool: Pool<D>,
     /// Held while the pool falls asleep or wakes. Never taken while a buffer or a lane is held.
     changing: Mutex<()>,
+    capacities: Capacities,
 }
 
 impl<D: BorrowStream> Allocator<D> {
-    /// Builds a pool with these capacities in place of the builder's. An out-of-memory handler runs
-    /// while its stream's lane is held, so it may call only [`free`](Self::free) here, and only on
-    /// an address that no other thread is passing to this allocator: the two could deadlock.
+    /// Builds a pool with these capacities in place of the builder's. An out-of-memory or recall handler
+    /// runs while the lane of the stream that is short is held. So on this allocator and those of its family
+    /// it may call only [`free`](Self::free), and only on an address that no other thread is passing to
+    /// them: the two could deadlock.
     pub fn new(builder: Builder<D>, capacities: Capacities) -> Result<Self> {
         let blocks = capacities.blocks()?;
         let live = Table::new(blocks as usize).ok_or(Error::NoHostMemory)?;
         let builder = builder.blocks(blocks).lanes(capacities.streams).graphs(capacities.graphs);
         let lanes = Lanes::new(capacities.streams)?;
-        Ok(Self { live, lanes, pool: builder.build()?, changing: Mutex::new(()) })
+        Ok(Self { live, lanes, pool: builder.build()?, changing: Mutex::new(()), capacities })
+    }
+
+    /// An allocator with this one's capacities, over a [child](Pool::child) of its pool. `set` chooses the
+    /// child's other settings, such as its floor.
+    pub fn child(
+        &self,
+        name: &str,
+        budget_bytes: u64,
+        set: impl FnOnce(Builder<D>) -> Builder<D>,
+    ) -> Result<Self> {
+        check_not_forked(&self.pool)?;
+        Self::new(set(self.pool.child(name, budget_bytes)), self.capacities)
     }
 
     /// The pool, for statistics, trimming, dumps and graph groups.
@@ -104,6 +118,15 @@ impl<D: BorrowStream> Allocator<D> {
     pub unsafe fn alloc_wait(&self, bytes: usize, stream: u64, limit: Duration) -> Result<u64> {
         // SAFETY: the caller's promise.
         unsafe { self.alloc_with(bytes, stream, |lane| lane.alloc_wait(bytes, limit)) }
+    }
+
+    /// As [`alloc`](Self::alloc), from memory that is mapped already. See [`Lane::alloc_ready`].
+    ///
+    /// # Safety
+    /// The stream rule.
+    pub unsafe fn alloc_ready(&self, bytes: usize, stream: u64) -> Result<u64> {
+        // SAFETY: the caller's promise.
+        unsafe { self.alloc_with(bytes, stream, |lane| lane.alloc_ready(bytes)) }
     }
 
     #[inline(always)]
@@ -196,7 +219,7 @@ impl<D: BorrowStream> Allocator<D> {
         self.live.get(address).ok_or(Error::UnknownAddress(address))
     }
 
-    /// Takes the buffer and then the lane. Only an out-of-memory handler takes them the other way.
+    /// Takes the buffer and then the lane. Only a handler takes them the other way.
     #[inline(always)]
     unsafe fn declare(&self, address: u64, stream: u64) -> Result<Entry<'_, Buffer<u8, D>>> {
         let buffer = self.find(address)?;

@@ -2,7 +2,7 @@
 
 use std::fmt::{self, Write};
 
-use cupool::DriverError;
+use cupool::{DriverError, Limit};
 
 use crate::ffi::Status;
 
@@ -42,11 +42,14 @@ pub enum Error {
 }
 
 /// The library's messages name its Rust settings. These are their C counterparts.
-const C_NAMES: [(&str, &str); 7] = [
+const C_NAMES: [(&str, &str); 10] = [
     ("Builder::budget", "budget_bytes"),
     ("Builder::budget_fraction", "budget_fraction"),
     ("Builder::reserve", "initial_bytes"),
     ("Backing::Virtual", "CUPOOL_MEMORY_DEVICE"),
+    ("Builder::on_recall", "on_recall"),
+    ("Pool::keep_ready", "cupool_keep_ready"),
+    ("Lane::alloc", "cupool_malloc"),
     ("Lane::alloc_wait", "cupool_malloc_wait"),
     ("Pool::forget_stream", "cupool_forget_stream"),
     ("Pool::lane", "cupool_register_stream"),
@@ -70,6 +73,7 @@ fn pool_status(error: &cupool::Error) -> Status {
     use cupool::Error::*;
     match error {
         _ if error.is_pending() => Status::CupoolErrorPending,
+        OutOfMemory(figures) if figures.limit == Limit::NotReady => Status::CupoolErrorNotReady,
         OutOfMemory(_)
         | TooLarge { .. }
         | ReservationTooLarge { .. }
@@ -78,9 +82,11 @@ fn pool_status(error: &cupool::Error) -> Status {
             Status::CupoolErrorOutOfMemory
         }
         Driver(_) | NoDriver { .. } | OldDriver { .. } | Forked => Status::CupoolErrorCuda,
-        Invalid(_) | BudgetTooSmall { .. } | ForeignStream { .. } | UnknownStream => {
-            Status::CupoolErrorInvalidArgument
-        }
+        Invalid(_)
+        | BudgetTooSmall { .. }
+        | Resize { .. }
+        | ForeignStream { .. }
+        | UnknownStream => Status::CupoolErrorInvalidArgument,
         Capacity { .. } => Status::CupoolErrorCapacity,
         Capturing | GraphsAlive { .. } => Status::CupoolErrorCapture,
         Asleep => Status::CupoolErrorAsleep,

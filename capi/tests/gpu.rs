@@ -1,6 +1,7 @@
 //! The C functions on a real device.
 
-use std::ffi::c_void;
+use std::cell::Cell;
+use std::ffi::{c_int, c_void};
 use std::mem::MaybeUninit;
 use std::sync::Arc;
 use std::time::Duration;
@@ -279,5 +280,42 @@ fn gpu_pages_are_shareable_on_request_and_stay_so_after_a_sleep() {
         assert_eq!(is_shareable(block), Some(flags != 0));
         assert_eq!((pool.sleep(0, 0), is_shareable(block)), ((OK, 0), None));
         assert_eq!((c!(cupool_wake(pool)), is_shareable(block)), (OK, Some(flags != 0)));
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn gpu_memory_that_a_recall_frees_passes_to_a_sibling_in_order() {
+    unsafe extern "C" fn evict(user: *mut c_void, child: *mut PoolHandle, _: usize) -> c_int {
+        // SAFETY: `user` is the test's `cached`, and the handle is live during the call.
+        unsafe {
+            let block = (*user.cast::<Cell<usize>>()).take();
+            (block != 0 && cupool_free(child.as_ref(), block as _) == OK).into()
+        }
+    }
+    let (_context, [a, b]) = two_streams();
+    for flags in [0, CUPOOL_CANNOT_GROW] {
+        let parent =
+            CPool::new(&Config { budget_bytes: BYTES, flags, ..Config::default() }).unwrap();
+        let cached = Cell::new(0_usize);
+        let [cache, model] = [Some(evict as _), None].map(|on_recall| {
+            let config =
+                ChildConfig { on_recall, user: cached.as_ptr().cast(), ..ChildConfig::default() };
+            let mut child = MaybeUninit::uninit();
+            // SAFETY: the parent is live, `cached` outlives the child, and the call always writes the handle.
+            unsafe {
+                assert_eq!(cupool_create_child(parent.0, Some(&mut child), Some(&config)), OK);
+                CPool(child.assume_init())
+            }
+        });
+        cached.set(cache.malloc(BYTES, handle(&a)).unwrap());
+        delay(&a);
+        fill(&a, cached.get(), 1);
+
+        let block = model.malloc_wait(BYTES, handle(&b), 10_000).unwrap();
+        assert_eq!(cached.get(), 0, "the callback has freed it");
+        fill(&b, block, 2);
+        a.synchronize().unwrap();
+        assert_filled(&b, block, 2);
     }
 }

@@ -40,7 +40,7 @@ fn the_version_is_the_crates() {
 fn every_status_has_its_own_string() {
     // SAFETY: the strings are constants.
     let text = |code| unsafe { CStr::from_ptr(cupool_error_string(code)) };
-    let last = CupoolErrorAsleep as i32;
+    let last = CupoolErrorNotReady as i32;
     let texts: std::collections::HashSet<_> = (0..=last + 1).map(text).collect();
     assert_eq!(texts.len(), last as usize + 2);
     assert_eq!([-1, i32::MAX].map(text), [text(last + 1); 2]);
@@ -49,6 +49,7 @@ fn every_status_has_its_own_string() {
 #[test]
 fn the_structures_keep_the_sizes_that_compiled_programs_expect() {
     assert_eq!((size_of::<Config>(), size_of::<Statistics>()), (56, 96));
+    assert_eq!(size_of::<ChildConfig>(), 48);
 }
 
 #[test]

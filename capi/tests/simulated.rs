@@ -1,7 +1,7 @@
 //! Stream order and graphs by plain address, with the simulated device as the judge.
 
 use std::ops::Range;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use cupool::sim::{CaptureMode, Rule, Sim, SimGraph, SimStream};
@@ -499,4 +499,53 @@ fn a_fixed_pool_sleeps_if_it_is_of_pages_as_a_shareable_one_always_is() {
         assert!(slept.err().is_none_or(|error| error.to_string().contains("multiple of 2 MiB")));
     }
     sim.assert_clean();
+}
+
+#[test]
+fn memory_that_a_recall_frees_passes_to_a_sibling_behind_its_work() {
+    for (seed, is_fixed) in SEEDS.flat_map(|seed| [(seed, false), (seed, true)]) {
+        let rig =
+            Rig::with(seed, Capacities::default(), |it| if is_fixed { it.fixed() } else { it });
+        let cached = Arc::new(Mutex::new(None::<(Arc<Allocator<Sim>>, u64)>));
+        let evicted = cached.clone();
+        let evict = move |_: &cupool::Recall| {
+            evicted.lock().unwrap().take().is_some_and(|(pool, block)| pool.free(block).is_ok())
+        };
+        let cache = rig.allocator.child("cache", BUDGET, |it| it.floor(0).on_recall(evict));
+        let cache = Arc::new(cache.unwrap());
+        let model = rig.allocator.child("model", BUDGET, |it| it.floor(0)).unwrap();
+        // SAFETY: the streams outlive the children.
+        let alloc = |pool: &Allocator<Sim>, stream: &SimStream| unsafe {
+            pool.alloc(BUDGET as usize, stream.raw().0).unwrap()
+        };
+
+        let (old, gate) = (alloc(&cache, &rig.a), rig.a.hold());
+        rig.a.write(old, BUDGET, 1);
+        rig.a.check(old, BUDGET, 1);
+        *cached.lock().unwrap() = Some((cache.clone(), old));
+        let new = alloc(&model, &rig.b);
+        assert!(!cache.contains(old));
+        rig.b.write(new, BUDGET, 2);
+        gate.open();
+        rig.b.check(new, BUDGET, 2);
+        drop((cache, model));
+        rig.finish();
+    }
+}
+
+#[test]
+fn a_ready_allocation_in_a_child_takes_no_memory_from_the_driver() {
+    let rig = Rig::new(0);
+    let child = rig.allocator.child("child", BUDGET, |it| it.floor(0)).unwrap();
+    // SAFETY: the stream outlives the child.
+    let alloc = || unsafe { child.alloc_ready(4 * MIB as usize, rig.a.raw().0) };
+    let error = alloc().unwrap_err();
+    assert_eq!((error.status(), rig.sim.used_bytes()), (Status::CupoolErrorNotReady, 0));
+    assert!(error.to_string().contains("`cupool_keep_ready` beforehand, or `cupool_malloc`"));
+    rig.allocator.pool().keep_ready(4 * MIB).unwrap();
+    let ready_bytes = rig.sim.used_bytes();
+    rig.a.write(alloc().unwrap(), 4 * MIB, 1);
+    assert_eq!(rig.sim.used_bytes(), ready_bytes);
+    child.close().unwrap();
+    rig.finish();
 }

@@ -3,17 +3,22 @@
 use std::ffi::c_char;
 use std::fmt::{self, Write};
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use cupool::{Cuda, Host};
 
 use super::Status;
+use super::family::Recalls;
 use crate::{Allocator, Error, Result};
 
 /// A pool. Any number of threads may use it at once.
 pub struct PoolHandle {
     allocator: AnyAllocator,
     last_error: Mutex<Option<Error>>,
+    /// A child's reference to its parent, which is therefore closed after it.
+    pub(super) parent: Option<Arc<PoolHandle>>,
+    /// Present for a child that has a callback.
+    pub(super) recalls: Option<Arc<Recalls>>,
 }
 
 /// The allocator behind a pool's handle.
@@ -38,7 +43,7 @@ pub(super) use with_allocator;
 
 impl PoolHandle {
     pub(super) fn new(allocator: AnyAllocator) -> Self {
-        Self { allocator, last_error: Mutex::new(None) }
+        Self { allocator, last_error: Mutex::new(None), parent: None, recalls: None }
     }
 
     /// Its allocator, for Rust callers that were given the handle.
@@ -46,8 +51,15 @@ impl PoolHandle {
         &self.allocator
     }
 
-    pub(super) fn close(self) -> Result {
-        with_allocator!(self.allocator, |it| it.close())
+    /// Gives up one reference. The last one closes the pool, and then gives up its parent.
+    pub(super) fn release(self: Arc<Self>) -> Result {
+        // A running callback has a reference. Waiting for it keeps that one from being the last.
+        let recalls = self.recalls.clone().filter(|_| !self.is_forked());
+        let between_callbacks = recalls.as_deref().map(Recalls::lock);
+        let Some(Self { allocator, parent, .. }) = Arc::into_inner(self) else { return Ok(()) };
+        drop(between_callbacks);
+        let closed = with_allocator!(allocator, |it| it.close());
+        closed.and(parent.map_or(Ok(()), Self::release))
     }
 
     /// In a forked child any lock may be held for good, by a thread that did not come along.

@@ -19,7 +19,7 @@ pub extern "C" fn cupool_version() -> u32 {
 /// A constant description of a status. Never null.
 #[unsafe(no_mangle)]
 pub extern "C" fn cupool_error_string(status: c_int) -> *const c_char {
-    const BY_STATUS: [&CStr; Status::CupoolErrorAsleep as usize + 1] = [
+    const BY_STATUS: [&CStr; Status::CupoolErrorNotReady as usize + 1] = [
         c"success",
         c"the CUDA driver failed or is missing",
         c"invalid argument",
@@ -31,6 +31,7 @@ pub extern "C" fn cupool_error_string(status: c_int) -> *const c_char {
         c"the file could not be written",
         c"internal error",
         c"the pool is asleep",
+        c"no memory is ready",
     ];
     BY_STATUS.get(status as usize).unwrap_or(&c"unknown status").as_ptr()
 }
@@ -48,7 +49,8 @@ pub unsafe extern "C" fn cupool_last_error(
     unsafe { write_text(error, message, message_capacity) }
 }
 
-/// Reports the memory that the pool holds, and how much of it is free.
+/// Reports the memory that the pool holds, and how much of it is free. What the children of a pool that
+/// cannot grow have of its memory is not free.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn cupool_mem_info(
     pool: Option<&PoolHandle>,
@@ -57,7 +59,9 @@ pub unsafe extern "C" fn cupool_mem_info(
 ) -> Status {
     call(pool, |any| {
         let stats = with_allocator!(any, |it| it.pool().reclaim().map(|()| it.pool().stats()))?;
-        report_memory(stats, free_bytes, total_bytes)
+        // Only a fixed pool counts its children's memory among its own reserved bytes.
+        let is_fixed = with_allocator!(any, |it| it.pool().is_fixed());
+        report_memory(stats, if is_fixed { stats.child_bytes } else { 0 }, free_bytes, total_bytes)
     })
 }
 
@@ -74,7 +78,21 @@ pub unsafe extern "C" fn cupool_stream_mem_info(
         let stats = with_allocator!(any, |it| {
             it.stream_stats(stream as u64).filter(|_| !it.pool().is_asleep())
         });
-        report_memory(stats.unwrap_or_default(), free_bytes, total_bytes)
+        report_memory(stats.unwrap_or_default(), 0, free_bytes, total_bytes)
+    })
+}
+
+/// Reports how many more bytes the pool could serve: its free memory, its unspent budget as far as the device
+/// has room, and what its family has free above the floors. They may be in pieces.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn cupool_available_bytes(
+    pool: Option<&PoolHandle>,
+    bytes: Option<&mut MaybeUninit<usize>>,
+) -> Status {
+    call(pool, |any| {
+        let bytes = required(bytes, "`bytes` is null")?;
+        bytes.write(with_allocator!(any, |it| it.pool().available_bytes())? as usize);
+        Ok(())
     })
 }
 
@@ -130,12 +148,13 @@ pub unsafe extern "C" fn cupool_dump(pool: Option<&PoolHandle>, file: *mut FILE)
 
 fn report_memory(
     stats: Stats,
+    lent_bytes: u64,
     free_bytes: Option<&mut MaybeUninit<usize>>,
     total_bytes: Option<&mut MaybeUninit<usize>>,
 ) -> Result {
     let (free, total) =
         required(free_bytes.zip(total_bytes), "`free_bytes` or `total_bytes` is null")?;
-    let held_bytes = stats.allocated_bytes + stats.pending_bytes + stats.graph_bytes;
+    let held_bytes = stats.allocated_bytes + stats.pending_bytes + stats.graph_bytes + lent_bytes;
     free.write(stats.reserved_bytes.saturating_sub(held_bytes) as usize);
     total.write(stats.reserved_bytes as usize);
     Ok(())

@@ -45,6 +45,7 @@ pub unsafe extern "C" fn cupool_retain(pool: *const PoolHandle) -> Status {
 
 /// Drops a reference. The last one frees what is still allocated, waits for the work queued on that
 /// memory, and gives all of it back to the driver. The handle is then gone, even after an error.
+/// For a child, any release first waits for a running `on_recall`.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn cupool_release(pool: *const PoolHandle) -> Status {
     if pool.is_null() {
@@ -52,7 +53,7 @@ pub unsafe extern "C" fn cupool_release(pool: *const PoolHandle) -> Status {
     }
     // SAFETY: `cupool_create` made it from an `Arc`, and the caller gives up a reference.
     let pool = unsafe { Arc::from_raw(pool) };
-    status_of(contain(|| Arc::into_inner(pool).map_or(Ok(()), PoolHandle::close)))
+    status_of(contain(|| pool.release()))
 }
 
 fn status_of(result: Result) -> Status {

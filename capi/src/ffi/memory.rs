@@ -46,6 +46,31 @@ pub unsafe extern "C" fn cupool_malloc_wait(
     })
 }
 
+/// Like `cupool_malloc`, from memory that the pool or its family has mapped already. It never asks the driver
+/// for memory and calls no `on_recall`. It gives `CUPOOL_ERROR_NOT_READY` where the pool would have to grow.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn cupool_malloc_ready(
+    pool: Option<&PoolHandle>,
+    address: Option<&mut MaybeUninit<*mut c_void>>,
+    bytes: usize,
+    stream: StreamHandle,
+) -> Status {
+    let address = address.map(|address| address.write(std::ptr::null_mut()));
+    call(pool, |any| {
+        let address = required(address, "`address` is null")?;
+        // SAFETY: the caller keeps the stream alive.
+        *address = with_allocator!(any, |it| unsafe { it.alloc_ready(bytes, stream as u64) })? as _;
+        Ok(())
+    })
+}
+
+/// Gets a free run of `bytes` into the pool, unless it has one, so that `cupool_malloc_ready` can serve as
+/// much here or in a child. It is meant for a housekeeping thread.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn cupool_keep_ready(pool: Option<&PoolHandle>, bytes: usize) -> Status {
+    call(pool, |any| Ok(with_allocator!(any, |it| it.pool().keep_ready(bytes as u64))?))
+}
+
 /// Frees an allocation, from any thread, with no driver call. Work already queued on its own
 /// stream, and on those given to `cupool_record_stream`, may still use it. Null is ignored.
 #[unsafe(no_mangle)]

@@ -7,6 +7,7 @@
 //! An `address` is only compared, so any value is safe.
 #![allow(clippy::missing_safety_doc, reason = "the module states the one rule for all functions")]
 
+mod family;
 mod handle;
 mod inspect;
 mod lifetime;
@@ -15,6 +16,7 @@ mod sleep;
 mod streams;
 mod types;
 
+pub use family::*;
 pub use handle::{AnyAllocator, PoolHandle, contain, write_text};
 pub use inspect::*;
 pub use lifetime::*;

@@ -1,8 +1,10 @@
 //! The plain data of the C interface.
 
-use std::ffi::{c_char, c_int};
+use std::ffi::{c_char, c_int, c_void};
 
 use cupool::cudarc::driver::sys::CUstream_st;
+
+use super::PoolHandle;
 
 /// This header's version: 10000 * major + 100 * minor + patch.
 pub const CUPOOL_VERSION: u32 = 200;
@@ -59,6 +61,8 @@ pub enum Status {
     CupoolErrorInternal = 9,
     /// The pool is asleep. See `cupool_wake`.
     CupoolErrorAsleep = 10,
+    /// `cupool_malloc_ready` would have had to ask the driver for memory. `cupool_malloc` may succeed.
+    CupoolErrorNotReady = 11,
 }
 
 /// The settings of a pool. Zero is each field's default: start from `cupool_config c = {0};`.
@@ -86,6 +90,33 @@ pub struct Config {
     pub budget_bytes: usize,
     /// The budget as a share of the device's memory, up to 1. Set this or `budget_bytes`.
     pub budget_fraction: f64,
+}
+
+/// Asks a child that is above its floor to free about `bytes`, for another pool of its family. It returns
+/// nonzero if it has freed something, and is then called again if the other pool is still short.
+///
+/// It runs inside the call that is short, on that call's thread, and for one child on one thread at a time.
+/// Of this library it may call only `cupool_free`. It must not block on a lock that a thread may hold while it
+/// calls this library: try the lock, and return zero if it is taken.
+pub type RecallCallback =
+    Option<unsafe extern "C" fn(user: *mut c_void, child: *mut PoolHandle, bytes: usize) -> c_int>;
+
+/// The settings of a child pool. Start from `cupool_child_config c = {0};`.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default)]
+pub struct ChildConfig {
+    /// The name in messages and dumps, or null. It is copied.
+    pub name: *const c_char,
+    /// What the child can always have. With zero it is promised nothing, and borrows all that it uses.
+    pub floor_bytes: usize,
+    /// The most that it may hold. Zero means its parent's budget.
+    pub budget_bytes: usize,
+    /// When the family is short, children with a lower order give memory up first.
+    pub recall_order: i32,
+    /// Asked to free allocations when the family's free memory is too little. It may be null.
+    pub on_recall: RecallCallback,
+    /// Passed to `on_recall`. It must stay valid until the child's last `cupool_release` has returned.
+    pub user: *mut c_void,
 }
 
 /// A pool's figures. While other threads allocate, they may be of slightly different moments.

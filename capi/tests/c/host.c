@@ -115,6 +115,67 @@ static void host_memory_cannot_sleep(cupool_pool *pool) {
   CHECK(strstr(cupool_error_string(CUPOOL_ERROR_ASLEEP), "asleep"));
 }
 
+static int evict(void *user, cupool_pool *child, size_t bytes) {
+  void **cached = (void **)user;
+  CHECK(bytes > 0);
+  if (!*cached) return 0;
+  OK(cupool_free(child, *cached));
+  *cached = NULL;
+  return 1;
+}
+
+static size_t available(cupool_pool *pool) {
+  size_t bytes;
+  OK(cupool_available_bytes(pool, &bytes));
+  return bytes;
+}
+
+static void memory_follows_the_load_between_children(cupool_pool *pool) {
+  void *cached = NULL, *block;
+  cupool_pool *cache, *model;
+  cupool_child_config config;
+  memset(&config, 0, sizeof config);
+  config.name = "model";
+  config.floor_bytes = 16 * MIB;
+  config.budget_bytes = 32 * MIB;
+  OK(cupool_create_child(pool, &model, &config));
+  memset(&config, 0, sizeof config);
+  config.on_recall = evict;
+  config.user = &cached;
+  OK(cupool_create_child(pool, &cache, &config));
+  CHECK(available(model) == 32 * MIB && available(cache) == 48 * MIB);
+
+  OK(cupool_malloc(cache, &cached, 48 * MIB, NULL));
+  CHECK(cupool_malloc(cache, &block, MIB, NULL) == CUPOOL_ERROR_OUT_OF_MEMORY);
+  OK(cupool_malloc(model, &block, 16 * MIB, NULL));
+  CHECK(cached);
+  OK(cupool_malloc(model, &block, 16 * MIB, NULL));
+  CHECK(!cached && available(model) == 0);
+
+  OK(cupool_set_budget(model, 48 * MIB));
+  OK(cupool_set_floor(model, 40 * MIB));
+  CHECK(available(model) == 16 * MIB && available(cache) == 24 * MIB);
+  OK(cupool_release(cache));
+  OK(cupool_release(model));
+}
+
+static void a_child_outlives_its_parents_handle_and_uses_ready_memory(void) {
+  void *block;
+  cupool_pool *parent, *child;
+  cupool_config config;
+  memset(&config, 0, sizeof config);
+  config.memory = CUPOOL_MEMORY_HOST;
+  config.budget_bytes = BUDGET;
+  OK(cupool_create(&parent, &config, NULL, 0));
+  OK(cupool_create_child(parent, &child, NULL));
+  OK(cupool_release(parent));
+  CHECK(cupool_malloc_ready(child, &block, MIB, NULL) == CUPOOL_ERROR_NOT_READY && !block);
+  OK(cupool_keep_ready(child, MIB));
+  OK(cupool_malloc_ready(child, &block, MIB, NULL));
+  memset(block, 1, MIB);
+  OK(cupool_release(child));
+}
+
 static void nothing_was_lost(cupool_pool *pool) {
   void *all;
   size_t free_bytes, total_bytes;
@@ -147,6 +208,8 @@ int main(void) {
   threads_allocate_and_another_frees(pool);
   a_reservation_is_kept_for_its_stream(pool);
   host_memory_cannot_sleep(pool);
+  memory_follows_the_load_between_children(pool);
+  a_child_outlives_its_parents_handle_and_uses_ready_memory();
   nothing_was_lost(pool);
   OK(cupool_release(pool));
   puts("ok");
