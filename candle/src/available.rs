@@ -64,23 +64,25 @@ pub(crate) fn report(card_free: u64, card_total: u64) -> Result<(u64, u64), Erro
     };
     let scoped = thread::with(|it| scope::innermost(&it.scopes.borrow(), context).0.cloned());
     let source = scoped.flatten().unwrap_or_else(|| device.source.clone());
-    let (pool, graph_bytes) = (&source.pool, device.graph_memory.charge(&device.source.pool)?);
+    let pool = &source.pool;
+    // This takes the driver's graph memory out of what the installed pool and its children can have.
+    device.graph_memory.charge(&device.source.pool)?;
     if pool.stats().graph_bytes > 0 {
         // This notices the graphs that have gone.
         pool.live_graphs()?;
     }
-    let stats = pool.stats();
+    let (stats, available_bytes) = (pool.stats(), pool.available_bytes()?);
     if pool.is_fixed() {
-        let taken_bytes = stats.allocated_bytes + stats.graph_bytes + stats.child_bytes;
-        return Ok((stats.reserved_bytes.saturating_sub(taken_bytes), stats.reserved_bytes));
+        // A child of a fixed pool is fixed too, but may borrow up to its budget.
+        let may_borrow = stats.floor_bytes < stats.budget_bytes;
+        let total = if may_borrow { stats.budget_bytes } else { stats.reserved_bytes };
+        return Ok((available_bytes, total));
     }
-    // Only the installed pool pays for the driver's graph memory.
-    let graph_bytes = if source.has_pool_of(&device.source) { graph_bytes } else { 0 };
-    let idle_bytes = source.idle_pages.bytes(pool, &stats)?;
-    let used_bytes =
-        stats.reserved_bytes.saturating_sub(idle_bytes) + stats.child_bytes + graph_bytes;
+    let used_bytes = stats.allocated_bytes + stats.graph_bytes;
+    let hole_bytes =
+        stats.reserved_bytes.saturating_sub(used_bytes + source.idle_pages.bytes(pool, &stats)?);
     let total = if has_budget(&stats, card_total) { stats.budget_bytes } else { card_total };
-    Ok((total.saturating_sub(used_bytes).min(idle_bytes + card_free), total))
+    Ok((available_bytes.saturating_sub(hole_bytes), total))
 }
 
 /// Whether a pool's budget is less than the default, which is the card's size in whole pages.

@@ -7,11 +7,6 @@ use crate::*;
 /// What rounding to pages, and the driver's own tables, may take of a card.
 const SLACK: u64 = 256 * MIB;
 
-/// Free and total bytes, as an engine asks for them.
-fn reported(context: &CudaContext) -> (u64, u64) {
-    context.mem_get_info().map(|(free, total)| (free as u64, total as u64)).unwrap()
-}
-
 fn drivers_pool(context: &CudaContext) -> sys::CUmemoryPool {
     let mut pool = null_mut();
     // SAFETY: it writes only the local.

@@ -81,6 +81,7 @@ macro_rules! against_the_driver {
 }
 
 mod card;
+mod family;
 mod graphs;
 mod tensors;
 
@@ -94,6 +95,11 @@ fn untracked(ordinal: usize) -> Arc<CudaContext> {
 
 fn tight(context: &Arc<CudaContext>) -> Builder<Cuda> {
     Pool::device(context).name("tight").budget(BUDGET)
+}
+
+/// Free and total bytes, as an engine asks for them.
+fn reported(context: &CudaContext) -> (u64, u64) {
+    context.mem_get_info().map(|(free, total)| (free as u64, total as u64)).unwrap()
 }
 
 fn address(slice: &CudaSlice<u8>) -> u64 {
