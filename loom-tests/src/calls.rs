@@ -9,7 +9,7 @@ use cupool::driver::{
 use cupool::{Backing, Driver, DriverError};
 use loom::sync::atomic::Ordering::Relaxed;
 
-use crate::device::{Device, OWN_STREAM, PAGE, Stream};
+use crate::device::{Device, OWN_STREAMS, PAGE, Stream};
 
 const TOTAL_BYTES: u64 = 1 << 20;
 
@@ -106,13 +106,15 @@ unsafe impl Driver for Device {
 
     fn create_stream(&self) -> DriverResult<RawStream> {
         let mut books = self.books();
+        let number = { OWN_STREAMS }.find(|&it| books.objects[it] == 0).expect("too many streams");
         books.resources += 1;
-        books.objects[OWN_STREAM] += 1;
-        Ok(RawStream(0x100 + OWN_STREAM as u64))
+        books.objects[number] += 1;
+        Ok(RawStream(0x100 + number as u64))
     }
 
-    unsafe fn destroy_stream(&self, _: RawStream) -> DriverResult {
-        self.books().objects[OWN_STREAM] -= 1;
+    unsafe fn destroy_stream(&self, stream: RawStream) -> DriverResult {
+        let number = self.number_of(stream);
+        self.books().objects[number] -= 1;
         self.give_back()
     }
 
@@ -158,6 +160,8 @@ unsafe impl Driver for Device {
         if kernels != 0 {
             if self.books().is_held {
                 return Ok(false);
+            } else if self.books().is_slow {
+                return Ok(kernels & !self.0.finished.load(Relaxed) == 0);
             }
             self.0.finished.fetch_or(kernels, Relaxed);
         }

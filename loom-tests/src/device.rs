@@ -12,9 +12,9 @@ use loom::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 /// The size of a page.
 pub const PAGE: usize = 1024;
-/// The number of the stream that a pool makes for itself.
-pub(crate) const OWN_STREAM: usize = 4;
-const STREAMS: usize = OWN_STREAM + 1;
+/// The numbers of the streams that pools make for themselves.
+pub(crate) const OWN_STREAMS: Range<usize> = 4..8;
+const STREAMS: usize = OWN_STREAMS.end;
 
 #[derive(Clone)]
 pub struct Device(
@@ -45,6 +45,8 @@ pub(crate) struct Books {
     /// For each stream, how many objects stand for it.
     pub objects: [usize; STREAMS],
     pub is_held: bool,
+    /// Whether a query finishes no work, though a wait does.
+    pub is_slow: bool,
     pub is_host: bool,
     /// Until then, asking about capture is no step of loom's, which keeps the other models small.
     has_captured: bool,
@@ -179,8 +181,14 @@ impl Device {
         self.books().is_held = true;
     }
 
+    /// Lets work finish only when the host waits for it, until [`release`](Self::release).
+    pub fn slow_down(&self) {
+        self.books().is_slow = true;
+    }
+
     pub fn release(&self) {
-        self.books().is_held = false;
+        let mut books = self.books();
+        (books.is_held, books.is_slow) = (false, false);
     }
 
     /// Checks that this thread has seen every kernel on a range finish.

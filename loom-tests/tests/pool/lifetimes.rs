@@ -3,7 +3,7 @@
 
 use std::sync::Arc;
 
-use cupool::Error;
+use cupool::{Error, Lane};
 use cupool_loom_tests::*;
 use loom::cell::UnsafeCell;
 
@@ -31,14 +31,27 @@ fn last_buffer_against_last_buffer() {
     });
 }
 
+fn inline_free_against_closing(lane: Lane<Device>) {
+    let buffers = [(); 2].map(|()| written(&lane, 1));
+    let other = spawn(move || drop(lane));
+    drop(buffers);
+    other.join().unwrap();
+}
+
 #[test]
 fn inline_free_against_closing_the_lane() {
     explore_device(|device| {
-        let lane = builder(device, 1).build().unwrap().lane(&device.stream(1)).unwrap();
-        let buffers = [(); 2].map(|()| written(&lane, 1));
-        let other = spawn(move || drop(lane));
-        drop(buffers);
-        other.join().unwrap();
+        let pool = builder(device, 1).build().unwrap();
+        inline_free_against_closing(lane_on(&pool, 1));
+    });
+}
+
+/// That drop also gives back the pool's free memory, which is too many steps for two preemptions.
+#[test]
+fn inline_free_against_the_last_handles_drop() {
+    explore_device_within(1, |device| {
+        let lane = lane_on(&builder(device, 1).build().unwrap(), 1);
+        inline_free_against_closing(lane);
     });
 }
 
@@ -97,7 +110,8 @@ fn drop_against_a_clones_drop() {
 fn close_against_a_clones_drop() {
     explore_device(|device| {
         end_against_a_clone(device, |pool| {
-            assert!(matches!(pool.close(), Ok(()) | Err(Error::InUse { handles: 1, .. })));
+            // The last clone's drop takes a second reference, to give back the free memory.
+            assert!(matches!(pool.close(), Ok(()) | Err(Error::InUse { handles: 1 | 2, .. })));
         });
     });
 }
