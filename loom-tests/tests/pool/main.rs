@@ -1,11 +1,13 @@
-//! The pool's protocols, each on two threads, and all but one with two preemptions.
+//! The pool's protocols, each on two threads, and nearly all with two or three preemptions.
 
 mod clones;
 mod ends;
+mod families;
 mod fences;
 mod jobs;
 mod lanes;
 mod lifetimes;
+mod resizing;
 mod slabs;
 mod sleep;
 mod views;
