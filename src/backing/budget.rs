@@ -112,7 +112,8 @@ impl Budget {
         self.is_frozen = is_frozen;
     }
 
-    /// Makes `bytes` unspent, if a freeze has withheld what that takes. It is for a child that slept through the freeze.
+    /// Lets a frozen pool spend `bytes` again, out of what the freeze has withheld. A child that was asleep during the
+    /// freeze had returned its share, so the freeze took that share for unspent budget. The child needs it to wake.
     pub(crate) fn thaw(&mut self, bytes: u64) {
         let lacking_bytes = bytes.saturating_sub(self.unspent_bytes());
         self.withheld_bytes =

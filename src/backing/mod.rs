@@ -24,6 +24,6 @@ pub(crate) use self::kinds::{Supply, Traits, choose};
 pub(crate) use self::memory::{Growth, Manner, Memory, Setup};
 pub(crate) use self::pages::{Page, PageTable, Presence};
 pub(crate) use self::paging::Job;
-pub(crate) use self::ranges::{Ranges, bytes_in, overlap};
+pub(crate) use self::ranges::{Ranges, bytes_in, outside, overlap};
 pub(crate) use self::unowned::Run;
 pub(crate) use self::views::{Alias, Rest, View, ViewKind, Views};

@@ -81,3 +81,8 @@ impl Ranges {
         starts.zip(ends).filter(|(start, end)| start < end).map(|(start, end)| start..end)
     }
 }
+
+/// The parts of `range` that lie above and below `hole`. Either may be empty.
+pub(crate) fn outside(range: Range<u64>, hole: &Range<u64>) -> [Range<u64>; 2] {
+    [overlap(&range, &(hole.end..u64::MAX)), overlap(&range, &(0..hole.start))]
+}

@@ -1,19 +1,15 @@
 //! A child's place in its parent: joining, a change of its floor or its budget, and leaving.
 
 use super::lending::lease_floor;
-use super::recall::{self, Demand};
+use super::recall::{self, EVERYTHING};
 use super::tie::{Member, Tie, with_both, with_child};
-use crate::backing::{Manner, bytes_in};
+use crate::backing::bytes_in;
 use crate::driver::Driver;
 use crate::error::{Cause, Error, Failure};
 use crate::miss::{self, Miss};
 use crate::policy::Reach;
 use crate::pool::{Child, Handle, Locked, Origin, Share, State};
 use crate::stream::Fence;
-
-/// All that a pool can give, whatever that costs.
-const EVERYTHING: Demand =
-    Demand { manner: Manner::Usual, takes_busy: false, release_bytes: u64::MAX };
 
 /// Makes a new pool a child, with no share yet. `order` is its turn in a shortage.
 pub(crate) fn join<D: Driver>(
@@ -128,7 +124,11 @@ pub(crate) fn set_budget<D: Driver>(
             let (setting, limit) = ("budget", "the memory that it cannot give back");
             Err(Error::Resize { setting, bytes: budget_bytes, limit, limit_bytes }.into())
         };
-        if tie.entry().bytes > budget_bytes {
+        if let over_bytes @ 1.. = tie.entry().bytes.saturating_sub(budget_bytes) {
+            if tie.child.state.memory.check_no_job().is_err() {
+                // Another thread is growing or trimming the child, so its unspent credit is not known yet.
+                return Err(Failure::refused(over_bytes, Cause::Unfinished(over_bytes)));
+            }
             let kept_bytes = tie.entry().bytes - recall::idle_bytes(tie)?;
             let pending_bytes = recall::unfinished_bytes(tie, &(0..0)) + in_children;
             if kept_bytes > budget_bytes + pending_bytes {

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::tie::{Member, Tie, with_both};
-use crate::backing::{Manner, Page, bytes_in, overlap};
+use crate::backing::{Manner, Page, bytes_in, outside};
 use crate::driver::Driver;
 use crate::error::{Error, Failure};
 use crate::gather::survey_unowned;
@@ -22,6 +22,10 @@ pub(super) struct Demand {
     pub(super) release_bytes: u64,
 }
 
+/// All that a pool can give, whatever that costs.
+pub(super) const EVERYTHING: Demand =
+    Demand { manner: Manner::Usual, takes_busy: false, release_bytes: u64::MAX };
+
 /// What a child has given, and what it could give once queued work has finished.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Haul {
@@ -36,7 +40,8 @@ pub(super) fn recall<D: Driver>(
     demand: Demand,
 ) -> Result<Haul, Failure> {
     let started = child.start_timing();
-    let in_grandchildren = gather(child, demand)?;
+    let home = with_both(parent, child, |tie| Ok(tie.entry().home.clone()))?;
+    let in_grandchildren = gather_outside(child, demand, &home)?;
     let repay = |tie: &mut Tie<D>| {
         let reach = if demand.takes_busy { Reach::Busy } else { Reach::Idle };
         tie.child.state.memory.set_manner(demand.manner);
@@ -58,6 +63,15 @@ pub(super) fn recall<D: Driver>(
 
 /// Makes a pool's free memory unowned, with all that its own children can spare. Returns what is pending in those.
 pub(super) fn gather<D: Driver>(pool: &Member<D>, demand: Demand) -> Result<u64, Failure> {
+    gather_outside(pool, demand, &(0..0))
+}
+
+/// As `gather`. The lanes keep the memory that could not go to the parent anyway, so that they stay warm.
+fn gather_outside<D: Driver>(
+    pool: &Member<D>,
+    demand: Demand,
+    home: &Range<u64>,
+) -> Result<u64, Failure> {
     let (mut rank, mut pending_bytes) = (Rank::FIRST, 0);
     if pool.check_awake().is_err() {
         return Ok(0);
@@ -68,9 +82,13 @@ pub(super) fn gather<D: Driver>(pool: &Member<D>, demand: Demand) -> Result<u64,
     }
     pool.attempt(|pool| {
         pool.state.memory.set_manner(demand.manner);
-        let (mut holdings, mut reclaimer) = Reclaimer::of(pool);
-        reclaimer.reclaim_all(&mut holdings)?;
-        holdings.disown_surplus();
+        if pool.shared.config.memory.is_inside {
+            let (mut holdings, mut reclaimer) = Reclaimer::of(pool);
+            reclaimer.reclaim_all(&mut holdings)?;
+            holdings.disown_surplus_outside(home);
+        } else if miss::may_have_free_pages(&mut Miss::of(pool))? {
+            Holdings::with_graphs(pool).0.disown_surplus();
+        }
         Ok(pending_bytes)
     })
 }
@@ -81,11 +99,6 @@ pub(super) fn release<D: Driver>(pool: &Member<D>, bytes: u64) -> Result<u64, Fa
         let level_bytes = pool.state.memory.budget().reserved_bytes().saturating_sub(bytes);
         miss::trim(&mut Miss::of(pool), level_bytes, Aim::AtMost)
     })
-}
-
-/// The parts of a span that lie above and below a child's home.
-fn outside(span: Range<u64>, home: &Range<u64>) -> [Range<u64>; 2] {
-    [overlap(&span, &(home.end..u64::MAX)), overlap(&span, &(0..home.start))]
 }
 
 /// Gives the parent up to `most_bytes`: the unowned leases within reach and outside `home`, and then credit.

@@ -5,6 +5,7 @@
 
 use std::ops::Range;
 
+use super::recall::{self, EVERYTHING};
 use super::tie::with_child;
 use super::unseen::refuse_unseen_work;
 use crate::KIB;
@@ -70,6 +71,18 @@ pub(crate) unsafe fn sleep<D: Driver>(
         let (mut holdings, graphs) = Holdings::with_graphs(pool);
         if is_checked { refuse_unseen_work(&mut holdings, graphs) } else { Ok(()) }
     };
+    let mut released_bytes = 0;
+    if let Some(Share { parent, number }) = pool.share()?.filter(|_| pool.is_share_open())
+        && parent.with_state(|state| state.children.get(number).excess_bytes())? > 0
+    {
+        pool.locked(check)?;
+        released_bytes = match shed_excess(&parent, pool) {
+            Ok(bytes) => bytes,
+            Err(Failure::Error(error)) => return Err(error),
+            // A full table only leaves the child a larger share.
+            Err(_) => 0,
+        };
+    }
     pool.locked_between_jobs(|pool| {
         if let Err(asleep) = pool.shared.check_awake() {
             return Err(if pool.state.sleep.contents.is_some() { asleep } else { BUSY });
@@ -99,7 +112,17 @@ pub(crate) unsafe fn sleep<D: Driver>(
         }
     }
     change.contents = Some(contents);
-    change.evict()
+    Ok(released_bytes + change.evict()?)
+}
+
+/// Gives up a child's free memory above its floor, for good. A wake needs the whole share that the child
+/// fell asleep with, and the family may have only the floor to give. Returns the bytes that the driver got.
+fn shed_excess<D: Driver>(parent: &Handle<D>, pool: &Handle<D>) -> Result<u64, Failure> {
+    pool.streams.wait_for_device(&Scope::enter(&pool.driver)?)?;
+    recall::gather(pool, EVERYTHING)?;
+    // Releasing comes first, so that a growing parent gets credit, and the card gets the pages.
+    let released_bytes = recall::release(pool, u64::MAX)?;
+    recall::recall(parent, pool, EVERYTHING).map(|_| released_bytes)
 }
 
 /// Blocks until no work can touch the memory of a pool that refuses all new uses.

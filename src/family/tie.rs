@@ -135,8 +135,8 @@ impl<D: Driver> Tie<'_, D> {
 /// B's stream                                 wait--B's first kernel
 /// ```
 ///
-/// The result is `None` if the memory must stay for now: its work can have no event, the other pool has no
-/// relay stream, or a view maps its pages and cannot be unmapped yet.
+/// The result is `None` if the memory must stay for now: its work can have no event, the other pool is asleep
+/// or has no relay stream, or a view maps its pages and cannot be unmapped yet.
 fn ready_to_pass<D: Driver>(
     from: &mut Holdings<D>,
     (to, to_state): (&Shared<D>, &State<D>),
@@ -155,7 +155,10 @@ fn ready_to_pass<D: Driver>(
     if is_idle {
         return Ok(Some(Fence::PASSED));
     }
-    let Some(relay) = to.streams.relay() else { return Ok(None) };
+    // A pool that is falling asleep has waited for the device already, and is about to unmap all that it has.
+    let Some(relay) = to.streams.relay().filter(|_| to.check_awake().is_ok()) else {
+        return Ok(None);
+    };
     for run in from.memory.unowned().within(range) {
         let carry = |event: &_| -> Result<(), Error> { to.streams.carry(scope, relay, event) };
         if streams.follow(scope, run.fence, carry)? == Progress::Unfenceable {

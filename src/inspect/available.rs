@@ -6,7 +6,7 @@ use super::pool_stats;
 use crate::backing::Supply;
 use crate::driver::{Driver, Scope};
 use crate::error::Error;
-use crate::miss::{Miss, free_bytes_outside};
+use crate::miss::{Miss, free_bytes_outside, free_page_bytes};
 use crate::pool::{Core, Rank, Shared};
 use crate::sync::Counted;
 
@@ -36,7 +36,7 @@ pub(crate) fn available_bytes<D: Driver>(pool: &Counted<Shared<D>>) -> Result<u6
 
 /// What a pool has to spare, and what it could borrow. The child with the number `except` is left out.
 fn reachable<D: Driver>(pool: &Counted<Shared<D>>, except: Option<u64>) -> Result<Spare, Error> {
-    let mut all = spare(pool, &(0..0), except)?;
+    let mut all = spare(pool, &(0..0), except, except.is_none())?;
     if let Some(share) = pool.share()?.filter(|_| pool.is_share_open()) {
         let headroom_bytes =
             pool.with_state(|it| it.memory.budget().headroom_bytes(pool.budget_bytes()))?;
@@ -47,11 +47,13 @@ fn reachable<D: Driver>(pool: &Counted<Shared<D>>, except: Option<u64>) -> Resul
     Ok(all)
 }
 
-/// What a pool has to spare outside `home`, with what its children could give it back.
+/// What a pool has to spare outside `home`, with what its children could give it back. The holes in a growing pool's
+/// pages count only if that pool `is_asker`, because nothing but whole pages can leave it.
 fn spare<D: Driver>(
     pool: &Counted<Shared<D>>,
     home: &Range<u64>,
     except: Option<u64>,
+    is_asker: bool,
 ) -> Result<Spare, Error> {
     if pool.check_awake().is_err() {
         return Ok(Spare::default());
@@ -62,6 +64,9 @@ fn spare<D: Driver>(
         let room_bytes =
             if memory.supply() == Supply::Nothing { 0 } else { memory.budget().room_bytes() };
         let mapped_bytes = match home.is_empty() {
+            true if !is_asker && !memory.budget().is_frozen() => {
+                free_page_bytes(&mut Miss::of(locked))?
+            }
             true => memory
                 .budget()
                 .reserved_bytes()
@@ -77,7 +82,7 @@ fn spare<D: Driver>(
                 let entry = state.children.get(turn.number);
                 (entry.home.clone(), entry.excess_bytes())
             })?;
-            all.add(spare(&child, &home, None)?, excess_bytes);
+            all.add(spare(&child, &home, None, false)?, excess_bytes);
         }
         rank = turn.next();
     }

@@ -6,14 +6,14 @@ use super::context::{Miss, Outcome, Search};
 use super::remedies::Remedies;
 use super::search::search;
 use super::step::{Found, step};
-use crate::backing::{bytes_in, overlap};
+use crate::backing::{PageTable, bytes_in, overlap};
 use crate::block::ALIGN;
 use crate::driver::Driver;
 use crate::error::{Cause, Error, Failure, Refusal};
 use crate::gather::{self, Recipient};
 use crate::policy::{self, Goal, Reach, Request};
 
-/// An attempt to have the request's bytes of the budget unspent, by releasing free memory.
+/// An attempt to release free memory, until the budget has room for the request's bytes.
 pub(super) fn free_budget<'a, D: Driver>(
     miss: &mut Miss<'a, D>,
     search: &mut Search<'a, D>,
@@ -36,7 +36,7 @@ pub(super) fn age_after<R>(
     result
 }
 
-/// Has `bytes` of the budget unspent, for a child that asks the driver for its own memory.
+/// Makes sure that `bytes` of the budget are unspent, for a child that asks the driver for its own memory.
 pub(crate) fn find_budget<D: Driver>(miss: &mut Miss<D>, bytes: u64) -> Result<(), Failure> {
     let request = Request::new(Goal::Budget, bytes);
     let found = search(miss, (Recipient::OUTSIDER, request), Remedies::ALL, free_budget);
@@ -65,7 +65,7 @@ pub(crate) fn find_busy_lease<D: Driver>(
     Ok(policy::lease(request, cut, map, holdings.memory.pages()))
 }
 
-/// Has a free run of `bytes` somewhere in the pool. A run that is there already stays with its lane.
+/// Makes sure that the pool has a free run of `bytes`. A run that is there already stays with its lane.
 pub(crate) fn keep_ready<D: Driver>(miss: &mut Miss<D>, bytes: u64) -> Result<(), Failure> {
     if bytes == 0 {
         return Ok(());
@@ -94,10 +94,27 @@ pub(crate) fn free_bytes_outside<D: Driver>(
     miss: &mut Miss<D>,
     range: &Range<u64>,
 ) -> Result<u64, Error> {
+    Ok(free_spans(miss)?.0.map(|span| bytes_in(&span) - bytes_in(&overlap(&span, range))).sum())
+}
+
+/// The size of the pages or segments that are wholly free, busy or not. A growing pool can give up nothing else.
+pub(crate) fn free_page_bytes<D: Driver>(miss: &mut Miss<D>) -> Result<u64, Error> {
+    free_spans(miss).map(|(spans, pages)| spans.map(|span| pages.whole_bytes(&span)).sum())
+}
+
+/// Whether any page is wholly free, or may turn out to be once queued work has finished.
+pub(crate) fn may_have_free_pages<D: Driver>(miss: &mut Miss<D>) -> Result<bool, Error> {
+    Ok(free_page_bytes(miss)? + miss.map.unfinished_bytes() > 0)
+}
+
+/// The pool's runs of free memory, busy or not, and its pages.
+fn free_spans<'m, D: Driver>(
+    miss: &'m mut Miss<D>,
+) -> Result<(impl Iterator<Item = Range<u64>> + use<'m, D>, &'m PageTable), Error> {
     let everything = Request::new(Goal::Headroom, u64::MAX);
     survey_all(miss, Request { reach: Reach::Busy, depth: u64::MAX, ..everything })?;
-    let spans = (0..miss.map.span_count()).map(|position| miss.map.span(position));
-    Ok(spans.map(|span| bytes_in(&span) - bytes_in(&overlap(&span, range))).sum())
+    let map = &*miss.map;
+    Ok(((0..map.span_count()).map(|position| map.span(position)), miss.holdings.memory.pages()))
 }
 
 fn survey_all<D: Driver>(miss: &mut Miss<D>, request: Request) -> Result<(), Error> {

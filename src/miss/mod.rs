@@ -39,7 +39,8 @@ mod terms;
 mod trim;
 
 pub(crate) use self::aside::{
-    find_budget, find_busy_lease, find_lease, free_bytes_outside, keep_ready,
+    find_budget, find_busy_lease, find_lease, free_bytes_outside, free_page_bytes, keep_ready,
+    may_have_free_pages,
 };
 pub(crate) use self::blocks::{Placement, Wanted, lengthen, serve};
 pub(crate) use self::chunks::{map_chunk, release_chunk};

@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use super::{Core, LaneTable, Locked, Role, Shared, State};
-use crate::backing::{Memory, Rest, Run, overlap};
+use crate::backing::{Memory, Rest, Run, bytes_in, outside, overlap};
 use crate::block::{BlockId, OwnedBlock, SLICE};
 use crate::driver::{Driver, Scope};
 use crate::error::{Error, Failure, Table};
@@ -123,6 +123,47 @@ impl<'a, D: Driver> Holdings<'a, D> {
                 }
             }
         }
+    }
+
+    /// As `disown_surplus`, for the parts of the holes that lie outside `kept`.
+    pub(crate) fn disown_surplus_outside(&mut self, kept: &Range<u64>) {
+        for position in self.lanes.positions() {
+            let lane = self.lanes.ordinary()[position];
+            for class in Class::BOTH {
+                while self.lanes.surplus_bytes(lane) > 0
+                    && self.disown_one_outside((lane, class), kept)
+                {}
+            }
+        }
+    }
+
+    /// Makes a part of one hole unowned, as far as the lane's reservation allows. Says whether it has.
+    fn disown_one_outside(&mut self, (lane, class): (LaneId, Class), kept: &Range<u64>) -> bool {
+        let Self { shared, memory, lanes, .. } = self;
+        let (stream, spare_bytes) = (lanes.stream(lane), lanes.spare_bytes(lane));
+        let least_bytes =
+            if lanes.used_bytes(lane) == 0 { 1 } else { shared.config.tuning.small_bytes() };
+        lanes.edit(shared.core(lane), |heaps| {
+            let heap = heaps.heap_mut(class);
+            let binned = heap.largest_first(least_bytes, None).map(|(_, hole)| hole);
+            let tail = heap.tail().filter(|(_, hole)| bytes_in(hole) >= least_bytes);
+            let mut parts = tail
+                .into_iter()
+                .chain(binned)
+                .flat_map(|(block, hole)| outside(hole, kept).map(|part| (block, part)));
+            let found = parts.find(|(_, part)| !part.is_empty());
+            drop(parts);
+            let Some((block, part)) = found else { return false };
+            let part = part.end - bytes_in(&part).min(spare_bytes)..part.end;
+            let is_removed = !part.is_empty()
+                && memory.unowned().has_room()
+                && heap.remove_free(block, part.clone()).is_ok();
+            if is_removed {
+                // The fence is made under the claim, so that it is later than the last use of the bytes.
+                memory.add_unowned(part, shared.fence_behind(stream), Some(lane.0));
+            }
+            is_removed
+        })
     }
 
     /// Empties a lane's shelf. The blocks become unowned, so that their large pages can be split before any

@@ -18,7 +18,7 @@ const OUTGROWN: u64 = 4;
 
 #[derive(Default)]
 pub(super) struct Addresses {
-    /// Each range is for over four times the share of the one before, so these are enough for any budget.
+    /// The ranges that the pool has outgrown. The share more than quadruples between two of them, so 32 are enough.
     earlier: ArrayVec<Range<u64>, 32>,
     /// The share that the present range is for, or zero if that range has no room for growth.
     share_bytes: u64,
