@@ -26,6 +26,9 @@ pub(super) enum Chunk {
 
 pub(super) struct Chunks {
     pub(super) states: Box<[Chunk]>,
+    /// The calls of `reserve` that are under way. Meanwhile a trim spares the live chunks that have no block in service.
+    /// Otherwise a block that spans several chunks could lose its first one each time before it has got its last.
+    pub(super) growers: u32,
     /// One bit for each free block that a trim has taken off the list. All are clear between trims.
     in_hand: Box<[u64]>,
     chunk_bytes: u64,
@@ -38,7 +41,7 @@ impl Chunks {
         let count = (u64::from(max_blocks) * block_bytes).div_ceil(chunk_bytes);
         let states = vec![Chunk::Absent; count as usize].into();
         let in_hand = vec![0; max_blocks.div_ceil(64) as usize].into();
-        Self { states, in_hand, chunk_bytes, block_bytes, max_blocks }
+        Self { states, growers: 0, in_hand, chunk_bytes, block_bytes, max_blocks }
     }
 
     /// A chunk's addresses, in a slab that starts at `base`.
@@ -80,9 +83,10 @@ impl Chunks {
     /// left service. Returns how many have.
     pub(super) fn drain(&mut self, most_blocks: u32) -> u32 {
         let (mut left, count) = (most_blocks, self.states.len());
-        // The second round finds the chunks whose last block has gone with a lower neighbour.
+        // A block on chunks 3 and 4 leaves service when chunk 3 drains. The second round then finds chunk 4 empty.
         for chunk in (0..count).rev().chain(0..count) {
             if self.states[chunk] == Chunk::Live
+                && (self.growers == 0 || self.blocks_on(chunk).next().is_some())
                 && self.blocks_on(chunk).all(|block| self.is_in_hand(block))
                 && let Some(rest) = left.checked_sub(self.blocks_on(chunk).count() as u32)
             {

@@ -100,9 +100,9 @@ impl<T, D: Driver> Storage<T, D> {
         self.block_len as u64 * size_of::<T>() as u64
     }
 
-    /// What `read` finds in the free list, at a moment when no trim had that list in hand.
-    fn between_sorts<R>(&self, read: impl Fn() -> Option<R>) -> Option<R> {
-        self.resizing.as_ref().map_or_else(&read, |resizing| resizing.between_sorts(&read))
+    /// What `read` finds in the free list. Unless that `is_sound`, it is from a moment when no trim had the list in hand.
+    fn between_sorts<R>(&self, read: impl Fn() -> R, is_sound: impl Fn(&R) -> bool) -> R {
+        self.resizing.as_ref().map_or_else(&read, |it| it.between_sorts(&read, is_sound))
     }
 
     /// A shared borrow does not keep other writers out, so the pool forgets none of the streams.
@@ -202,8 +202,8 @@ impl<T, D: Driver, Kind> Slab<T, D, Kind> {
     /// [pending](Self::has_pending). Then it first tries to [`reclaim`](Self::reclaim) them.
     pub fn free_blocks(&self) -> u32 {
         self.replenish();
-        let count = || Some(self.0.owner.free_blocks()).filter(|&count| count > 0);
-        self.0.between_sorts(count).unwrap_or(0)
+        // During a sort the list has only the blocks that were returned meanwhile, so no count is sound.
+        self.0.between_sorts(|| self.0.owner.free_blocks(), |_| false)
     }
 
     /// The number of elements in a block.
@@ -235,7 +235,7 @@ impl<T, D: Driver, Kind> Slab<T, D, Kind> {
     #[cold]
     fn take_slowly(&self, count: u32) -> Option<Chain> {
         self.replenish();
-        self.0.between_sorts(|| self.0.owner.take(count))
+        self.0.between_sorts(|| self.0.owner.take(count), Option::is_some)
     }
 
     #[cold]

@@ -18,6 +18,22 @@ use crate::stream::Fence;
 use crate::sync::lock;
 use crate::{Error, Lane, Plain};
 
+/// One call of `reserve`, counted in [`Chunks::growers`].
+struct Growing<'a>(&'a Resizing);
+
+impl<'a> Growing<'a> {
+    fn begin(resizing: &'a Resizing) -> Self {
+        lock(&resizing.chunks).growers += 1;
+        Self(resizing)
+    }
+}
+
+impl Drop for Growing<'_> {
+    fn drop(&mut self) {
+        lock(&self.0.chunks).growers -= 1;
+    }
+}
+
 impl<T: Plain, D: Driver> Slab<T, D, Resizable> {
     /// A slab with addresses for `max_blocks` blocks of `block_len` elements, and with no memory yet.
     /// [`reserve`](Self::reserve) and [`trim`](Self::trim) change how many blocks it has, under running kernels
@@ -82,6 +98,7 @@ impl<T, D: Driver> Slab<T, D, Resizable> {
         let extent = self.0.extent();
         extent.lane.pool().check_not_forked()?;
         self.replenish();
+        let _growing = Growing::begin(self.resizing());
         let (mut lacking, blocks) = {
             let _no_trim = lock(&self.resizing().chunks);
             (free_blocks.saturating_sub(self.0.owner.free_blocks()), self.blocks())
@@ -101,13 +118,18 @@ impl<T, D: Driver> Slab<T, D, Resizable> {
                 self.add_chunk(&mut Miss::begin(pool)?)
             })?;
             lacking = added.map_or(0, |added| lacking.saturating_sub(added));
+            if added == Some(0) {
+                drop(lock(&self.resizing().chunks));
+            }
         }
         Ok(())
     }
 
-    /// Makes one more chunk live, unless all are. Returns the number of blocks that this has put into service.
+    /// Makes one more chunk live, unless all are. Returns the number of blocks that this has put into service,
+    /// which is zero if another thread has the chunks.
     fn add_chunk(&self, miss: &mut Miss<D>) -> Result<Option<u32>, Failure> {
-        let (extent, chunks) = (self.0.extent(), &mut *lock(&self.resizing().chunks));
+        let Some(mut chunks) = self.resizing().try_chunks() else { return Ok(Some(0)) };
+        let extent = self.0.extent();
         let Some(chunk) = chunks.next_to_add() else { return Ok(None) };
         if chunks.states[chunk] == Chunk::Absent {
             miss::map_chunk(miss, extent.lane, extent.block, chunks.range(extent.address, chunk))?;
@@ -126,7 +148,7 @@ impl<T, D: Driver> Slab<T, D, Resizable> {
     /// in a later call. Under a stream that is never idle, call this regularly.
     ///
     /// The free blocks are off their list for the sort, which calls no driver. A [`take`](Self::take) on another
-    /// thread then spins, for a bounded time.
+    /// thread then spins. If the sort takes some tens of milliseconds, the `take` gives up and finds no block.
     pub fn trim(&self, spare_blocks: u32) -> Result<u64, Error> {
         let shared = self.0.pool();
         shared.check_not_forked().and(shared.check_awake())?;
@@ -169,7 +191,7 @@ impl<T, D: Driver> Slab<T, D, Resizable> {
         Ok(())
     }
 
-    /// Unmaps one draining chunk whose fence has passed, and returns its size.
+    /// Unmaps one draining chunk whose fence has passed, and returns its size. That is zero if another thread has the chunks.
     fn unmap_one(&self) -> Result<Option<u64>, Error> {
         let (extent, chunks) = (self.0.extent(), &self.resizing().chunks);
         let shared = extent.lane.core().pool();
@@ -186,8 +208,9 @@ impl<T, D: Driver> Slab<T, D, Resizable> {
         }
         let unmapped = shared.attempt(|pool| {
             pool.shared.check_awake()?;
-            let (holdings, chunks) = (&mut Holdings::with_graphs(pool).0, &mut *lock(chunks));
-            let Some((chunk, fence)) = find(chunks) else { return Ok(None) };
+            let Some(mut chunks) = self.resizing().try_chunks() else { return Ok(Some(0)) };
+            let holdings = &mut Holdings::with_graphs(pool).0;
+            let Some((chunk, fence)) = find(&chunks) else { return Ok(None) };
             let range = chunks.range(extent.address, chunk);
             miss::release_chunk(holdings, extent.lane, extent.block, &range)?;
             chunks.states[chunk] = Chunk::Absent;
