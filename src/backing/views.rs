@@ -148,6 +148,11 @@ impl Views {
         self.idle.is_empty() && self.live.iter().all(|(view, _)| view.is_growable())
     }
 
+    /// The blocks of growable buffers and resizable slabs, also those that have been freed and are not yet reclaimed.
+    pub(crate) fn growable_blocks(&self) -> impl Iterator<Item = BlockId> {
+        self.live.iter().filter(|(view, _)| view.is_growable()).map(|&(_, block)| block)
+    }
+
     pub(crate) fn has_growable(&self) -> bool {
         self.live.iter().any(|(view, _)| view.is_growable())
     }

@@ -4,11 +4,13 @@ use super::lending::lease_floor;
 use super::recall::{self, EVERYTHING};
 use super::tie::{Member, Tie, with_both, with_child};
 use crate::backing::bytes_in;
+use crate::block::Flags;
 use crate::driver::Driver;
 use crate::error::{Cause, Error, Failure};
 use crate::miss::{self, Miss};
 use crate::policy::Reach;
 use crate::pool::{Child, Handle, Locked, Origin, Share, State};
+use crate::reclaim::Reclaimer;
 use crate::stream::Fence;
 
 /// Makes a new pool a child, with no share yet. `order` is its turn in a shortage.
@@ -110,9 +112,11 @@ pub(crate) fn set_budget<D: Driver>(
     budget_bytes: u64,
 ) -> Result<(), Failure> {
     let share_bytes = parent.with_state(|state| state.children.get(*number).bytes)?;
-    let mut in_children = 0;
+    let mut busy_bytes = 0;
     if let over_bytes @ 1.. = share_bytes.saturating_sub(budget_bytes) {
-        in_children = recall::gather(child, EVERYTHING)?;
+        // This is counted before the release. Work that finishes during the release is then a reason to try again.
+        busy_bytes = recall::gather(child, EVERYTHING)?
+            + with_both(parent, child, |tie| Ok(recall::unfinished_bytes(tie, &(0..0))))?;
         let unspent_bytes = child.with_state(|state| state.memory.budget().unspent_bytes())?;
         recall::release(child, over_bytes.saturating_sub(unspent_bytes))?;
     }
@@ -130,7 +134,7 @@ pub(crate) fn set_budget<D: Driver>(
                 return Err(Failure::refused(over_bytes, Cause::Unfinished(over_bytes)));
             }
             let kept_bytes = tie.entry().bytes - recall::idle_bytes(tie)?;
-            let pending_bytes = recall::unfinished_bytes(tie, &(0..0)) + in_children;
+            let pending_bytes = busy_bytes.max(recall::unfinished_bytes(tie, &(0..0)));
             if kept_bytes > budget_bytes + pending_bytes {
                 return refusal(kept_bytes - pending_bytes);
             } else if kept_bytes > budget_bytes {
@@ -155,8 +159,17 @@ pub(crate) fn set_budget<D: Driver>(
 }
 
 /// Gives up the free memory and the floor of a pool that nobody can allocate from any more. Memory that
-/// still has work queued on it stays.
+/// still has work queued on it stays. So does all memory while a growable buffer or a resizable slab may need it.
 pub(crate) fn abandon<D: Driver>(pool: &Member<D>) -> Result<(), Failure> {
+    let may_grow = pool.locked(|pool| {
+        let (mut holdings, mut reclaimer) = Reclaimer::of(pool);
+        reclaimer.reclaim_all(&mut holdings)?;
+        let is_freed = |block| holdings.shared.blocks.uses(block).has(Flags::QUARANTINED);
+        Ok(!holdings.memory.views().growable_blocks().all(is_freed))
+    })?;
+    if may_grow {
+        return Ok(());
+    }
     let is_inside = pool.config.memory.is_inside;
     pool.with_state(|state| state.memory.budget_mut().set_frozen(is_inside))?;
     recall::gather(pool, EVERYTHING)?;
