@@ -14,6 +14,7 @@
 #   soak      the long GPU tests
 #   bench     cupool beside its peers
 #   serving   swapping a slab's blocks, and sleep and wake, beside the driver's calls
+#   family    memory passing between children, and a slab that resizes
 #   quick     cupool alone: warm passes, tails, footprints, budgets, threads and the slab
 set -uo pipefail
 shopt -s nullglob
@@ -32,13 +33,13 @@ while (($#)); do
         declare "${1#--}=$2"
         shift
         ;;
-    tests | examples | decode | replay | soak | bench | serving | quick) sections+=("$1") ;;
+    tests | examples | decode | replay | soak | bench | serving | family | quick) sections+=("$1") ;;
     *) usage ;;
     esac
     shift
 done
 [[ $limit =~ ^[1-9][0-9]*$ ]] || usage
-((${#sections[@]})) || sections=(tests examples decode replay soak bench serving)
+((${#sections[@]})) || sections=(tests examples decode replay soak bench serving family)
 mkdir -p "$results" || exit 2
 rows=$results/rows.tsv summary=$results/summary.txt
 : >"$rows"
@@ -109,6 +110,8 @@ section_replay() {
 section_quick() { stdout=$rows step "quick" "$bench" cupool "$bundle/traces" traces footprint budget threads ceilings costs slab; }
 
 section_serving() { stdout=$rows step serving "$bench" serving; }
+
+section_family() { stdout=$rows step family "$bench" family; }
 
 build_torch() {
     local site cuda=${CUDA_HOME:-/usr/local/cuda}

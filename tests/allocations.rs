@@ -201,6 +201,31 @@ fn gpu_on_device_memory() {
 }
 
 #[test]
+fn in_a_family_with_a_slab_that_resizes() {
+    for is_fixed in [false, true] {
+        let sim = Sim::new(GIB);
+        let root = Pool::builder(Quiet(sim.clone())).budget(96 * MIB).on_event(|_| {});
+        let root = if is_fixed { root.fixed().page_size(2 * MIB) } else { root }.build().unwrap();
+        let child = |_| root.child("child", 96 * MIB).floor(8 * MIB).on_recall(|_| false).build();
+        let children = [0, 1].map(child).map(Result::unwrap);
+        let streams = [sim.stream(), sim.stream()];
+        let mut lanes =
+            children.each_ref().map(|it| streams.each_ref().map(|stream| it.lane(stream).unwrap()));
+        let slab = cupool::Slab::<u8, _, _>::resizable(&lanes[0][0], 64, 1 << 20).unwrap();
+        let count = host_allocations(|| {
+            for turn in 0..6 {
+                churn(&mut lanes[turn % 2], 200);
+                uncounted(|| sim.synchronize());
+                slab.reserve(48).and_then(|()| slab.trim(0)).unwrap();
+                root.keep_ready(16 * MIB).unwrap();
+            }
+        });
+        assert_eq!(count, 0);
+        assert!(children.iter().all(|child| child.stats().peak_reserved_bytes > 48 * MIB));
+    }
+}
+
+#[test]
 fn a_slabs_tokens_and_loans() {
     let sim = Sim::new(GIB);
     let streams = [sim.stream(), sim.stream()];

@@ -2,6 +2,7 @@
 
 pub mod contestants;
 pub mod device;
+pub mod family;
 pub mod heuristics;
 pub mod loads;
 pub mod measure;

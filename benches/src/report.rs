@@ -33,7 +33,7 @@ const TRACE_TABLES: [(&str, &str, f64); 19] = [
 ];
 
 /// The tables whose columns are not traces, and have no mean.
-const OTHER_TABLES: [(&str, &str); 10] = [
+const OTHER_TABLES: [(&str, &str); 14] = [
     ("load-cold", "loads, cold pass, ms"),
     ("load-max", "loads, worst call, ms"),
     ("load-warm", "loads, warm, ns/op"),
@@ -44,6 +44,10 @@ const OTHER_TABLES: [(&str, &str); 10] = [
     ("stall", "miss beside growth, us"),
     ("swap", "swap, GB/s"),
     ("sleep", "8 GiB, ms"),
+    ("handover", "1 GiB to a sibling, us"),
+    ("resize", "a slab by 1 GiB, ms"),
+    ("bystander", "another thread, p99 in us"),
+    ("children", "children"),
 ];
 
 /// A measure, a contestant, a peer, and the least ratio of the peer's time to the contestant's.

@@ -3,6 +3,7 @@
 use std::ffi::{c_int, c_void};
 use std::mem::MaybeUninit;
 use std::sync::Mutex;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
 use cupool_capi::ffi::Status::*;
 use cupool_capi::ffi::*;
@@ -118,4 +119,46 @@ fn children_that_recall_from_each_other_do_not_deadlock() {
         let live = pools.each_ref().map(|it| it.stats().allocated_bytes as usize / (8 * MIB));
         assert_eq!(live, caches.each_ref().map(Cache::len));
     }
+}
+
+#[test]
+fn the_last_release_waits_for_a_running_callback() {
+    /// Whether the callback has begun, and whether it has ended.
+    type Progress = [AtomicBool; 2];
+    unsafe extern "C" fn linger(user: *mut c_void, _: *mut PoolHandle, _: usize) -> c_int {
+        // SAFETY: `user` is the test's `progress`.
+        let [has_begun, has_ended] = unsafe { &*user.cast::<Progress>() };
+        has_begun.store(true, SeqCst);
+        // A release that did not wait would return meanwhile.
+        (0..100).for_each(|_| std::thread::yield_now());
+        has_ended.store(true, SeqCst);
+        0
+    }
+    for parent in parents() {
+        let progress = Progress::default();
+        let user = std::ptr::from_ref(&progress).cast_mut().cast();
+        let config = ChildConfig { on_recall: Some(linger), user, ..ChildConfig::default() };
+        let child = child(&parent, config).unwrap();
+        child.malloc(64 * MIB, 0).unwrap();
+        std::thread::scope(|scope| {
+            let asker = scope.spawn(|| parent.malloc(MIB, 0));
+            while !progress[0].load(SeqCst) && !asker.is_finished() {
+                std::thread::yield_now();
+            }
+            drop(child);
+            assert!(progress[1].load(SeqCst));
+        });
+    }
+}
+
+#[test]
+fn holes_in_a_sibling_are_not_available() {
+    let [parent, _] = parents();
+    let [holed, asker] = [(); 2].map(|()| child(&parent, with_floor(0)).unwrap());
+    let blocks = Vec::from_iter((0..4096).map(|_| holed.malloc(8192, 0).unwrap()));
+    blocks.iter().step_by(2).for_each(|&block| assert_eq!(holed.free(block), OK));
+    assert!(available(&holed) == 48 * MIB && available(&parent) <= 32 * MIB);
+    asker.malloc(available(&asker), 0).unwrap();
+    blocks.iter().skip(1).step_by(2).for_each(|&block| assert_eq!(holed.free(block), OK));
+    assert_eq!(available(&parent), 64 * MIB - asker.stats().allocated_bytes as usize);
 }

@@ -8,7 +8,7 @@ use crate::driver::{Cuda, Driver};
 use crate::error::Error;
 use crate::family;
 use crate::inspect::pool_stats;
-use crate::pool::{Handle, Owner, Share, Shared};
+use crate::pool::{Handle, Owner, Share, Shared, State};
 use crate::sync::Watch;
 
 impl<D: Driver> Pool<D> {
@@ -124,11 +124,21 @@ impl<D: Driver> std::fmt::Debug for WeakPool<D> {
 pub(super) fn give_up_free_memory<D: Driver>(pool: &Watch<Shared<D>>) {
     let Some(pool) = pool.keep() else { return };
     let is_due = pool.with_state(|state| {
-        let is_kept = pool_stats(&pool).live_buffers() > 0 || state.graphs.count() > 0;
-        is_kept && state.children.is_empty() && !state.memory.views().has_growable()
+        is_kept(&pool, state) && state.children.is_empty() && !state.memory.views().has_growable()
     });
     if is_due == Ok(true) {
         // A drop has nobody to report to. What stays goes at a shortage in the family, or with the last buffer.
         _ = family::abandon(&pool);
     }
+}
+
+/// Whether a buffer or a graph keeps a pool alive.
+fn is_kept<D: Driver>(pool: &Shared<D>, state: &State<D>) -> bool {
+    pool_stats(pool).live_buffers() > 0 || state.graphs.count() > 0
+}
+
+/// Whether a pool that has no `Pool` or `Lane` left can only be alive because its family is looking in it.
+pub(super) fn is_only_visited<D: Driver>(pool: &Shared<D>) -> bool {
+    let is_idle = |state: &mut State<D>| state.children.is_empty() && !is_kept(pool, state);
+    pool.floor_bytes() < pool.budget_bytes() && pool.with_state(is_idle) == Ok(true)
 }

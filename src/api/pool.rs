@@ -1,10 +1,12 @@
 //! The handle of a pool.
 
 use std::sync::Arc;
+use std::time::Instant;
 
 use cudarc::driver::CudaContext;
 
-use super::retry::{Effort, request};
+use super::family::is_only_visited;
+use super::retry::{Effort, FAMILY_PATIENCE, request};
 use super::{Buffer, Builder, Lane, region};
 use crate::backing::Checking;
 use crate::driver::{Backing, Cuda, Driver, Host, HostStream};
@@ -19,7 +21,10 @@ use crate::policy::Aim;
 use crate::pool::{Core, Handle, HeldBlock, Holdings, Owner};
 use crate::reclaim;
 use crate::stream::CaptureGate;
-use crate::sync::lock;
+use crate::sync::{lock, pause};
+
+/// How often `close` yields to a thread that may be holding a child's handlers only for an instant.
+const GRACE_ROUNDS: u64 = if cfg!(loom) { 2 } else { 100 };
 
 /// A budget of one device's memory. Clones share it, and it lives until they, its lanes, its
 /// graphs, its children and its buffers are all gone.
@@ -300,14 +305,32 @@ impl<D: Driver> Pool<D> {
         Ok(Buffer::new(block, bytes as usize / size_of::<T>().max(1)))
     }
 
-    /// Waits for the pool's work, gives all its memory back, and reports what a drop cannot.
+    /// Waits for the pool's work, gives all its memory back, and reports what a drop cannot. A child also waits
+    /// for any shortage in its family that is looking in it. After a drop, that shortage's thread would end the child.
     ///
     /// # Errors
     /// [`Error::InUse`] if anything else keeps the pool alive: it then goes with the last of them.
     /// Otherwise the driver's first error, graphs that outlive it, or checking mode's findings.
     pub fn close(self) -> Result<(), Error> {
-        drop(self.owner);
-        self.handle.close().unwrap_or_else(|(handle, others)| Err(inspect::in_use(&handle, others)))
+        let (Self { owner, mut handle }, started) = (self, Instant::now());
+        let watched = Arc::downgrade(&owner);
+        drop(owner);
+        let mut round = 0;
+        loop {
+            let others;
+            (handle, others) = match handle.close() {
+                Ok(report) => return report,
+                Err(kept) => kept,
+            };
+            // Another pool's shortage holds a child while it looks in it, and its handlers for an instant.
+            let is_visited =
+                (watched.strong_count() == 0 || round < GRACE_ROUNDS) && is_only_visited(&handle);
+            if !is_visited || started.elapsed() > FAMILY_PATIENCE {
+                return Err(inspect::in_use(&handle, others));
+            }
+            pause(round);
+            round += 1;
+        }
     }
 }
 

@@ -104,7 +104,8 @@ pub(super) fn request<D: Driver, R>(
 /// Corrects the limit in a pool's own error, with what its family has found.
 fn blame<D: Driver>(shared: &Shared<D>, mut error: Error, shortage: &Shortage<D>) -> Error {
     if let Error::OutOfMemory(figures) = &mut error {
-        let used_bytes = figures.live_bytes + figures.graph_bytes + figures.requested_bytes;
+        let used_bytes =
+            figures.requested_bytes.saturating_add(figures.live_bytes + figures.graph_bytes);
         let could_grow = !shared.is_frozen() && used_bytes <= figures.budget_bytes;
         figures.limit = match shortage.limit().filter(|_| figures.limit != Limit::Pending) {
             _ if shortage.manner() == Manner::Ready && could_grow => Limit::NotReady,

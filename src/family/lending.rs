@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::tie::Tie;
-use crate::backing::bytes_in;
+use crate::backing::{Manner, bytes_in};
 use crate::driver::Driver;
 use crate::error::{Cause, Failure, Need, Shape};
 use crate::miss::{self, Miss};
@@ -15,7 +15,8 @@ use crate::stream::Fence;
 pub(super) struct Offer {
     /// Lease memory that has work queued on it.
     pub(super) may_be_busy: bool,
-    /// Where the child has asked for a run and there is none, give what takes driver calls to use.
+    /// If the parent has no run for the child, give credit or scattered pages. The child must then call the driver,
+    /// to make pages or to map them into a view.
     pub(super) may_cost_calls: bool,
 }
 
@@ -28,16 +29,18 @@ pub(super) enum Lent {
 
 /// Raises a child's share by what its refused request needs.
 pub(super) fn lend<D: Driver>(tie: &mut Tie<D>, need: Need, offer: Offer) -> Result<Lent, Failure> {
-    tie.parent.shared.check_awake()?;
+    let is_ready_only = tie.parent.state.memory.is_ready_only();
     let wants_run = need.shape == Shape::Run && tie.passes_memory();
+    if offer.may_cost_calls {
+        // An earlier offer has let the parent grow for the run. Growing now would undo the releases that credit needs.
+        tie.parent.state.memory.set_manner(Manner::Ready);
+    }
     let run = if wants_run { lease_run(tie, need, offer) } else { Ok(Lent::Nothing) };
     let has_failed = matches!(run, Ok(Lent::Nothing) | Err(Failure::Refused(_)));
-    if !has_failed
-        || (wants_run && !offer.may_cost_calls)
-        || tie.parent.state.memory.is_ready_only()
-    {
+    if !has_failed || (wants_run && !offer.may_cost_calls) || is_ready_only {
         return run;
     }
+    tie.parent.state.memory.set_manner(Manner::Usual);
     let unit_bytes = tie.child.state.memory.budget().unit_bytes();
     let bytes = need.lacking_bytes.next_multiple_of(unit_bytes);
     if bytes > tie.headroom_bytes() {
@@ -48,7 +51,7 @@ pub(super) fn lend<D: Driver>(tie: &mut Tie<D>, need: Need, offer: Offer) -> Res
         Ok(Lent::Bytes(bytes))
     } else if tie.child.state.memory.pages().is_paged() {
         lease_pages(tie, bytes).map_err(|failure| match (failure, run) {
-            // A parent whose free memory shares its pages may still come by a run.
+            // The refusal of the run asks the family for more, since any free bytes count towards a run.
             (Failure::Refused(_), Err(refused)) => refused,
             _ => failure,
         })
@@ -116,10 +119,14 @@ fn exchange_home<D: Driver>(
     {
         return Ok(Lent::Nothing);
     }
+    // The search must leave the pages of the home as they are, in case the child has to get the home back.
+    tie.parent.state.memory.set_manner(Manner::Ready);
+    let paid_bytes = tie.unspent_bytes().min(request.bytes - bytes_in(&home));
     let found = miss::find_lease(&mut Miss::of(&mut tie.parent), request);
     match found.and_then(|range| Ok(tie.lease(&range)?.then_some(range))) {
         Ok(Some(range)) => {
             tie.edit_entry(|entry| entry.home = range.start..range.start + bytes_in(&home));
+            tie.end_credit(paid_bytes);
             Ok(Lent::Bytes(request.bytes))
         }
         failed => {

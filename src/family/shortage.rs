@@ -20,7 +20,8 @@ use crate::backing::Manner;
 use crate::driver::Driver;
 use crate::error::{Cause, Failure, Limit, Need, Refusal, Shape};
 use crate::miss::Miss;
-use crate::pool::{Event, Rank, Recall};
+use crate::pool::{Event, Holdings, Rank, Recall, Share};
+use crate::reclaim::Reclaimer;
 
 /// How often one request may be lent memory. Once is enough, unless other pools take that memory first.
 const MOST_LOANS: u32 = 64;
@@ -37,6 +38,15 @@ enum Pass {
     Handlers,
 }
 
+/// What has come of asking a child's handler.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Answer {
+    Freed,
+    /// The handler has given up to so many bytes, which are not free until queued work has finished.
+    Later(u64),
+    No,
+}
+
 /// One request's search through a family.
 pub(crate) struct Shortage<'a, D: Driver> {
     asker: &'a Member<D>,
@@ -48,8 +58,8 @@ pub(crate) struct Shortage<'a, D: Driver> {
     /// The next of the asker's children to look in.
     rank: Rank,
     loans: u32,
-    /// Whether the asker has given its own free memory back, so that the pieces can join in its parent.
-    has_repaid: bool,
+    /// The last pass in which the asker has given its own free leases back.
+    repaid_in: Option<Pass>,
     can_wait: bool,
     /// What stood in the way in the last pass, if that was not the asker's own budget.
     limit: Option<Limit>,
@@ -62,8 +72,8 @@ impl<'a, D: Driver> Shortage<'a, D> {
         manner: Manner,
     ) -> Self {
         let (pass, rank) = (Some(Pass::Idle), Rank::FIRST);
-        let (loans, has_repaid, can_wait, limit) = Default::default();
-        Self { asker, beneficiary, manner, pass, rank, loans, has_repaid, can_wait, limit }
+        let (loans, repaid_in, can_wait, limit) = Default::default();
+        Self { asker, beneficiary, manner, pass, rank, loans, repaid_in, can_wait, limit }
     }
 
     /// The manner of the asker's next attempt.
@@ -120,6 +130,14 @@ impl<'a, D: Driver> Shortage<'a, D> {
         }
     }
 
+    /// Whether the memory is for this pool, which is then not asked to give any up.
+    fn is_for(&self, pool: &Member<D>) -> bool {
+        [Some(self.asker), self.beneficiary]
+            .iter()
+            .flatten()
+            .any(|it| it.pointer() == pool.pointer())
+    }
+
     /// Gets a pool more memory: from its children whose turn is `rank` or later, or else from its parent.
     fn help(
         &mut self,
@@ -129,32 +147,39 @@ impl<'a, D: Driver> Shortage<'a, D> {
         rank: &mut Rank,
     ) -> Result<bool, Failure> {
         let Some(need) = refusal.need else { return Ok(false) };
-        let mut pending_bytes =
-            if let Cause::Unfinished(bytes) = refusal.cause { bytes } else { 0 };
+        let is_unfinished = matches!(refusal.cause, Cause::Unfinished(_));
         // Nobody is asked to free what is in use, unless that can serve and queued work will not.
         let excess_bytes = pool.with_state(|state| state.children.excess_bytes())?;
         let may_suffice =
             excess_bytes >= need.lacking_bytes || pool.floor_bytes() < pool.budget_bytes();
-        let may_ask = pass == Pass::Handlers && may_suffice && pending_bytes == 0;
+        let may_ask = pass == Pass::Handlers && may_suffice && !is_unfinished;
+        let mut pending_bytes = 0;
         while let Some((turn, child)) = pool.debtor_from(*rank)? {
-            let is_own = |it: &Member<D>| it.pointer() == child.pointer();
-            let is_spared = is_own(self.asker) || self.beneficiary.is_some_and(is_own);
-            if !is_spared {
+            let is_debtor = !self.is_for(&child) && child.is_share_open();
+            // A child whose handler has freed something is looked in again, and may be asked again.
+            let mut is_due = is_debtor;
+            while is_due {
                 let haul = recall::recall(pool, &child, self.demand(pass, need))?;
                 if haul.bytes > 0 {
                     *rank = if pass == Pass::Handlers { turn } else { turn.next() };
                     return Ok(true);
                 }
-                let is_due = may_ask && pending_bytes + haul.pending_bytes < need.lacking_bytes;
-                if is_due && self.ask(pool, turn, &child, need.lacking_bytes)? {
-                    *rank = turn;
-                    continue;
-                }
-                pending_bytes += haul.pending_bytes;
+                let lacking_bytes =
+                    need.lacking_bytes.saturating_sub(pending_bytes + haul.pending_bytes);
+                let answer = if may_ask { self.ask(&child, lacking_bytes)? } else { Answer::No };
+                is_due = answer == Answer::Freed;
+                pending_bytes += match answer {
+                    Answer::Freed => 0,
+                    Answer::No => haul.pending_bytes,
+                    Answer::Later(bytes) => haul.pending_bytes + bytes,
+                };
             }
             *rank = turn.next();
         }
-        if pending_bytes >= need.lacking_bytes || matches!(refusal.cause, Cause::Unfinished(_)) {
+        if pass == Pass::Handlers {
+            pending_bytes += leaving_bytes(pool)?;
+        }
+        if pending_bytes >= need.lacking_bytes || is_unfinished {
             self.limit = Some(Limit::Pending);
         } else if refusal.cause == Cause::Device {
             self.limit = self.limit.or(Some(Limit::Device));
@@ -162,26 +187,28 @@ impl<'a, D: Driver> Shortage<'a, D> {
         self.borrow(pool, refusal, need, pass)
     }
 
-    /// Asks a child's handler to free up to `bytes`, or else those of its children. Says whether one has.
-    fn ask(
-        &self,
-        parent: &Member<D>,
-        Rank { number, .. }: Rank,
-        child: &Member<D>,
-        bytes: u64,
-    ) -> Result<bool, Failure> {
-        let bytes = bytes.min(parent.with_state(|it| it.children.get(number).excess_bytes())?);
-        if bytes == 0 || !child.is_share_open() {
-            return Ok(false);
+    /// Asks a child's handler to free up to `bytes` of what the child uses above its floor. If that frees
+    /// nothing, it asks the handlers of the child's own children.
+    fn ask(&self, child: &Member<D>, bytes: u64) -> Result<Answer, Failure> {
+        if self.is_for(child) || !child.is_share_open() {
+            return Ok(Answer::No);
         }
+        let before_bytes = used_bytes(child)?;
+        let bytes = bytes.min(before_bytes.saturating_sub(child.floor_bytes()));
         let handler = child.config.owner.upgrade().and_then(|it| it.handlers.on_recall.clone());
         let asker = &self.beneficiary.unwrap_or(self.asker).config.name;
-        let (mut has_freed, mut rank) =
-            (handler.is_some_and(|handler| handler(&Recall { asker, bytes })), Rank::FIRST);
-        while !has_freed && let Some((turn, grandchild)) = child.debtor_from(rank)? {
-            (has_freed, rank) = (self.ask(child, turn, &grandchild, bytes)?, turn.next());
+        if bytes > 0 && handler.is_some_and(|handler| handler(&Recall { asker, bytes })) {
+            let has_freed = used_bytes(child)? < before_bytes;
+            return Ok(if has_freed { Answer::Freed } else { Answer::Later(bytes) });
         }
-        Ok(has_freed)
+        let (mut answer, mut rank) = (Answer::No, Rank::FIRST);
+        while answer == Answer::No
+            && bytes > 0
+            && let Some((turn, grandchild)) = child.debtor_from(rank)?
+        {
+            (answer, rank) = (self.ask(&grandchild, bytes)?, turn.next());
+        }
+        Ok(answer)
     }
 
     /// Gets a child more memory from its parent, if it has one.
@@ -195,28 +222,11 @@ impl<'a, D: Driver> Shortage<'a, D> {
         let Some(share) = child.share()?.filter(|_| self.loans < MOST_LOANS) else {
             return Ok(false);
         };
-        let (parent, started, demand) =
-            (&*share.parent, child.start_timing(), self.demand(pass, need));
-        let offer = Offer { may_be_busy: demand.takes_busy, may_cost_calls: pass >= Pass::Calls };
-        let is_device_full = cause == Cause::Device && demand.manner != Manner::Ready;
+        let (parent, started) = (&*share.parent, child.start_timing());
+        let is_device_full = cause == Cause::Device && self.manner != Manner::Ready;
         let (mut rank, mut is_last_try) = (Rank::FIRST, false);
         loop {
-            let mut may_have_more = false;
-            let lent = parent.attempt(|parent| {
-                parent.state.memory.set_manner(demand.manner);
-                if is_device_full && offer.may_cost_calls {
-                    let reserved_bytes = parent.state.memory.budget().reserved_bytes();
-                    lending::make_room_on_device(&mut Miss::of(parent), reserved_bytes, need)?;
-                    return Ok(Lent::Bytes(0));
-                }
-                with_child(parent, child, |tie| {
-                    may_have_more = tie.is_open() && need.lacking_bytes <= tie.headroom_bytes();
-                    let is_of_use = need.shape == Shape::Run || !is_device_full;
-                    let may_lend =
-                        tie.is_open() && is_of_use && tie.parent.shared.check_awake().is_ok();
-                    if may_lend { lending::lend(tie, need, offer) } else { Ok(Lent::Nothing) }
-                })
-            });
+            let (lent, has_headroom) = self.lend(parent, child, (need, is_device_full), pass);
             let refusal = match lent {
                 Ok(Lent::Bytes(bytes)) => {
                     self.loans += 1;
@@ -224,36 +234,105 @@ impl<'a, D: Driver> Shortage<'a, D> {
                     return Ok(true);
                 }
                 Ok(Lent::Nothing) => None,
-                Err(Failure::Refused(refusal)) => Some(refusal),
+                Err(Failure::Refused(refusal)) => Some(refusal).filter(|_| !is_last_try),
                 Err(failure) => return Err(failure),
             };
-            let is_asker = child.pointer() == self.asker.pointer();
-            if is_asker && need.shape == Shape::Run && !self.has_repaid && pass <= Pass::Busy {
-                self.has_repaid = self.pass_after(pass) != Some(Pass::Busy);
-                let has_excess =
-                    parent.with_state(|it| it.children.get(share.number).excess_bytes() > 0)?;
-                if has_excess && recall::recall(parent, child, demand)?.bytes > 0 {
-                    self.loans += 1;
-                    return Ok(true);
-                }
-            }
-            let has_helped = match refusal.filter(|_| !is_last_try) {
-                Some(refusal) => self.help(parent, refusal, pass, &mut rank)?,
-                None => false,
+            let has_repaid = self.repay(&share, child, need, pass)?;
+            let has_helped = match refusal {
+                Some(refusal) if !has_repaid => self.help(parent, refusal, pass, &mut rank)?,
+                _ => false,
             };
-            if has_helped && is_device_full {
-                // The help may have gone to the driver, where the child finds it with no loan.
+            // The child's need has changed if it has repaid. It has also changed if the device was full, since
+            // the family has made room there by releasing pages, and the child can now make its own.
+            if has_repaid || (has_helped && is_device_full) {
                 self.loans += 1;
                 return Ok(true);
-            } else if !has_helped {
-                // Another thread's shortage may have brought a sibling's memory to the parent meanwhile.
-                if !is_last_try && rank != Rank::FIRST && self.pass_after(pass).is_none() {
-                    is_last_try = true;
-                    continue;
-                }
-                self.limit = self.limit.or(may_have_more.then_some(Limit::Family));
+            } else if has_helped {
+                continue;
+            }
+            // Another thread's shortage may have brought a sibling's memory to the parent meanwhile.
+            is_last_try = !is_last_try && rank != Rank::FIRST && self.pass_after(pass).is_none();
+            if !is_last_try {
+                self.limit = self.limit.or(has_headroom.then_some(Limit::Family));
                 return Ok(false);
             }
         }
     }
+
+    /// One attempt of a parent to help its child. Also says whether the child's budget has room for what it lacks.
+    fn lend(
+        &self,
+        parent: &Member<D>,
+        child: &Member<D>,
+        (need, is_device_full): (Need, bool),
+        pass: Pass,
+    ) -> (Result<Lent, Failure>, bool) {
+        let (Demand { manner, takes_busy, .. }, mut has_headroom) =
+            (self.demand(pass, need), false);
+        let offer = Offer { may_be_busy: takes_busy, may_cost_calls: pass >= Pass::Calls };
+        let lent = parent.attempt(|parent| {
+            parent.state.memory.set_manner(manner);
+            if is_device_full && offer.may_cost_calls {
+                let reserved_bytes = parent.state.memory.budget().reserved_bytes();
+                lending::make_room_on_device(&mut Miss::of(parent), reserved_bytes, need)?;
+                return Ok(Lent::Bytes(0));
+            }
+            with_child(parent, child, |tie| {
+                tie.child.state.memory.set_manner(manner);
+                has_headroom = tie.is_open() && need.lacking_bytes <= tie.headroom_bytes();
+                // Credit is of no use on a full device.
+                let is_of_use = need.shape == Shape::Run || !is_device_full;
+                match tie.is_open() && is_of_use && tie.parent.shared.check_awake().is_ok() {
+                    true => lending::lend(tie, need, offer),
+                    false => Ok(Lent::Nothing),
+                }
+            })
+        });
+        (lent, has_headroom)
+    }
+
+    /// Has the asker give back its own free leases, which may join the parent's free memory into the run that
+    /// the asker needs. It does that once for idle memory and once for busy. Says whether it gave any.
+    fn repay(
+        &mut self,
+        share: &Share<D>,
+        child: &Member<D>,
+        need: Need,
+        pass: Pass,
+    ) -> Result<bool, Failure> {
+        let is_due = child.pointer() == self.asker.pointer()
+            && need.shape == Shape::Run
+            && pass <= Pass::Busy
+            && self.repaid_in.replace(pass) != Some(pass)
+            && share.parent.with_state(|it| it.children.get(share.number).excess_bytes() > 0)?;
+        Ok(is_due && recall::recall(&share.parent, child, self.demand(pass, need))?.bytes > 0)
+    }
+}
+
+/// What a child and its own children hold that is not free.
+fn used_bytes<D: Driver>(pool: &Member<D>) -> Result<u64, Failure> {
+    pool.attempt(|pool| {
+        let (mut holdings, mut reclaimer) = Reclaimer::of(pool);
+        reclaimer.reclaim_all(&mut holdings)?;
+        let Holdings { memory, lanes, .. } = holdings;
+        let in_heaps =
+            lanes.ordinary().iter().map(|&it| lanes.heap_bytes(it) - lanes.used_bytes(it));
+        let unowned = memory.unowned().runs().iter().map(|run| run.end - run.start);
+        Ok(memory.held_bytes().saturating_sub(in_heaps.chain(unowned).sum()))
+    })
+}
+
+/// What a pool is about to get back from above the floors of children that are being torn down, or are falling asleep.
+fn leaving_bytes<D: Driver>(pool: &Member<D>) -> Result<u64, Failure> {
+    let (mut staying_bytes, mut rank) = (0, Rank::FIRST);
+    while let Some((turn, child)) = pool.debtor_from(rank)? {
+        if child.check_awake().is_ok()
+            || child.with_state(|state| state.sleep.contents.is_some())?
+        {
+            staying_bytes +=
+                pool.with_state(|state| state.children.get(turn.number).excess_bytes())?;
+        }
+        rank = turn.next();
+    }
+    Ok(pool.with_state(|state| state.children.excess_bytes())?.saturating_sub(staying_bytes))
 }

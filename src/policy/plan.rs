@@ -58,10 +58,16 @@ pub(crate) fn plan(request: &Request, map: &FreeMap, terms: &Terms) -> Plan {
             Plan::Map { sizes } => Plan::Lengthen { at, sizes },
             other => other,
         }),
-        (Goal::Lease(cut), _) => (lease(request, cut, map, terms.pages).map(Plan::Take))
-            .or_else(|| (terms.supply == Supply::Pages).then(|| extension(request, map, terms))?),
+        (Goal::Lease(cut), _) => match lease(request, cut, map, terms.pages) {
+            Some(range) => Some(Plan::Take(range)),
+            None if terms.supply != Supply::Pages => None,
+            // A growing parent gives credit in place of scattered pages. A fixed one has only leases to give.
+            None if terms.budget.is_frozen() => new_run(request, map, terms),
+            None => extension(request, map, terms),
+        },
         (Goal::Chunk { beside }, _) => chunk(request, beside, map, terms),
-        (Goal::Headroom, _) => headroom(request, map, terms),
+        (Goal::Headroom, _) if map.has_span_of(request.bytes) => Some(Plan::Take(0..0)),
+        (Goal::Headroom, _) => new_run(request, map, terms),
         (Goal::Budget, _) => release(map, terms, request.bytes)
             .or((terms.budget.unspent_bytes() >= request.bytes).then_some(Plan::Take(0..0))),
     };
@@ -329,15 +335,14 @@ fn may_suffice(request: &Request, map: &FreeMap, terms: &Terms) -> bool {
     whole_bytes(map, terms.pages) + terms.budget.room_bytes() >= request.bytes
 }
 
-/// A free run, which a pool that may grow makes if it has none. If its budget is spent on free memory in
-/// pieces, it gives those back first.
-fn headroom(request: &Request, map: &FreeMap, terms: &Terms) -> Option<Plan> {
-    let may_suffice = may_suffice(request, map, terms);
+/// Growth that makes a free run for the request. If the budget is spent on free memory in pieces, the pool gives
+/// those pieces back first.
+fn new_run(request: &Request, map: &FreeMap, terms: &Terms) -> Option<Plan> {
     match terms.supply {
-        _ if map.has_span_of(request.bytes) => Some(Plan::Take(0..0)),
         Supply::Nothing => None,
-        Supply::Pages if !may_suffice => extension(request, map, terms),
-        _ => may_suffice.then(|| growth_after_release(request, map, terms))?,
+        _ if may_suffice(request, map, terms) => growth_after_release(request, map, terms),
+        Supply::Pages => extension(request, map, terms),
+        Supply::Segments => None,
     }
 }
 

@@ -7,10 +7,13 @@ mod children;
 mod costs;
 mod crowds;
 mod family;
+mod floors;
 mod gpu;
 mod growable;
+mod ready;
 mod refusals;
 mod reports;
+mod resizing;
 mod soak;
 mod tensors;
 mod trimming;
@@ -59,4 +62,12 @@ fn limit_of<T: std::fmt::Debug>(result: Result<T, Error>) -> Limit {
 fn assert_says<T: std::fmt::Debug>(result: Result<T, Error>, parts: &[&str]) {
     let text = result.unwrap_err().to_string();
     assert!(parts.iter().all(|part| text.contains(part)), "{text:?} lacks one of {parts:?}");
+}
+
+/// How many calls have created, mapped, unmapped or released memory.
+fn memory_calls(sim: &Sim) -> u64 {
+    ["create_page", "map", "unmap", "release_page", "allocate", "free"]
+        .map(|it| sim.calls(it))
+        .iter()
+        .sum()
 }

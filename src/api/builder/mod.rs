@@ -294,7 +294,8 @@ impl<D: Driver> Builder<D> {
 
     /// Called when this child is above its floor, and another pool of the family needs more than the family has
     /// free. The handler should free buffers or shrink a slab, and return whether it did. It is asked again for
-    /// as long as it returns `true` and the other pool is still short.
+    /// as long as it frees memory, the child uses more than its floor, and the other pool is still short. If the memory
+    /// has work queued on it that the other pool cannot wait for, that pool's error is [pending](Error::is_pending).
     ///
     /// It runs on the thread that is short, with no lock of any pool held, and must not allocate from the family.
     /// Use `try_lock` for anything that an allocating thread may hold. Children do not inherit it.
