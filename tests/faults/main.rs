@@ -1,6 +1,7 @@
 //! Driver calls that fail, capacities that run out, and handlers that panic.
 
 mod copies;
+mod family;
 mod pages;
 mod sleep;
 

@@ -2,11 +2,12 @@
 
 use std::ops::Range;
 
+use cupool::sim::Sim;
 use cupool::{ALIGN, Backing, BlockState, Checking, Dump, Error, Pool};
 
 use super::{World, note};
 
-fn bytes_in(range: &Range<u64>) -> u64 {
+pub fn bytes_in(range: &Range<u64>) -> u64 {
     range.end - range.start
 }
 
@@ -22,9 +23,22 @@ fn joined(ranges: impl Iterator<Item = Range<u64>>) -> Vec<Range<u64>> {
     runs
 }
 
-fn blocks(dump: &Dump, is_wanted: impl Fn(BlockState) -> bool) -> Vec<Range<u64>> {
+/// The runs of the blocks whose states are wanted.
+pub fn blocks(dump: &Dump, is_wanted: impl Fn(BlockState) -> bool) -> Vec<Range<u64>> {
     let wanted = dump.blocks.iter().filter(|block| is_wanted(block.state));
     joined(wanted.map(|block| block.address..block.address + block.bytes))
+}
+
+/// Whether a pool is the child of a fixed pool, and so lives in its parent's memory.
+pub fn is_inside(pool: &Pool<Sim>) -> bool {
+    pool.backing() == Backing::Region
+}
+
+/// What a pool has from the driver. A fixed pool's `reserved_bytes` also counts what its children have of it.
+pub fn own_bytes(pool: &Pool<Sim>) -> u64 {
+    let (children, shares) = (pool.children().unwrap(), pool.dump().unwrap().children);
+    let inside = children.iter().zip(shares).filter(|(child, _)| is_inside(child));
+    pool.stats().reserved_bytes - inside.map(|(_, share)| share.1).sum::<u64>()
 }
 
 impl World {
@@ -74,13 +88,12 @@ impl World {
         for range in items().filter_map(|item| item.range()) {
             assert!(live.iter().any(|run| run.start <= range.start && range.end <= run.end));
         }
-        // Only memory on its way back to the driver, or in a child's hands, is in no block.
-        let lends_memory = child.is_some_and(|child| child.backing() == Backing::Region)
-            || self.members[member].lost_bytes > 0;
-        if !lends_memory && !self.members[member].had_exportable && !self.is_pass_through() {
+        // Only memory on its way back to the driver, or on a page that another pool shares, is in no block.
+        let shares_pages = is_inside(pool) || child.is_some_and(is_inside);
+        if !shares_pages && !self.members[member].had_exportable && !self.is_pass_through() {
             assert_eq!(blocks(&dump, |_| true), joined(dump.pages.iter().cloned()));
         }
-        if pool.backing() == Backing::Region { 0 } else { stats.reserved_bytes }
+        own_bytes(pool)
     }
 
     /// Checks what a pool says of its descendants.
@@ -91,34 +104,24 @@ impl World {
 
         let (child_bytes, budget_bytes) =
             (pool.stats().child_bytes, listed.first().map_or(0, |child| child.budget_bytes));
-        if child.is_some_and(|it| it.pool.is_asleep() && it.pool.backing() != Backing::Region) {
+        if child.is_some_and(|it| it.pool.is_asleep()) {
             assert!((self.needed_bytes(member + 1)..=budget_bytes).contains(&child_bytes));
         } else {
-            let lost_bytes = self.members[member].lost_bytes;
-            assert!((budget_bytes..=budget_bytes + lost_bytes).contains(&child_bytes));
+            assert_eq!(child_bytes, budget_bytes);
         }
 
         let (total, line) = (pool.total_stats().unwrap(), &self.members[member..]);
         let all = || line.iter().map(|it| it.pool.stats());
         assert_eq!(total.requested_bytes, all().map(|it| it.requested_bytes).sum());
         assert_eq!(total.live_buffers(), all().map(|it| it.live_buffers()).sum());
-        let apart = line[1..].iter().filter(|it| it.pool.backing() != Backing::Region);
-        let apart = || apart.clone().map(|it| it.pool.stats()).chain([pool.stats()]);
-        assert_eq!(total.reserved_bytes, apart().map(|it| it.reserved_bytes).sum());
-        assert_eq!(total.sleeping_bytes, apart().map(|it| it.sleeping_bytes).sum());
+        assert_eq!(total.reserved_bytes, line.iter().map(|it| own_bytes(&it.pool)).sum());
+        assert_eq!(total.sleeping_bytes, all().map(|it| it.sleeping_bytes).sum());
     }
 
-    /// How much of its parent's budget a sleeping child cannot give back. The pages of a child that
-    /// lives in its memory count even while they are away, since that one may wake first.
+    /// How much of its parent's budget a sleeping child cannot give back.
     pub(super) fn needed_bytes(&self, member: usize) -> u64 {
-        let stats = self.members[member].pool.stats();
-        match self.members.get(member + 1).map(|child| &child.pool) {
-            Some(child) if child.backing() == Backing::Region => {
-                stats.reserved_bytes + child.stats().sleeping_bytes
-            }
-            Some(_) => stats.reserved_bytes + stats.child_bytes,
-            None => stats.reserved_bytes,
-        }
+        let pool = &self.members[member].pool;
+        own_bytes(pool) + pool.stats().child_bytes
     }
 
     fn is_pass_through(&self) -> bool {

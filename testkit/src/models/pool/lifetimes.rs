@@ -44,13 +44,7 @@ impl World {
         let built = self.expect_awake(parent.as_slice(), builder.build(), is_foreseen);
         let Some(pool) = built else { return false };
         let group = self.settings.grouped.then(|| pool.graph_group().unwrap());
-        self.members.push(Member {
-            pool,
-            group,
-            had_exportable: false,
-            rest: Rest::Awake,
-            lost_bytes: 0,
-        });
+        self.members.push(Member { pool, group, had_exportable: false, rest: Rest::Awake });
         true
     }
 
@@ -177,13 +171,11 @@ impl World {
         let (member, first) = (self.members.len() - 1, input.below(3));
         let order = if input.one_in(2) { [0, 1, 2] } else { [0, 2, 1] }.map(|n| (first + n) % 3);
         note!(self, "end pool {member} in the order {order:?}");
-        let (pool, faults) = (&self.members[member].pool, self.sim.faults_injected());
-        let (is_inside, budget_bytes) =
-            (pool.backing() == Backing::Region, pool.stats().budget_bytes);
-        let lacks_pages =
-            is_inside && (self.is_asleep(member) || self.members[member].lost_bytes > 0);
-        let rival = if lacks_pages && input.one_in(2) { self.fill_the_card(input) } else { None };
-        let is_card_short = self.settings.device_bytes - self.sim.used_bytes() < budget_bytes;
+        let rival = if self.is_asleep(member) && input.one_in(2) {
+            self.fill_the_card(input)
+        } else {
+            None
+        };
         for part in order {
             match part {
                 0 => self.lanes.retain(|open| open.member != member),
@@ -195,9 +187,6 @@ impl World {
             }
         }
         drop(rival);
-        if lacks_pages && (is_card_short || self.sim.faults_injected() > faults) {
-            self.members[member - 1].lost_bytes += budget_bytes;
-        }
     }
 
     pub(super) fn finish(&mut self) {
@@ -248,10 +237,6 @@ impl World {
         let (settings, pool) = (&self.settings, &self.members[0].pool);
         let attempt = || {
             pool.reclaim()?;
-            // A passing fault may have kept that from getting pages for a child that is lost.
-            if self.members[0].lost_bytes > 0 {
-                pool.reclaim()?;
-            }
             let stats = pool.stats();
             assert_eq!((stats.graph_bytes, stats.child_bytes), (0, 0));
             // A pool that is short of lanes may lose a stream, whose memory then waits for a shortage.

@@ -23,11 +23,13 @@ use std::sync::Arc;
 use cupool::sim::{Fault, Gate, Sim, SimStream};
 use cupool::{Checking, Error, GraphGroup, Lane, Pool};
 
+pub(super) use self::books::{blocks, bytes_in, is_inside, own_bytes};
 use self::buffers::Item;
 use self::graphs::{Edges, Graph, Recording};
 use self::settings::Settings;
 use self::slabs::Paged;
 use self::sleep::Rest;
+use super::note;
 use crate::input::Input;
 
 /// The length of one step of the input.
@@ -100,8 +102,6 @@ struct Member {
     /// Whether it has had exportable buffers, which have driver memory of their own.
     had_exportable: bool,
     rest: Rest,
-    /// The size of the children that were dropped asleep in its memory, when no pages could be had for them.
-    lost_bytes: u64,
 }
 
 #[derive(Clone)]
@@ -143,16 +143,6 @@ struct World {
     earlier_faults: u64,
     is_verbose: bool,
 }
-
-/// Prints a step of a program that runs aloud.
-macro_rules! note {
-    ($world:expr, $($text:tt)*) => {
-        if $world.is_verbose {
-            eprintln!($($text)*);
-        }
-    };
-}
-use note;
 
 /// Runs a program, and returns its device.
 pub fn run(bytes: &[u8], faults: Faults) -> Sim {

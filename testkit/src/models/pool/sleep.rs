@@ -5,6 +5,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use cupool::sim::Sim;
 use cupool::{ALIGN, Backing, Checking, Error, Pool};
 
+use super::books::is_inside;
 use super::slabs::Paged;
 use super::{World, note};
 use crate::input::Input;
@@ -60,13 +61,13 @@ impl World {
 
     fn check_given_back(&self, member: usize, bytes: u64) {
         let this = &self.members[member];
-        let has_child = member + 1 < self.members.len() || this.lost_bytes > 0;
-        let (stats, is_inside) = (this.pool.stats(), this.pool.backing() == Backing::Region);
-        assert!(stats.sleeping_bytes == bytes || (has_child && stats.sleeping_bytes > bytes));
+        let has_child = member + 1 < self.members.len();
+        let (stats, is_inside) = (this.pool.stats(), is_inside(&this.pool));
+        assert_eq!(stats.sleeping_bytes, bytes);
         if !is_inside && !has_child && !this.had_exportable && !self.may_meet_faults() {
             assert_eq!(stats.reserved_bytes, 0, "a sleeping pool has kept pages");
         }
-        if member > 0 && !is_inside && this.lost_bytes == 0 {
+        if member > 0 {
             let lent_bytes = self.members[member - 1].pool.stats().child_bytes;
             assert_eq!(lent_bytes, self.needed_bytes(member), "the child's share is wrong");
         }
@@ -81,7 +82,7 @@ impl World {
 
     fn wake_member(&mut self, member: usize, input: &mut Input) {
         note!(self, "wake pool {member}");
-        let has_share = member > 0 && self.members[member].pool.backing() != Backing::Region;
+        let has_share = member > 0;
         // A child waits for its parent's work, if that holds the budget.
         if has_share {
             self.end_captures();
@@ -113,8 +114,10 @@ impl World {
     fn lacks_budget(&self, parent: usize, bytes: u64) -> bool {
         let (pool, stats) = (&self.members[parent].pool, self.members[parent].pool.stats());
         let unspent_bytes = stats.budget_bytes - stats.reserved_bytes;
-        unspent_bytes < bytes
-            && (pool.is_fixed() || self.is_out_of_bytes(parent, bytes - stats.child_bytes, ALIGN))
+        // A fixed parent may have used the child's share meanwhile, and cannot always get whole pages for it again.
+        pool.is_fixed()
+            || (unspent_bytes < bytes
+                && self.is_out_of_bytes(parent, bytes - stats.child_bytes, ALIGN))
     }
 
     /// A pool of no family, which takes all but a few pages of what the card has free.
