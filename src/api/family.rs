@@ -120,12 +120,10 @@ impl<D: Driver> std::fmt::Debug for WeakPool<D> {
 }
 
 /// Gives back the free memory of a pool whose last `Pool` and `Lane` have gone, if a buffer or a graph keeps
-/// it alive. A pool stays as it is while a child or a growable buffer may still need its memory.
+/// it alive. A pool stays as it is while a child may still need its memory.
 pub(super) fn give_up_free_memory<D: Driver>(pool: &Watch<Shared<D>>) {
     let Some(pool) = pool.keep() else { return };
-    let is_due = pool.with_state(|state| {
-        is_kept(&pool, state) && state.children.is_empty() && !state.memory.views().has_growable()
-    });
+    let is_due = pool.with_state(|state| is_kept(&pool, state) && state.children.is_empty());
     if is_due == Ok(true) {
         // A drop has nobody to report to. What stays goes at a shortage in the family, or with the last buffer.
         _ = family::abandon(&pool);

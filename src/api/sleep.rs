@@ -2,7 +2,7 @@
 
 use std::any::Any;
 
-use super::retry::{Effort, request};
+use super::retry::{Effort, FAMILY_PATIENCE, request};
 use super::{Lane, Pool};
 use crate::driver::Driver;
 use crate::error::Error;
@@ -98,8 +98,9 @@ impl<D: Driver> Pool<D> {
                 family::regain_share(parent, &self.handle)
             })
         });
+        let effort = Effort { patience: FAMILY_PATIENCE, ..Effort::ONCE };
         regained
-            .and_then(|()| request(&self.handle, &Effort::ONCE, |pool| change.restore(pool)))
+            .and_then(|()| request(&self.handle, &effort, |pool| change.restore(pool)))
             .and_then(|()| change.refill())
             .inspect_err(|_| _ = change.evict())
     }

@@ -16,7 +16,7 @@
 use super::lending::{self, Lent, Offer};
 use super::recall::{self, Demand};
 use super::tie::{Member, with_child};
-use crate::backing::Manner;
+use crate::backing::{Manner, bytes_in};
 use crate::driver::Driver;
 use crate::error::{Cause, Failure, Limit, Need, Refusal, Shape};
 use crate::miss::Miss;
@@ -91,17 +91,13 @@ impl<'a, D: Driver> Shortage<'a, D> {
         while let Some(pass) = self.pass {
             self.limit = None;
             let mut rank = self.rank;
-            let has_helped = self.help(self.asker, refusal, pass, &mut rank)?;
+            let has_helped = self.help((self.asker, None), refusal, pass, &mut rank)?;
             self.rank = if has_helped { rank } else { Rank::FIRST };
             if has_helped {
                 return Ok(true);
             }
             self.pass = self.pass_after(pass);
-            let (memory, floor_bytes) = (&self.asker.config.memory, self.asker.floor_bytes());
-            if self.pass == Some(Pass::Calls)
-                && memory.is_inside
-                && floor_bytes < self.asker.budget_bytes()
-            {
+            if self.pass == Some(Pass::Calls) && self.may_need_view()? {
                 self.manner = Manner::LastResort;
                 return Ok(true);
             } else if self.pass.is_none() {
@@ -110,6 +106,14 @@ impl<'a, D: Driver> Shortage<'a, D> {
             }
         }
         Ok(false)
+    }
+
+    /// Whether the asker is the child of a fixed pool, and may have its share in several runs.
+    fn may_need_view(&self) -> Result<bool, Failure> {
+        let share = self.asker.share()?.filter(|_| self.asker.config.memory.is_inside);
+        let Some(Share { parent, number }) = share else { return Ok(false) };
+        let run_bytes = parent.with_state(|state| bytes_in(&state.children.get(number).home))?;
+        Ok(run_bytes < self.asker.budget_bytes())
     }
 
     fn pass_after(&self, pass: Pass) -> Option<Pass> {
@@ -139,9 +143,10 @@ impl<'a, D: Driver> Shortage<'a, D> {
     }
 
     /// Gets a pool more memory: from its children whose turn is `rank` or later, or else from its parent.
+    /// `borrower` is the child that has asked the pool for that memory, if one has.
     fn help(
         &mut self,
-        pool: &Member<D>,
+        (pool, borrower): (&Member<D>, Option<&Member<D>>),
         refusal: Refusal,
         pass: Pass,
         rank: &mut Rank,
@@ -155,7 +160,8 @@ impl<'a, D: Driver> Shortage<'a, D> {
         let may_ask = pass == Pass::Handlers && may_suffice && !is_unfinished;
         let mut pending_bytes = 0;
         while let Some((turn, child)) = pool.debtor_from(*rank)? {
-            let is_debtor = !self.is_for(&child) && child.is_share_open();
+            let is_borrower = borrower.is_some_and(|it| it.pointer() == child.pointer());
+            let is_debtor = !is_borrower && !self.is_for(&child) && child.is_share_open();
             // A child whose handler has freed something is looked in again, and may be asked again.
             let mut is_due = is_debtor;
             while is_due {
@@ -177,7 +183,7 @@ impl<'a, D: Driver> Shortage<'a, D> {
             *rank = turn.next();
         }
         if pass == Pass::Handlers {
-            pending_bytes += leaving_bytes(pool)?;
+            pending_bytes += self.leaving_bytes(pool)?;
         }
         if pending_bytes >= need.lacking_bytes || is_unfinished {
             self.limit = Some(Limit::Pending);
@@ -185,6 +191,22 @@ impl<'a, D: Driver> Shortage<'a, D> {
             self.limit = self.limit.or(Some(Limit::Device));
         }
         self.borrow(pool, refusal, need, pass)
+    }
+
+    /// What a pool is about to get back from above the floors of children that are being torn down, or are falling asleep.
+    fn leaving_bytes(&self, pool: &Member<D>) -> Result<u64, Failure> {
+        let (mut staying_bytes, mut rank) = (0, Rank::FIRST);
+        while let Some((turn, child)) = pool.debtor_from(rank)? {
+            if self.is_for(&child)
+                || child.check_awake().is_ok()
+                || child.with_state(|state| state.sleep.contents.is_some())?
+            {
+                staying_bytes +=
+                    pool.with_state(|state| state.children.get(turn.number).excess_bytes())?;
+            }
+            rank = turn.next();
+        }
+        Ok(pool.with_state(|state| state.children.excess_bytes())?.saturating_sub(staying_bytes))
     }
 
     /// Asks a child's handler to free up to `bytes` of what the child uses above its floor. If that frees
@@ -239,7 +261,9 @@ impl<'a, D: Driver> Shortage<'a, D> {
             };
             let has_repaid = self.repay(&share, child, need, pass)?;
             let has_helped = match refusal {
-                Some(refusal) if !has_repaid => self.help(parent, refusal, pass, &mut rank)?,
+                Some(refusal) if !has_repaid => {
+                    self.help((parent, Some(child)), refusal, pass, &mut rank)?
+                }
                 _ => false,
             };
             // The child's need has changed if it has repaid. It has also changed if the device was full, since
@@ -320,19 +344,4 @@ fn used_bytes<D: Driver>(pool: &Member<D>) -> Result<u64, Failure> {
         let unowned = memory.unowned().runs().iter().map(|run| run.end - run.start);
         Ok(memory.held_bytes().saturating_sub(in_heaps.chain(unowned).sum()))
     })
-}
-
-/// What a pool is about to get back from above the floors of children that are being torn down, or are falling asleep.
-fn leaving_bytes<D: Driver>(pool: &Member<D>) -> Result<u64, Failure> {
-    let (mut staying_bytes, mut rank) = (0, Rank::FIRST);
-    while let Some((turn, child)) = pool.debtor_from(rank)? {
-        if child.check_awake().is_ok()
-            || child.with_state(|state| state.sleep.contents.is_some())?
-        {
-            staying_bytes +=
-                pool.with_state(|state| state.children.get(turn.number).excess_bytes())?;
-        }
-        rank = turn.next();
-    }
-    Ok(pool.with_state(|state| state.children.excess_bytes())?.saturating_sub(staying_bytes))
 }

@@ -191,6 +191,14 @@ fn floors_and_budgets_change_or_are_refused_whole() {
 }
 
 #[test]
+fn a_floor_that_was_raised_in_a_fixed_pool_holds_one_buffer() {
+    let bench = Bench::new(|builder| builder.budget(256 * MIB).fixed());
+    let [lane, _between] = [(); 2].map(|()| bench.open(bench.pool.child("child", 64 * MIB)));
+    lane.pool().set_budget(128 * MIB).and_then(|()| lane.pool().set_floor(128 * MIB)).unwrap();
+    lane.alloc_zeros::<u8>(mib(128)).unwrap();
+}
+
+#[test]
 fn a_small_child_can_be_given_the_whole_budget() {
     let bench = Bench::new(|builder| builder.budget(4 * GIB));
     let lane = bench.open(bench.pool.child("child", 2 * MIB));
