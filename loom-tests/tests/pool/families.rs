@@ -110,6 +110,22 @@ fn a_recall_against_the_victims_drop() {
     });
 }
 
+/// A shortage that is looking in a child is no user of it.
+#[test]
+fn a_recall_against_closing_the_victim() {
+    explore_device(|device| {
+        let parent = fixed(device, 1);
+        let [lane, asker] = [1, 2].map(|number| child(&parent, number, 0));
+        drop(written(&lane, PAGE));
+        let victim = lane.pool();
+        drop(lane);
+        let other = spawn(move || victim.close());
+        drop(unless_short(&asker, 1));
+        assert_eq!(other.join().unwrap(), Ok(()));
+        assert_whole(&asker);
+    });
+}
+
 /// The free page goes to the sibling or to the driver, and the wake finds its share again in either case.
 #[test]
 fn a_recall_against_the_victims_sleep() {
