@@ -153,10 +153,6 @@ impl Views {
         self.live.iter().filter(|(view, _)| view.is_growable()).map(|&(_, block)| block)
     }
 
-    pub(crate) fn has_growable(&self) -> bool {
-        self.live.iter().any(|(view, _)| view.is_growable())
-    }
-
     pub(crate) fn retired_count(&self) -> usize {
         self.retired.len()
     }

@@ -82,7 +82,10 @@ fn spare<D: Driver>(
                 let entry = state.children.get(turn.number);
                 (entry.home.clone(), entry.excess_bytes())
             })?;
-            all.add(spare(&child, &home, None, false)?, excess_bytes);
+            let Spare { bytes, mapped_bytes } = spare(&child, &home, None, false)?;
+            // A child may repay with its unspent budget, and keep as many of its free pages within its floor.
+            let mapped_bytes = mapped_bytes.min(excess_bytes.saturating_sub(bytes - mapped_bytes));
+            all.add(Spare { bytes, mapped_bytes }, excess_bytes);
         }
         rank = turn.next();
     }

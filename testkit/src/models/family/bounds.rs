@@ -72,9 +72,14 @@ impl World {
             _ => false,
         };
         let is_done = self.expect_awake(member, result, is_foreseen).is_some();
+        let may_be_half_done = must_shrink && !is_done && self.is_excused();
         let this = &mut self.members[member];
         this.is_floor_whole &= !(must_shrink && has_memory_in_use && is_inside(&pool));
-        if is_done {
+        if may_be_half_done && stats.floor_bytes < this.floor_bytes {
+            // The child has given back a part of its floor before a failure stopped it.
+            assert!(stats.floor_bytes > budget_bytes);
+            (this.floor_bytes, this.is_floor_whole) = (stats.floor_bytes, false);
+        } else if is_done {
             (this.budget_bytes, this.floor_bytes) =
                 (budget_bytes, this.floor_bytes.min(budget_bytes));
         }

@@ -102,13 +102,12 @@ impl World {
         let listed: Vec<_> = pool.children().unwrap().iter().map(Pool::stats).collect();
         assert_eq!(listed, Vec::from_iter(child.map(|child| child.pool.stats())));
 
-        let (child_bytes, budget_bytes) =
-            (pool.stats().child_bytes, listed.first().map_or(0, |child| child.budget_bytes));
-        if child.is_some_and(|it| it.pool.is_asleep()) {
-            assert!((self.needed_bytes(member + 1)..=budget_bytes).contains(&child_bytes));
-        } else {
-            assert_eq!(child_bytes, budget_bytes);
-        }
+        let least_bytes = match child {
+            Some(child) if child.pool.is_asleep() => self.needed_bytes(member + 1),
+            _ => listed.first().map_or(0, |child| child.floor_bytes),
+        };
+        let budget_bytes = listed.first().map_or(0, |child| child.budget_bytes);
+        assert!((least_bytes..=budget_bytes).contains(&pool.stats().child_bytes));
 
         let (total, line) = (pool.total_stats().unwrap(), &self.members[member..]);
         let all = || line.iter().map(|it| it.pool.stats());
@@ -162,7 +161,8 @@ impl World {
         let free_pages =
             dump.pages.iter().filter(|page| longest_in(page) == bytes_in(page)).filter(is_whole);
         let stats = dump.stats;
-        let unspent_bytes = stats.budget_bytes - stats.child_bytes - stats.reserved_bytes;
+        let unspent_bytes =
+            stats.floor_bytes.saturating_sub(stats.child_bytes + stats.reserved_bytes);
         let growth_bytes = unspent_bytes.min(settings.device_bytes - self.sim.used_bytes());
         let unit_bytes = settings.unit_bytes;
         free_pages.map(bytes_in).sum::<u64>() + growth_bytes / unit_bytes * unit_bytes

@@ -134,7 +134,8 @@ impl World {
     /// Freezes the youngest pool, gives it a child, or ends it.
     pub(super) fn change_family(&mut self, input: &mut Input) {
         let Some(youngest) = self.members.len().checked_sub(1) else { return };
-        let choice = input.below(8);
+        let options = input.byte();
+        let (choice, may_borrow) = (options % 8, options >= 128);
         if choice == 7 && self.settings.checking != Checking::PassThrough {
             note!(self, "freeze pool {youngest}");
             return self.members[youngest].pool.freeze().unwrap();
@@ -148,8 +149,9 @@ impl World {
         self.gates.clear();
         self.end_lasting_fault();
         let bytes = self.settings.unit_bytes * input.pick(&[1, 2, 5]);
-        note!(self, "give pool {youngest} a child of {bytes}");
-        let builder = self.members[youngest].pool.child("child", bytes);
+        note!(self, "give pool {youngest} a child of {bytes}, which may borrow: {may_borrow}");
+        let budget_bytes = if may_borrow { bytes.max(self.settings.budget_bytes) } else { bytes };
+        let builder = self.members[youngest].pool.child("child", budget_bytes).floor(bytes);
         if self.adopt(builder.reserve(if input.one_in(3) { bytes } else { 0 })) {
             self.open_lane_on(youngest + 1, input.below(2));
         }

@@ -63,7 +63,9 @@ impl World {
         let this = &self.members[member];
         let has_child = member + 1 < self.members.len();
         let (stats, is_inside) = (this.pool.stats(), is_inside(&this.pool));
-        assert_eq!(stats.sleeping_bytes, bytes);
+        // A child that has borrowed gives up its free pages for good.
+        let may_borrow = stats.floor_bytes < stats.budget_bytes;
+        assert!(stats.sleeping_bytes == bytes || (may_borrow && stats.sleeping_bytes < bytes));
         if !is_inside && !has_child && !this.had_exportable && !self.may_meet_faults() {
             assert_eq!(stats.reserved_bytes, 0, "a sleeping pool has kept pages");
         }
@@ -113,7 +115,7 @@ impl World {
     /// Whether a parent may refuse to make its child's share `bytes` again.
     fn lacks_budget(&self, parent: usize, bytes: u64) -> bool {
         let (pool, stats) = (&self.members[parent].pool, self.members[parent].pool.stats());
-        let unspent_bytes = stats.budget_bytes - stats.reserved_bytes;
+        let unspent_bytes = stats.floor_bytes.saturating_sub(stats.reserved_bytes);
         // A fixed parent may have used the child's share meanwhile, and cannot always get whole pages for it again.
         pool.is_fixed()
             || (unspent_bytes < bytes
