@@ -116,7 +116,7 @@ pub(crate) fn set_budget<D: Driver>(
     if let over_bytes @ 1.. = share_bytes.saturating_sub(budget_bytes) {
         // This is counted before the release. Work that finishes during the release is then a reason to try again.
         busy_bytes = recall::gather(child, EVERYTHING)?
-            + with_both(parent, child, |tie| Ok(recall::unfinished_bytes(tie, &(0..0))))?;
+            + with_both(parent, child, |tie| Ok(recall::pinned_bytes(tie)))?;
         let unspent_bytes = child.with_state(|state| state.memory.budget().unspent_bytes())?;
         recall::release(child, over_bytes.saturating_sub(unspent_bytes))?;
     }
@@ -134,7 +134,7 @@ pub(crate) fn set_budget<D: Driver>(
                 return Err(Failure::refused(over_bytes, Cause::Unfinished(over_bytes)));
             }
             let kept_bytes = tie.entry().bytes - recall::idle_bytes(tie)?;
-            let pending_bytes = busy_bytes.max(recall::unfinished_bytes(tie, &(0..0)));
+            let pending_bytes = busy_bytes.max(recall::pinned_bytes(tie));
             if kept_bytes > budget_bytes + pending_bytes {
                 return refusal(kept_bytes - pending_bytes);
             } else if kept_bytes > budget_bytes {

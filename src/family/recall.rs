@@ -9,7 +9,7 @@ use crate::error::{Error, Failure};
 use crate::gather::survey_unowned;
 use crate::miss::{self, Miss};
 use crate::policy::{Aim, Reach};
-use crate::pool::{Event, Holdings, Rank};
+use crate::pool::{Event, Holdings, Rank, State};
 use crate::reclaim::Reclaimer;
 
 /// How much trouble a child goes to.
@@ -152,11 +152,35 @@ pub(super) fn idle_bytes<D: Driver>(tie: &mut Tie<D>) -> Result<u64, Error> {
 }
 
 /// A child's freed memory, outside `home`, on which work is not known to have finished.
-pub(super) fn unfinished_bytes<D: Driver>(tie: &Tie<D>, home: &Range<u64>) -> u64 {
+fn unfinished_bytes<D: Driver>(tie: &Tie<D>, home: &Range<u64>) -> u64 {
     let (shared, state) = (tie.child.shared, &*tie.child.state);
     let runs = state.memory.unowned().runs().iter();
     let busy = runs.filter(|run| !shared.streams.has_passed(run.fence));
     let busy = busy.flat_map(|run| outside(run.start..run.end, home));
     let in_quarantine = |&lane| shared.core(lane).heaps().quarantine().queued_bytes();
     busy.map(|part| bytes_in(&part)).chain(state.lanes.ordinary().iter().map(in_quarantine)).sum()
+}
+
+/// The most that a child could gain by waiting for work on its freed memory. A growing child gives back only whole
+/// pages, so there one busy byte pins its whole page.
+pub(super) fn pinned_bytes<D: Driver>(tie: &Tie<D>) -> u64 {
+    let (shared, State { memory, lanes, .. }) = (tie.child.shared, &*tie.child.state);
+    if tie.is_inside() {
+        return unfinished_bytes(tie, &(0..0));
+    }
+    // A block in a view lies outside the pages, and may end part-way through one.
+    let in_pages = |range: Range<u64>| match memory.pages().overlapping(&range) {
+        [] => bytes_in(&range) + shared.config.memory.largest_page_bytes,
+        pages => bytes_in(&Page::extent(pages)),
+    };
+    let in_quarantine = |&lane| {
+        let (records, heaps) = (shared.core(lane).records(), shared.core(lane).heaps());
+        let queue = |bit| heaps.quarantine().queue(records, bit, None);
+        let queued = heaps.quarantine().awaited().streams.bits().flat_map(queue);
+        queued.map(|it| in_pages(records.get(it).range())).sum::<u64>()
+    };
+    let busy = memory.unowned().runs().iter().filter(|run| !shared.streams.has_passed(run.fence));
+    busy.map(|run| in_pages(run.start..run.end))
+        .chain(lanes.ordinary().iter().map(in_quarantine))
+        .sum()
 }

@@ -1,7 +1,7 @@
 //! Building and ending the pools of the family.
 
 use cupool::sim::{Live, Sim};
-use cupool::{Error, Lane, Pool};
+use cupool::{Backing, Error, Lane, Pool};
 
 use super::graphs::Graph;
 use super::hoard::{ANSWERS, Hoard};
@@ -9,6 +9,7 @@ use super::settings::Start;
 use super::sleep::Rest;
 use super::{World, is_out_for_good, note, shielded};
 use crate::input::Input;
+use crate::models::pool::is_inside;
 
 const MAX_MEMBERS: usize = 6;
 
@@ -134,23 +135,33 @@ impl World {
     }
 
     /// Drops the `Pool` and the lanes of a child that a buffer keeps alive. Its streams may be held.
-    pub(super) fn drop_handles(&mut self, member: usize) {
+    pub(super) fn drop_handles(&mut self, member: usize, input: &mut Input) {
         let this = &mut self.members[member];
         if member == 0 || this.hoard.lock().items.is_empty() {
             return;
         }
         let Some(handles) = this.handles.take() else { return };
-        note!(self, "drop the handles of {}", this.name);
+        let is_settled = input.one_in(2);
+        note!(self, "drop the handles of {}, settled {is_settled}", this.name);
+        if is_settled {
+            self.gates.clear();
+            self.sim.synchronize();
+        }
         let (name, has_slab) = (this.name.clone(), this.hoard.lock().cache.is_some());
         let gives_up =
             !has_slab && !this.is_asleep() && handles.pool.dump().unwrap().children.is_empty();
         drop(handles);
         let pool = self.family().into_iter().find(|it| it.name() == name).unwrap();
-        let has_floor = pool.stats().floor_bytes > 0;
-        assert!(
-            !(gives_up && has_floor) || self.is_excused(),
-            "a pool with no handles has kept its floor"
-        );
+        if gives_up && !self.is_excused() {
+            assert_eq!(pool.stats().floor_bytes, 0, "a pool with no handles has kept its floor");
+            // A lane of a fixed pool's child keeps its small holes, and a pool of segments the holes in those that are in use.
+            let kept_bytes = if is_settled { self.promised_bytes(&pool) } else { 0 };
+            let may_keep = match is_inside(&pool) {
+                true => kept_bytes < self.settings.budget_bytes / 64,
+                false => self.settings.backing != Backing::Virtual,
+            };
+            assert!(kept_bytes == 0 || may_keep, "a pool with no handles has kept free memory");
+        }
     }
 
     /// Drops all that the program has of a child. The pool lives on if it has children.

@@ -143,7 +143,7 @@ impl World {
             205..212 => self.set_floor(member, input),
             212..219 => self.set_budget(member, input),
             219..225 => self.add_child(member, input),
-            225..228 => self.drop_handles(member),
+            225..228 => self.drop_handles(member, input),
             228..231 => self.end(member, input),
             231..235 => self.sleep(member, input),
             235..244 => self.wake(input),

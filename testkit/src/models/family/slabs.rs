@@ -181,11 +181,18 @@ impl World {
         let (count, free) = (input.pick(&[1, 1, 2, 3, 5, 8, 16]), cache.slab.free_blocks());
         note!(self, "    reserve {count}, with {free} free");
         let is_too_many = cache.slab.blocks() - free + count > cache.slab.max_blocks();
+        // A block may need a chunk beyond each of its ends, and these chunks have at most three of the smallest pages.
+        let most_bytes =
+            u64::from(count) * (cache.slab.block_len() as u64 + 6 * self.settings.unit_bytes);
+        let is_promised = self.settings.page_bytes.is_some()
+            && self.handles(member).is_some_and(|it| {
+                !it.pool.is_fixed() && most_bytes <= self.promised_bytes(&it.pool)
+            });
         let Some(result) = shielded(|| cache.slab.reserve(count)) else { return };
         let is_foreseen = |error| match error {
             Error::Invalid(_) => is_too_many,
             Error::Asleep => self.members[member].is_asleep(),
-            _ => is_out_of_memory(error) && free < count,
+            _ => is_out_of_memory(error) && free < count && (!is_promised || error.is_pending()),
         };
         if self.expect(result, is_foreseen).is_some() {
             assert!(cache.slab.free_blocks() >= count, "too few blocks are free");
