@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use cupool::cudarc::driver::{CudaContext, CudaStream};
-use cupool::{GIB, KIB, Lane, MIB, Pool, ResizableSlab, Slab};
+use cupool::{Builder, Cuda, GIB, KIB, Lane, MIB, Pool, ResizableSlab, Slab};
 
 use crate::Result;
 use crate::player::{median, nanoseconds_since};
@@ -37,11 +37,7 @@ struct Family {
 }
 
 impl Family {
-    fn new(context: &Arc<CudaContext>, is_fixed: bool) -> Result<Self> {
-        let (name, builder) = match is_fixed {
-            true => ("fixed parent", Pool::device(context).fixed()),
-            false => ("growing parent", Pool::device(context)),
-        };
+    fn new(context: &Arc<CudaContext>, name: &'static str, builder: Builder<Cuda>) -> Result<Self> {
         let parent = builder.budget(GIB + 64 * MIB).build()?;
         let lane = |name| -> Result<Lane> {
             Ok(parent.child(name, 2 * GIB).floor(0).build()?.lane(&context.new_stream()?)?)
@@ -155,6 +151,17 @@ fn warm_nanoseconds(lane: &Lane) -> Result<f64> {
     median(RUNS, || Ok(timed(pairs)?.1 / 20_000.0))
 }
 
+/// The time of taking a block or of returning it.
+fn slab_nanoseconds<Kind>(slab: &Slab<u8, Cuda, Kind>) -> Result<f64> {
+    let pairs = || {
+        for _ in 0..10_000 {
+            black_box(slab.take().ok_or("the slab is empty")?.index());
+        }
+        Ok(())
+    };
+    median(RUNS, || Ok(timed(pairs)?.1 / 20_000.0))
+}
+
 /// What each child costs, in a fixed parent that has so many.
 fn crowd(context: &Arc<CudaContext>, count: u64) -> Result {
     let (name, stream) = (&format!("{count} children"), context.new_stream()?);
@@ -166,7 +173,7 @@ fn crowd(context: &Arc<CudaContext>, count: u64) -> Result {
     let (lanes, time) = timed(|| (0..count).map(child).collect::<Result<Vec<_>>>())?;
     row("children", name, "build, us", time / 1e3 / count as f64);
     row("children", name, "warm, ns/op", warm_nanoseconds(&lanes[0])?);
-    let mut turns = lanes.iter().cycle();
+    let mut turns = lanes[..2].iter().cycle();
     let mut handover =
         || Ok(turns.next().map(|lane| lane.alloc::<u8>(GIB as usize)).transpose()?);
     row("children", name, "handover, us", median(RUNS, || Ok(timed(&mut handover)?.1 / 1e3))?);
@@ -181,8 +188,12 @@ fn crowd(context: &Arc<CudaContext>, count: u64) -> Result {
 /// Prints all the rows.
 pub fn run() -> Result {
     let context = cupool::context(0)?;
-    for is_fixed in [true, false] {
-        let family = Family::new(&context, is_fixed)?;
+    for (name, builder) in [
+        ("fixed", Pool::device(&context).fixed()),
+        ("growing", Pool::device(&context)),
+        ("growing, 32 MiB pages", Pool::device(&context).page_size(32 * MIB)),
+    ] {
+        let family = Family::new(&context, name, builder)?;
         for (column, kernels) in [("idle", 0), ("busy", 4)] {
             spread("handover", family.name, column, family.handovers(kernels)?, 1e3);
         }
@@ -194,13 +205,8 @@ pub fn run() -> Result {
     row("children", "a root", "warm, ns/op", warm_nanoseconds(&root)?);
     let slab = Slab::<u8, _, _>::resizable(&root, BLOCKS_PER_GIB, BLOCK_BYTES as usize)?;
     slab.reserve(64)?;
-    let takes =
-        || (0..10_000).try_for_each(|_| Ok(black_box(slab.take()).map(drop).ok_or("no block")?));
-    row(
-        "children",
-        "a resizable slab",
-        "warm, ns/op",
-        median(RUNS, || Ok(timed(takes)?.1 / 20_000.0))?,
-    );
+    row("children", "a resizable slab", "warm, ns/op", slab_nanoseconds(&slab)?);
+    let whole = Slab::new(&root, 64, BLOCK_BYTES as usize)?;
+    row("children", "a whole slab", "warm, ns/op", slab_nanoseconds(&whole)?);
     [10, 1000].into_iter().try_for_each(|count| crowd(&context, count))
 }

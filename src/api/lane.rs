@@ -164,7 +164,8 @@ impl<D: Driver> Lane<D> {
 
     /// As [`alloc`](Self::alloc), from memory that is mapped already: the lane's, the pool's, or what the
     /// pool's family has free. It may take locks and queue a wait on the GPU. It never has the driver create,
-    /// map or release memory, and calls no [recall handler](crate::Builder::on_recall).
+    /// map or release memory, and calls no [recall handler](crate::Builder::on_recall). The one exception is a sibling
+    /// whose last handle another thread drops while this call is looking in it: that pool then ends on this thread.
     ///
     /// # Errors
     /// [`Error::OutOfMemory`], with [`Limit::NotReady`](crate::Limit::NotReady) if the pool may still grow.

@@ -13,10 +13,12 @@
 //! | a pool that has refused a request looks for help, and in which order | `shortage.rs` |
 //! | a parent raises a child's share | `lending.rs` |
 //! | a child gives back what it does not use above its floor | `recall.rs` |
+//! | a child's handler is asked to free what is in use | `asker.rs` |
 //! | a pool gives its pages to the driver, and its share to its parent | `sleep.rs` |
 //!
 //! A share changes only under both pools' locks, of which the parent's is taken first.
 
+mod asker;
 mod bounds;
 mod lending;
 mod recall;

@@ -13,6 +13,7 @@
 //!
 //! No lock is held between the steps, so another pool may take the memory first. The search then goes on.
 
+use super::asker::{Answer, Asker};
 use super::lending::{self, Lent, Offer};
 use super::recall::{self, Demand};
 use super::tie::{Member, with_child};
@@ -20,8 +21,7 @@ use crate::backing::{Manner, bytes_in};
 use crate::driver::Driver;
 use crate::error::{Cause, Failure, Limit, Need, Refusal, Shape};
 use crate::miss::Miss;
-use crate::pool::{Event, Holdings, Rank, Recall, Share};
-use crate::reclaim::Reclaimer;
+use crate::pool::{Event, Rank, Share, State};
 
 /// How often one request may be lent memory. Once is enough, unless other pools take that memory first.
 const MOST_LOANS: u32 = 64;
@@ -38,20 +38,9 @@ enum Pass {
     Handlers,
 }
 
-/// What has come of asking a child's handler.
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Answer {
-    Freed,
-    /// The handler has given up to so many bytes, which are not free until queued work has finished.
-    Later(u64),
-    No,
-}
-
 /// One request's search through a family.
 pub(crate) struct Shortage<'a, D: Driver> {
-    asker: &'a Member<D>,
-    /// The child that the memory is for, if the asker is its parent. That child is not asked for any.
-    beneficiary: Option<&'a Member<D>>,
+    asker: Asker<'a, D>,
     manner: Manner,
     /// `None` once the search is over.
     pass: Option<Pass>,
@@ -73,7 +62,8 @@ impl<'a, D: Driver> Shortage<'a, D> {
     ) -> Self {
         let (pass, rank) = (Some(Pass::Idle), Rank::FIRST);
         let (loans, repaid_in, can_wait, limit) = Default::default();
-        Self { asker, beneficiary, manner, pass, rank, loans, repaid_in, can_wait, limit }
+        let asker = Asker { pool: asker, beneficiary };
+        Self { asker, manner, pass, rank, loans, repaid_in, can_wait, limit }
     }
 
     /// The manner of the asker's next attempt.
@@ -91,7 +81,7 @@ impl<'a, D: Driver> Shortage<'a, D> {
         while let Some(pass) = self.pass {
             self.limit = None;
             let mut rank = self.rank;
-            let has_helped = self.help((self.asker, None), refusal, pass, &mut rank)?;
+            let has_helped = self.help((self.asker.pool, None), refusal, pass, &mut rank)?;
             self.rank = if has_helped { rank } else { Rank::FIRST };
             if has_helped {
                 return Ok(true);
@@ -110,10 +100,10 @@ impl<'a, D: Driver> Shortage<'a, D> {
 
     /// Whether the asker is the child of a fixed pool, and may have its share in several runs.
     fn may_need_view(&self) -> Result<bool, Failure> {
-        let share = self.asker.share()?.filter(|_| self.asker.config.memory.is_inside);
+        let share = self.asker.pool.share()?.filter(|_| self.asker.pool.config.memory.is_inside);
         let Some(Share { parent, number }) = share else { return Ok(false) };
         let run_bytes = parent.with_state(|state| bytes_in(&state.children.get(number).home))?;
-        Ok(run_bytes < self.asker.budget_bytes())
+        Ok(run_bytes < self.asker.pool.budget_bytes())
     }
 
     fn pass_after(&self, pass: Pass) -> Option<Pass> {
@@ -134,14 +124,6 @@ impl<'a, D: Driver> Shortage<'a, D> {
         }
     }
 
-    /// Whether the memory is for this pool, which is then not asked to give any up.
-    fn is_for(&self, pool: &Member<D>) -> bool {
-        [Some(self.asker), self.beneficiary]
-            .iter()
-            .flatten()
-            .any(|it| it.pointer() == pool.pointer())
-    }
-
     /// Gets a pool more memory: from its children whose turn is `rank` or later, or else from its parent.
     /// `borrower` is the child that has asked the pool for that memory, if one has.
     fn help(
@@ -154,14 +136,14 @@ impl<'a, D: Driver> Shortage<'a, D> {
         let Some(need) = refusal.need else { return Ok(false) };
         let is_unfinished = matches!(refusal.cause, Cause::Unfinished(_));
         // Nobody is asked to free what is in use, unless that can serve and queued work will not.
-        let excess_bytes = pool.with_state(|state| state.children.excess_bytes())?;
-        let may_suffice =
-            excess_bytes >= need.lacking_bytes || pool.floor_bytes() < pool.budget_bytes();
-        let may_ask = pass == Pass::Handlers && may_suffice && !is_unfinished;
+        let may_ask = pass == Pass::Handlers
+            && !is_unfinished
+            && (pool.floor_bytes() < pool.budget_bytes()
+                || excess_bytes(pool, borrower.or(self.asker.beneficiary))? >= need.lacking_bytes);
         let mut pending_bytes = 0;
         while let Some((turn, child)) = pool.debtor_from(*rank)? {
             let is_borrower = borrower.is_some_and(|it| it.pointer() == child.pointer());
-            let is_debtor = !is_borrower && !self.is_for(&child) && child.is_share_open();
+            let is_debtor = !is_borrower && !self.asker.is_for(&child) && child.is_share_open();
             // A child whose handler has freed something is looked in again, and may be asked again.
             let mut is_due = is_debtor;
             while is_due {
@@ -172,7 +154,8 @@ impl<'a, D: Driver> Shortage<'a, D> {
                 }
                 let lacking_bytes =
                     need.lacking_bytes.saturating_sub(pending_bytes + haul.pending_bytes);
-                let answer = if may_ask { self.ask(&child, lacking_bytes)? } else { Answer::No };
+                let answer =
+                    if may_ask { self.asker.ask(&child, lacking_bytes)? } else { Answer::No };
                 is_due = answer == Answer::Freed;
                 pending_bytes += match answer {
                     Answer::Freed => 0,
@@ -183,7 +166,7 @@ impl<'a, D: Driver> Shortage<'a, D> {
             *rank = turn.next();
         }
         if pass == Pass::Handlers {
-            pending_bytes += self.leaving_bytes(pool)?;
+            pending_bytes += self.asker.leaving_bytes(pool)?;
         }
         if pending_bytes >= need.lacking_bytes || is_unfinished {
             self.limit = Some(Limit::Pending);
@@ -191,46 +174,6 @@ impl<'a, D: Driver> Shortage<'a, D> {
             self.limit = self.limit.or(Some(Limit::Device));
         }
         self.borrow(pool, refusal, need, pass)
-    }
-
-    /// What a pool is about to get back from above the floors of children that are being torn down, or are falling asleep.
-    fn leaving_bytes(&self, pool: &Member<D>) -> Result<u64, Failure> {
-        let (mut staying_bytes, mut rank) = (0, Rank::FIRST);
-        while let Some((turn, child)) = pool.debtor_from(rank)? {
-            if self.is_for(&child)
-                || child.check_awake().is_ok()
-                || child.with_state(|state| state.sleep.contents.is_some())?
-            {
-                staying_bytes +=
-                    pool.with_state(|state| state.children.get(turn.number).excess_bytes())?;
-            }
-            rank = turn.next();
-        }
-        Ok(pool.with_state(|state| state.children.excess_bytes())?.saturating_sub(staying_bytes))
-    }
-
-    /// Asks a child's handler to free up to `bytes` of what the child uses above its floor. If that frees
-    /// nothing, it asks the handlers of the child's own children.
-    fn ask(&self, child: &Member<D>, bytes: u64) -> Result<Answer, Failure> {
-        if self.is_for(child) || !child.is_share_open() {
-            return Ok(Answer::No);
-        }
-        let before_bytes = used_bytes(child)?;
-        let bytes = bytes.min(before_bytes.saturating_sub(child.floor_bytes()));
-        let handler = child.config.owner.upgrade().and_then(|it| it.handlers.on_recall.clone());
-        let asker = &self.beneficiary.unwrap_or(self.asker).config.name;
-        if bytes > 0 && handler.is_some_and(|handler| handler(&Recall { asker, bytes })) {
-            let has_freed = used_bytes(child)? < before_bytes;
-            return Ok(if has_freed { Answer::Freed } else { Answer::Later(bytes) });
-        }
-        let (mut answer, mut rank) = (Answer::No, Rank::FIRST);
-        while answer == Answer::No
-            && bytes > 0
-            && let Some((turn, grandchild)) = child.debtor_from(rank)?
-        {
-            (answer, rank) = (self.ask(&grandchild, bytes)?, turn.next());
-        }
-        Ok(answer)
     }
 
     /// Gets a child more memory from its parent, if it has one.
@@ -324,7 +267,7 @@ impl<'a, D: Driver> Shortage<'a, D> {
         need: Need,
         pass: Pass,
     ) -> Result<bool, Failure> {
-        let is_due = child.pointer() == self.asker.pointer()
+        let is_due = child.pointer() == self.asker.pool.pointer()
             && need.shape == Shape::Run
             && pass <= Pass::Busy
             && self.repaid_in.replace(pass) != Some(pass)
@@ -333,15 +276,11 @@ impl<'a, D: Driver> Shortage<'a, D> {
     }
 }
 
-/// What a child and its own children hold that is not free.
-fn used_bytes<D: Driver>(pool: &Member<D>) -> Result<u64, Failure> {
-    pool.attempt(|pool| {
-        let (mut holdings, mut reclaimer) = Reclaimer::of(pool);
-        reclaimer.reclaim_all(&mut holdings)?;
-        let Holdings { memory, lanes, .. } = holdings;
-        let in_heaps =
-            lanes.ordinary().iter().map(|&it| lanes.heap_bytes(it) - lanes.used_bytes(it));
-        let unowned = memory.unowned().runs().iter().map(|run| run.end - run.start);
-        Ok(memory.held_bytes().saturating_sub(in_heaps.chain(unowned).sum()))
-    })
+/// What a pool's children have above their floors, leaving one child out.
+fn excess_bytes<D: Driver>(pool: &Member<D>, except: Option<&Member<D>>) -> Result<u64, Failure> {
+    let share = except.map(|child| child.share()).transpose()?.flatten();
+    let number = share.filter(|it| it.parent.pointer() == pool.pointer()).map(|it| it.number);
+    Ok(pool.with_state(|State { children, .. }| {
+        children.excess_bytes() - number.map_or(0, |it| children.get(it).excess_bytes())
+    })?)
 }

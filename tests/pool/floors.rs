@@ -199,6 +199,14 @@ fn a_floor_that_was_raised_in_a_fixed_pool_holds_one_buffer() {
 }
 
 #[test]
+fn children_with_floors_have_their_parents_page_size() {
+    let bench = Bench::new(|builder| builder.budget(256 * MIB).page_size(32 * MIB));
+    let lanes = [0, 0].map(|floor| bench.open(bench.child("child", floor)));
+    lanes.iter().for_each(|lane| drop(lane.alloc::<u8>(mib(256)).unwrap()));
+    assert_eq!(bench.sim.calls("create_page"), 8);
+}
+
+#[test]
 fn a_small_child_can_be_given_the_whole_budget() {
     let bench = Bench::new(|builder| builder.budget(4 * GIB));
     let lane = bench.open(bench.pool.child("child", 2 * MIB));

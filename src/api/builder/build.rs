@@ -144,6 +144,13 @@ impl<D: Driver> Builder<D> {
                 Tuning { page_bytes: parent.tuning.page_bytes, has_large_pages: false, ..tuning };
             guests = parent.memory.guests;
         }
+        if let Some(parent) =
+            parents.filter(|_| floor_bytes < budget_bytes && self.page_bytes.is_none())
+        {
+            // Pages pass only between pools that agree on their size.
+            tuning.page_bytes = parent.tuning.page_bytes;
+            tuning.has_large_pages &= parent.tuning.has_large_pages;
+        }
         let has_same_pages = |parent: &Config| {
             page_bytes.is_some()
                 && parent.tuning.page_bytes == tuning.page_bytes

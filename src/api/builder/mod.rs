@@ -185,6 +185,7 @@ impl<D: Driver> Builder<D> {
     /// The largest physical page, rounded up to a multiple of the smallest. Large pages map faster, and
     /// each hole between live blocks strands up to two. By default a growing pool on a GPU has 2 MiB pages
     /// where blocks share them, and up to 32 MiB under one large block. A fixed pool has 32 MiB pages.
+    /// A child with a floor below its budget has its parent's size by default.
     pub fn page_size(self, bytes: u64) -> Self {
         Self { page_bytes: Some(bytes), ..self }
     }
