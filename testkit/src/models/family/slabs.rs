@@ -123,7 +123,7 @@ impl World {
         let has_slab = |it: &usize| self.members[*it].hoard.lock().cache.is_some();
         let choice = input.byte();
         let other = (member..self.members.len()).chain(0..member).find(has_slab);
-        let member = other.filter(|_| choice % 16 != 0).unwrap_or(member);
+        let member = other.filter(|_| !choice.is_multiple_of(16)).unwrap_or(member);
         let hoard = self.members[member].hoard.clone();
         let holdings = &mut *hoard.lock();
         let Some(cache) = &mut holdings.cache else {
