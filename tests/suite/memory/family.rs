@@ -9,6 +9,7 @@ scenarios!(
     free_memory_follows_the_load_and_floors_hold,
     memory_that_passes_under_queued_work_is_behind_that_work,
     memory_passes_between_cousins,
+    threads_take_memory_from_one_another_and_keep_their_floors,
     a_sleeping_childs_memory_serves_its_sibling,
     a_child_of_a_fixed_pool_remaps_scattered_pages_as_the_last_resort,
     a_parent_gives_its_free_pages_to_a_child_that_finds_the_card_full,
@@ -71,6 +72,38 @@ fn memory_passes_between_cousins<R: Rig>(rig: &R) {
             rig.check(lane.stream(), load.as_view(), turn as u8);
         }
         lanes.iter().for_each(|lane| rig.finish(lane.stream()));
+    }
+}
+
+/// Nothing here waits for a stream, so most of the memory passes with kernels queued on it.
+fn threads_take_memory_from_one_another_and_keep_their_floors<R: Rig>(rig: &R) {
+    for parent in parents(rig, 8) {
+        let lanes = [1; 4].map(|floor| rig.lane(&child(&parent, floor)));
+        let work = |seed: u8| {
+            let (lane, stream) = &lanes[usize::from(seed)];
+            let (mut random, mut borrowed) = (fastrand::Rng::with_seed(seed.into()), 0);
+            for round in 0..if R::SIMULATED { 30 } else { 3000 } {
+                let (value, bytes) = (seed * 64 + (round % 64) as u8, random.usize(1..4 * BLOCK));
+                match lane.alloc::<u8>(bytes) {
+                    Ok(mut load) => {
+                        rig.write(stream, load.as_view_mut(), value);
+                        rig.check(stream, load.as_view(), value);
+                        borrowed += usize::from(bytes > BLOCK);
+                    }
+                    refused => {
+                        let limit = out_of_memory(refused).limit;
+                        assert!(bytes > BLOCK, "{bytes} bytes within the floor met {limit:?}");
+                    }
+                }
+            }
+            rig.synchronize(stream);
+            borrowed
+        };
+        let results = std::thread::scope(|scope| {
+            [0, 1, 2, 3].map(|seed| scope.spawn(move || work(seed))).map(|it| it.join().unwrap())
+        });
+        assert!(results.iter().any(|&borrowed| borrowed > 0));
+        assert!(parent.total_stats().unwrap().reserved_bytes <= 8 * BLOCK as u64);
     }
 }
 
