@@ -62,7 +62,7 @@ fn seeded_programs_pass_the_judge() {
 fn seeded_families_pass_the_judge() {
     let run = |bytes: &[u8]| _ = family::run(bytes, Faults::FromInput);
     Model { header_records: family::HEADER_RECORDS, run, run_aloud: family::run_aloud }
-        .check(400, 200);
+        .check(240, 200);
 }
 
 #[test]

@@ -136,7 +136,7 @@ pub(crate) fn set_budget<D: Driver>(
             let kept_bytes = tie.entry().bytes - recall::idle_bytes(tie)?;
             let pending_bytes = busy_bytes.max(recall::pinned_bytes(tie));
             if kept_bytes > budget_bytes + pending_bytes {
-                return refusal(kept_bytes - pending_bytes);
+                return refusal(kept_bytes - recall::pinned_bytes(tie));
             } else if kept_bytes > budget_bytes {
                 return Err(Failure::refused(
                     kept_bytes - budget_bytes,
