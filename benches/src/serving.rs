@@ -36,7 +36,9 @@ fn scattered(slab: &Slab<u8>, seed: u64) -> Result<Batch> {
 }
 
 /// A function that queues so many kernels on `stream`, each of which writes all of a buffer.
-pub(crate) fn kernel_writer(stream: &CudaStream) -> Result<impl Fn(&mut Buffer<u8>, usize) -> Result> {
+pub(crate) fn kernel_writer(
+    stream: &CudaStream,
+) -> Result<impl Fn(&mut Buffer<u8>, usize) -> Result> {
     let ptx = concat!(include_str!("../../tests/suite/kernels.ptx"), "\0");
     stream.context().bind_to_thread()?;
     // SAFETY: the text is PTX and ends in a zero. The module is never unloaded.

@@ -82,10 +82,16 @@ impl<D: Driver> Pool<D> {
                 min_bytes: config.share_unit_bytes,
             });
         }
-        while_pending(FAMILY_PATIENCE, || {
+        let floor_bytes = self.handle.floor_bytes();
+        let changed = while_pending(FAMILY_PATIENCE, || {
             family::set_budget(&share, &self.handle, config.round_down(bytes))
                 .map_err(|failure| error_of(&self.handle, failure))
-        })
+        });
+        if changed.is_err() && self.handle.floor_bytes() < floor_bytes {
+            // A failure of the driver, or a full table, has stopped the child part-way through giving its floor back.
+            _ = self.set_floor(floor_bytes);
+        }
+        changed
     }
 
     /// A handle that does not keep the pool alive, as a handler needs in order to name a pool.

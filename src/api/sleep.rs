@@ -21,7 +21,7 @@ fn keep_with<D: Driver>(lane: &Lane<D>) -> impl FnOnce(u64) -> Result<Keep, Erro
 impl<D: Driver> Pool<D> {
     /// Gives the pool's pages back to the driver, and returns their size. Its buffers and graphs keep
     /// their addresses, and work again after [`wake`](Self::wake). A child also gives its share back to
-    /// its parent, for the rest of the family to use.
+    /// its parent, for the rest of the family to use. What it has free above its floor goes for good.
     ///
     /// The contents are kept in one buffer from `keep_in`, a lane of a pinned pool. With `None` they are
     /// discarded, and read as zeros afterwards. Meanwhile allocations, addresses and launches give

@@ -20,7 +20,8 @@ pub(crate) fn join<D: Driver>(
     order: i32,
 ) -> Result<(), Error> {
     let (name, is_inside) = (child.config.name.clone(), child.config.memory.is_inside);
-    let entry = Child { name, order, bytes: 0, floor_bytes: 0, home: 0..0, is_inside, pool: None };
+    let entry =
+        Child { name, order, bytes: 0, floor_bytes: 0, floor_run: 0..0, is_inside, pool: None };
     let join = |state: &mut State<D>, own: &mut State<D>| {
         state.memory.reserve_for_family().and(own.memory.reserve_for_family())?;
         own.memory.budget_mut().set_frozen(is_inside);
@@ -60,7 +61,7 @@ fn set_bounds<D: Driver>(tie: &mut Tie<D>, floor_bytes: u64, budget_bytes: u64) 
     tie.child.shared.set_bounds(floor_bytes, budget_bytes);
     tie.edit_entry(|entry| {
         entry.floor_bytes = floor_bytes;
-        entry.home.end = entry.home.end.min(entry.home.start + floor_bytes);
+        entry.floor_run.end = entry.floor_run.end.min(entry.floor_run.start + floor_bytes);
     });
 }
 
@@ -89,9 +90,9 @@ pub(crate) fn set_floor<D: Driver>(
             0 => {}
             bytes if tie.is_inside() => {
                 let run = lease_floor(tie, bytes)?;
-                tie.edit_entry(|entry| match &mut entry.home {
-                    home if home.start == home.end => *home = run,
-                    home if home.start == run.end => home.start = run.start,
+                tie.edit_entry(|entry| match &mut entry.floor_run {
+                    floor_run if floor_run.start == floor_run.end => *floor_run = run,
+                    floor_run if floor_run.start == run.end => floor_run.start = run.start,
                     _ => {}
                 });
             }
@@ -143,9 +144,9 @@ pub(crate) fn set_budget<D: Driver>(
                     Cause::Unfinished(pending_bytes),
                 ));
             }
-            // The home goes last. Only a failure of the driver, or a full table, can stop this part-way.
-            let given = [tie.entry().home.clone(), 0..0].iter().try_for_each(|home| {
-                recall::give_back(tie, tie.entry().bytes - budget_bytes, home, Reach::Idle)
+            // The floor run goes last. Only a failure of the driver, or a full table, can stop this part-way.
+            let given = [tie.entry().floor_run.clone(), 0..0].iter().try_for_each(|floor_run| {
+                recall::give_back(tie, tie.entry().bytes - budget_bytes, floor_run, Reach::Idle)
                     .map(drop)
             });
             if tie.entry().bytes > budget_bytes {

@@ -74,7 +74,7 @@ fn lease_run<D: Driver>(tie: &mut Tie<D>, need: Need, offer: Offer) -> Result<Le
         Request { align, wants_large_pages, ..Request::new(Goal::Lease(Cut::Pages), bytes) }
     };
     if request.bytes > most_bytes {
-        return exchange_home(tie, request, most_bytes);
+        return exchange_floor_run(tie, request, most_bytes);
     }
     let range = find(tie, request, offer)?;
     let paid_bytes = tie.unspent_bytes().min(bytes_in(&range));
@@ -99,38 +99,40 @@ fn find<D: Driver>(
     }
 }
 
-/// Gives a child with an empty home a longer run in its place. The child's budget may have no room for both:
+/// Gives a child with an empty floor run a longer run in its place. The child's budget may have no room for both:
 /// with a floor of 1 GiB and a budget of 4, this is how a child gets a buffer of 4 GiB.
-fn exchange_home<D: Driver>(
+fn exchange_floor_run<D: Driver>(
     tie: &mut Tie<D>,
     request: Request,
     most_bytes: u64,
 ) -> Result<Lent, Failure> {
-    let home = tie.entry().home.clone();
-    if !(bytes_in(&home)..=most_bytes + bytes_in(&home)).contains(&request.bytes) {
+    let floor_run = tie.entry().floor_run.clone();
+    if !(bytes_in(&floor_run)..=most_bytes + bytes_in(&floor_run)).contains(&request.bytes) {
         return Ok(Lent::Nothing);
     }
     let holdings = &mut tie.child_holdings();
     let (scope, streams) = holdings.fence_context();
     holdings.disown_surplus();
     holdings.memory.poll(scope, streams, None)?;
-    if !holdings.memory.unowned().covers(&home, |it| it == Fence::PASSED)
-        || !tie.end_lease(&home)?
+    if !holdings.memory.unowned().covers(&floor_run, |it| it == Fence::PASSED)
+        || !tie.end_lease(&floor_run)?
     {
         return Ok(Lent::Nothing);
     }
-    // The search must leave the pages of the home as they are, in case the child has to get the home back.
+    // The search must leave the pages of the floor run as they are, in case the child has to get the floor run back.
     tie.parent.state.memory.set_manner(Manner::Ready);
-    let paid_bytes = tie.unspent_bytes().min(request.bytes - bytes_in(&home));
+    let paid_bytes = tie.unspent_bytes().min(request.bytes - bytes_in(&floor_run));
     let found = miss::find_lease(&mut Miss::of(&mut tie.parent), request);
     match found.and_then(|range| Ok(tie.lease(&range)?.then_some(range))) {
         Ok(Some(range)) => {
-            tie.edit_entry(|entry| entry.home = range.start..range.start + bytes_in(&home));
+            tie.edit_entry(|entry| {
+                entry.floor_run = range.start..range.start + bytes_in(&floor_run)
+            });
             tie.end_credit(paid_bytes);
             Ok(Lent::Bytes(request.bytes))
         }
         failed => {
-            tie.lease_behind(&home, Fence::PASSED);
+            tie.lease_behind(&floor_run, Fence::PASSED);
             failed.map(|_| Lent::Nothing)
         }
     }

@@ -40,15 +40,16 @@ pub(super) fn recall<D: Driver>(
     demand: Demand,
 ) -> Result<Haul, Failure> {
     let started = child.start_timing();
-    let home = with_both(parent, child, |tie| Ok(tie.entry().home.clone()))?;
-    let in_grandchildren = gather_outside(child, demand, &home)?;
+    let floor_run = with_both(parent, child, |tie| Ok(tie.entry().floor_run.clone()))?;
+    let in_grandchildren = gather_outside(child, demand, &floor_run)?;
     let repay = |tie: &mut Tie<D>| {
         let reach = if demand.takes_busy { Reach::Busy } else { Reach::Idle };
         tie.child.state.memory.set_manner(demand.manner);
-        let (excess_bytes, home) = (tie.entry().excess_bytes(), tie.entry().home.clone());
-        let bytes = if tie.is_open() { give_back(tie, excess_bytes, &home, reach)? } else { 0 };
+        let (excess_bytes, floor_run) = (tie.entry().excess_bytes(), tie.entry().floor_run.clone());
+        let bytes =
+            if tie.is_open() { give_back(tie, excess_bytes, &floor_run, reach)? } else { 0 };
         let left_bytes = if tie.is_open() { excess_bytes - bytes } else { 0 };
-        let pending_bytes = left_bytes.min(unfinished_bytes(tie, &home) + in_grandchildren);
+        let pending_bytes = left_bytes.min(unfinished_bytes(tie, &floor_run) + in_grandchildren);
         Ok((Haul { bytes, pending_bytes }, left_bytes))
     };
     let (mut haul, left_bytes) = with_both(parent, child, repay)?;
@@ -70,7 +71,7 @@ pub(super) fn gather<D: Driver>(pool: &Member<D>, demand: Demand) -> Result<u64,
 fn gather_outside<D: Driver>(
     pool: &Member<D>,
     demand: Demand,
-    home: &Range<u64>,
+    floor_run: &Range<u64>,
 ) -> Result<u64, Failure> {
     let (mut rank, mut pending_bytes) = (Rank::FIRST, 0);
     if pool.check_awake().is_err() {
@@ -85,7 +86,7 @@ fn gather_outside<D: Driver>(
         if pool.shared.config.memory.is_inside {
             let (mut holdings, mut reclaimer) = Reclaimer::of(pool);
             reclaimer.reclaim_all(&mut holdings)?;
-            holdings.disown_surplus_outside(home);
+            holdings.disown_surplus_outside(floor_run);
         } else if miss::may_have_free_pages(&mut Miss::of(pool))? {
             Holdings::with_graphs(pool).0.disown_surplus();
         }
@@ -101,18 +102,18 @@ pub(super) fn release<D: Driver>(pool: &Member<D>, bytes: u64) -> Result<u64, Fa
     })
 }
 
-/// Gives the parent up to `most_bytes`: the unowned leases within reach and outside `home`, and then credit.
+/// Gives the parent up to `most_bytes`: the unowned leases within reach and outside `floor_run`, and then credit.
 /// Returns how much went.
 pub(super) fn give_back<D: Driver>(
     tie: &mut Tie<D>,
     most_bytes: u64,
-    home: &Range<u64>,
+    floor_run: &Range<u64>,
     reach: Reach,
 ) -> Result<u64, Failure> {
     let (mut left_bytes, is_inside) = (most_bytes, tie.is_inside());
     tie.parent.state.memory.forget_released(&mut tie.child.state.memory);
     for position in (0..list_leases(tie, reach)?).rev() {
-        for mut part in outside(tie.child.state.map.span(position), home) {
+        for mut part in outside(tie.child.state.map.span(position), floor_run) {
             while let Some(lease) =
                 { tie.child.state.memory.borrowed_parts(part.clone()).next_back() }
             {
@@ -151,12 +152,12 @@ pub(super) fn idle_bytes<D: Driver>(tie: &mut Tie<D>) -> Result<u64, Error> {
     Ok(tie.unspent_bytes() + leases.map(|lease| bytes_in(&lease)).sum::<u64>())
 }
 
-/// A child's freed memory, outside `home`, on which work is not known to have finished.
-fn unfinished_bytes<D: Driver>(tie: &Tie<D>, home: &Range<u64>) -> u64 {
+/// A child's freed memory, outside `floor_run`, on which work is not known to have finished.
+fn unfinished_bytes<D: Driver>(tie: &Tie<D>, floor_run: &Range<u64>) -> u64 {
     let (shared, state) = (tie.child.shared, &*tie.child.state);
     let runs = state.memory.unowned().runs().iter();
     let busy = runs.filter(|run| !shared.streams.has_passed(run.fence));
-    let busy = busy.flat_map(|run| outside(run.start..run.end, home));
+    let busy = busy.flat_map(|run| outside(run.start..run.end, floor_run));
     let in_quarantine = |&lane| shared.core(lane).heaps().quarantine().queued_bytes();
     busy.map(|part| bytes_in(&part)).chain(state.lanes.ordinary().iter().map(in_quarantine)).sum()
 }

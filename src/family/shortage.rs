@@ -102,7 +102,8 @@ impl<'a, D: Driver> Shortage<'a, D> {
     fn may_need_view(&self) -> Result<bool, Failure> {
         let share = self.asker.pool.share()?.filter(|_| self.asker.pool.config.memory.is_inside);
         let Some(Share { parent, number }) = share else { return Ok(false) };
-        let run_bytes = parent.with_state(|state| bytes_in(&state.children.get(number).home))?;
+        let run_bytes =
+            parent.with_state(|state| bytes_in(&state.children.get(number).floor_run))?;
         Ok(run_bytes < self.asker.pool.budget_bytes())
     }
 

@@ -47,11 +47,11 @@ fn reachable<D: Driver>(pool: &Counted<Shared<D>>, except: Option<u64>) -> Resul
     Ok(all)
 }
 
-/// What a pool has to spare outside `home`, with what its children could give it back. The holes in a growing pool's
+/// What a pool has to spare outside `floor_run`, with what its children could give it back. The holes in a growing pool's
 /// pages count only if that pool `is_asker`, because nothing but whole pages can leave it.
 fn spare<D: Driver>(
     pool: &Counted<Shared<D>>,
-    home: &Range<u64>,
+    floor_run: &Range<u64>,
     except: Option<u64>,
     is_asker: bool,
 ) -> Result<Spare, Error> {
@@ -63,7 +63,7 @@ fn spare<D: Driver>(
         let (memory, stats) = (&locked.state.memory, pool_stats(pool));
         let room_bytes =
             if memory.supply() == Supply::Nothing { 0 } else { memory.budget().room_bytes() };
-        let mapped_bytes = match home.is_empty() {
+        let mapped_bytes = match floor_run.is_empty() {
             true if !is_asker && !memory.budget().is_frozen() => {
                 free_page_bytes(&mut Miss::of(locked))?
             }
@@ -71,18 +71,18 @@ fn spare<D: Driver>(
                 .budget()
                 .reserved_bytes()
                 .saturating_sub(stats.allocated_bytes + stats.graph_bytes),
-            false => free_bytes_outside(&mut Miss::of(locked), home)?,
+            false => free_bytes_outside(&mut Miss::of(locked), floor_run)?,
         };
         Ok(Spare { bytes: mapped_bytes + room_bytes, mapped_bytes })
     })?;
     let mut rank = Rank::FIRST;
     while let Some((turn, child)) = pool.debtor_from(rank)? {
         if Some(turn.number) != except && child.is_share_open() {
-            let (home, excess_bytes) = pool.with_state(|state| {
+            let (floor_run, excess_bytes) = pool.with_state(|state| {
                 let entry = state.children.get(turn.number);
-                (entry.home.clone(), entry.excess_bytes())
+                (entry.floor_run.clone(), entry.excess_bytes())
             })?;
-            let Spare { bytes, mapped_bytes } = spare(&child, &home, None, false)?;
+            let Spare { bytes, mapped_bytes } = spare(&child, &floor_run, None, false)?;
             // A child may repay with its unspent budget, and keep as many of its free pages within its floor.
             let mapped_bytes = mapped_bytes.min(excess_bytes.saturating_sub(bytes - mapped_bytes));
             all.add(Spare { bytes, mapped_bytes }, excess_bytes);

@@ -30,7 +30,7 @@ pub(crate) struct Child<D: Driver> {
     pub(crate) bytes: u64,
     pub(crate) floor_bytes: u64,
     /// The run that a fixed parent has leased for the floor. No shortage takes any of it back.
-    pub(crate) home: Range<u64>,
+    pub(crate) floor_run: Range<u64>,
     pub(crate) is_inside: bool,
     pub(crate) pool: Option<Watch<Shared<D>>>,
 }

@@ -119,6 +119,7 @@ impl<T, D: Driver> Slab<T, D, Resizable> {
             })?;
             lacking = added.map_or(0, |added| lacking.saturating_sub(added));
             if added == Some(0) {
+                // A trim may have the chunks. This waits for it, now that the pool's lock is released.
                 drop(lock(&self.resizing().chunks));
             }
         }
