@@ -2,6 +2,7 @@
 
 mod buffer;
 mod builder;
+mod ending;
 mod family;
 mod graph;
 mod lane;

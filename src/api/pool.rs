@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use cudarc::driver::CudaContext;
 
-use super::family::is_only_visited;
+use super::ending::is_only_visited;
 use super::retry::{Effort, FAMILY_PATIENCE, request};
 use super::{Buffer, Builder, Lane, region};
 use crate::backing::Checking;

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::{Budget, Builder};
 use crate::MIB;
 use crate::api::Pool;
-use crate::api::family::give_up_free_memory;
+use crate::api::ending::give_up_free_memory;
 use crate::api::retry::{Effort, request};
 use crate::arena::MAX_BYTES;
 use crate::backing::{self, Checking, Setup, Supply, Traits};

@@ -1,12 +1,10 @@
 //! Holding the family's statistics against what the program and the device know.
 
-use std::ops::Range;
-
 use cupool::sim::Sim;
 use cupool::{Backing, BlockState, Checking, Pool};
 
 use super::World;
-use crate::models::pool::{blocks, bytes_in, is_inside, own_bytes};
+use crate::models::pool::{blocks, bytes_in, is_inside, own_bytes, servable_bytes};
 
 /// What a child has of its parent's budget.
 pub fn share_bytes(parent: &Pool<Sim>, name: &str) -> u64 {
@@ -81,25 +79,8 @@ impl World {
         let (dump, can_wait) = (pool.dump().unwrap(), settings.backing != Backing::Pinned);
         let free =
             blocks(&dump, |it| it == BlockState::Free || (can_wait && it == BlockState::Pending));
-        let common =
-            |a: &Range<u64>, b: &Range<u64>| a.end.min(b.end).saturating_sub(a.start.max(b.start));
-        let longest_in =
-            |page: &Range<u64>| free.iter().map(|run| common(run, page)).max().unwrap_or(0);
-        if settings.backing != Backing::Virtual {
-            return dump.pages.iter().map(longest_in).max().unwrap_or(0);
-        } else if pool.is_fixed() || is_inside(pool) {
-            return longest_in(&(0..u64::MAX));
-        }
-        // A dump lists the two parts of a page apart, if a view shows only the first.
-        let is_whole =
-            |page: &&Range<u64>| self.sim.physical(page.start, bytes_in(page))[0].is_whole;
-        let free_pages =
-            dump.pages.iter().filter(|page| longest_in(page) == bytes_in(page)).filter(is_whole);
-        let stats = dump.stats;
-        let unspent_bytes =
-            stats.floor_bytes.saturating_sub(stats.child_bytes + stats.reserved_bytes);
-        let growth_bytes = unspent_bytes.min(settings.device_bytes - self.sim.used_bytes());
-        free_pages.map(bytes_in).sum::<u64>() + growth_bytes - growth_bytes % settings.unit_bytes
+        let kind = (settings.backing, !pool.is_fixed() && !is_inside(pool));
+        servable_bytes(&dump, &free, kind, &self.sim, (settings.device_bytes, settings.unit_bytes))
     }
 }
 

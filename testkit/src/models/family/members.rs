@@ -6,9 +6,9 @@ use cupool::{Backing, Error, Lane, Pool};
 use super::graphs::Graph;
 use super::hoard::{ANSWERS, Hoard};
 use super::settings::Start;
-use super::sleep::Rest;
 use super::{World, is_out_for_good, note, shielded};
 use crate::input::Input;
+use crate::models::pool::Rest;
 use crate::models::pool::is_inside;
 
 const MAX_MEMBERS: usize = 6;

@@ -6,15 +6,7 @@ use super::books::share_bytes;
 use super::members::{Handles, Member};
 use super::{World, is_out_for_good, note, shielded};
 use crate::input::Input;
-use crate::models::pool::{is_inside, own_bytes};
-
-/// Whether a pool sleeps, and what has become of its contents.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Rest {
-    Awake,
-    Kept,
-    Discarded,
-}
+use crate::models::pool::{Rest, is_inside, own_bytes};
 
 impl World {
     pub(super) fn sleep(&mut self, member: usize, input: &mut Input) {

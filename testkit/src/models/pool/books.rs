@@ -41,6 +41,34 @@ pub fn own_bytes(pool: &Pool<Sim>) -> u64 {
     pool.stats().reserved_bytes - inside.map(|(_, share)| share.1).sum::<u64>()
 }
 
+/// The largest request that a pool must serve, given its `free` runs: the wholly free pages and the unspent floor
+/// if it `can_move` pages, and otherwise the longest run. The device has `device_bytes`, in pages of `unit_bytes`.
+pub fn servable_bytes(
+    dump: &Dump,
+    free: &[Range<u64>],
+    (backing, can_move): (Backing, bool),
+    sim: &Sim,
+    (device_bytes, unit_bytes): (u64, u64),
+) -> u64 {
+    let common =
+        |a: &Range<u64>, b: &Range<u64>| a.end.min(b.end).saturating_sub(a.start.max(b.start));
+    let longest_in =
+        |page: &Range<u64>| free.iter().map(|run| common(run, page)).max().unwrap_or(0);
+    if backing != Backing::Virtual {
+        return dump.pages.iter().map(longest_in).max().unwrap_or(0);
+    } else if !can_move {
+        return longest_in(&(0..u64::MAX));
+    }
+    // A dump lists the two parts of a page apart, if a view shows only the first.
+    let is_whole = |page: &&Range<u64>| sim.physical(page.start, bytes_in(page))[0].is_whole;
+    let free_pages =
+        dump.pages.iter().filter(|page| longest_in(page) == bytes_in(page)).filter(is_whole);
+    let stats = dump.stats;
+    let unspent_bytes = stats.floor_bytes.saturating_sub(stats.child_bytes + stats.reserved_bytes);
+    let growth_bytes = unspent_bytes.min(device_bytes - sim.used_bytes());
+    free_pages.map(bytes_in).sum::<u64>() + growth_bytes - growth_bytes % unit_bytes
+}
+
 impl World {
     pub(super) fn check_books(&self) {
         note!(self, "check the books");
@@ -145,27 +173,13 @@ impl World {
         let is_free =
             |state| state == BlockState::Free || (can_wait && state == BlockState::Pending);
         let free = blocks(&dump, is_free);
-        let common =
-            |a: &Range<u64>, b: &Range<u64>| a.end.min(b.end).saturating_sub(a.start.max(b.start));
-        let longest_in =
-            |page: &Range<u64>| free.iter().map(|run| common(run, page)).max().unwrap_or(0);
-        if pool.backing() != Backing::Virtual {
-            return dump.pages.iter().map(longest_in).max().unwrap_or(0);
-        }
-        if pool.is_fixed() {
-            return longest_in(&(0..u64::MAX));
-        }
-        // A dump lists the two parts of a page apart, if a view shows only the first.
-        let is_whole =
-            |page: &&Range<u64>| self.sim.physical(page.start, bytes_in(page))[0].is_whole;
-        let free_pages =
-            dump.pages.iter().filter(|page| longest_in(page) == bytes_in(page)).filter(is_whole);
-        let stats = dump.stats;
-        let unspent_bytes =
-            stats.floor_bytes.saturating_sub(stats.child_bytes + stats.reserved_bytes);
-        let growth_bytes = unspent_bytes.min(settings.device_bytes - self.sim.used_bytes());
-        let unit_bytes = settings.unit_bytes;
-        free_pages.map(bytes_in).sum::<u64>() + growth_bytes / unit_bytes * unit_bytes
+        servable_bytes(
+            &dump,
+            &free,
+            (pool.backing(), !pool.is_fixed()),
+            &self.sim,
+            (settings.device_bytes, settings.unit_bytes),
+        )
     }
 
     /// Whether `error` rightly says that there are no `bytes` more.

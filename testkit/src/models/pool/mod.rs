@@ -23,12 +23,12 @@ use std::sync::Arc;
 use cupool::sim::{Fault, Gate, Sim, SimStream};
 use cupool::{Checking, Error, GraphGroup, Lane, Pool};
 
-pub(super) use self::books::{blocks, bytes_in, is_inside, own_bytes};
+pub(super) use self::books::{blocks, bytes_in, is_inside, own_bytes, servable_bytes};
 use self::buffers::Item;
 use self::graphs::{Edges, Graph, Recording};
 use self::settings::Settings;
 use self::slabs::Paged;
-use self::sleep::Rest;
+pub(super) use self::sleep::Rest;
 use super::note;
 use crate::input::Input;
 
