@@ -80,21 +80,21 @@ pub(super) fn request<D: Driver, R>(
                     Err(failure) if !matches!(failure, Failure::Paging) => failure,
                     result => return result,
                 };
-                let has_help =
-                    pool.state.share().is_some() || pool.state.children.excess_bytes() > 0;
-                refusal = if let (Failure::Refused(it), true) = (failure, has_help) {
-                    Some(it)
-                } else {
-                    None
-                };
+                if let Failure::Refused(refused) = failure
+                    && (pool.state.share().is_some() || pool.state.children.excess_bytes() > 0)
+                {
+                    refusal = Some(refused);
+                }
+                // The error's figures are read under the same hold of the lock as the attempt that failed.
                 Err(explain(shared, pool.state, failure).into())
             });
-            let Err(failure) = result else { return result.map_err(|it| error_of(shared, it)) };
-            if !refusal
-                .map_or(Ok(false), |it| shortage.relieve(it))
-                .map_err(|it| error_of(shared, it))?
-            {
-                return Err(blame(shared, error_of(shared, failure), &shortage));
+            let error = match result {
+                Ok(value) => return Ok(value),
+                Err(failure) => error_of(shared, failure),
+            };
+            let has_helped = refusal.map_or(Ok(false), |it| shortage.relieve(it));
+            if !has_helped.map_err(|it| error_of(shared, it))? {
+                return Err(blame(shared, error, &shortage));
             }
         }
     };

@@ -259,8 +259,8 @@ impl<'a, D: Driver> Shortage<'a, D> {
         (lent, has_headroom)
     }
 
-    /// Has the asker give back its own free leases, which may join the parent's free memory into the run that
-    /// the asker needs. It does that once for idle memory and once for busy. Says whether it gave any.
+    /// Returns the asker's own free leases to its parent, where they may merge with the parent's free memory into the run
+    /// that the asker needs. This happens once in the idle pass and once in the busy pass. Says whether any lease went back.
     fn repay(
         &mut self,
         share: &Share<D>,

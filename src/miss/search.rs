@@ -79,7 +79,6 @@ pub(super) fn search<'a, D: Driver, R>(
 /// Decides what a refusal or a failed plan means. Returns the refusal if it is final, and otherwise
 /// readies the search for another attempt.
 fn judge<D: Driver>(miss: &Miss<D>, search: &mut Search<D>, is_refused: bool) -> Option<Failure> {
-    let need = Some(policy::need(&search.request, miss.map, &terms(miss, search)));
     let Search { request, first, rivals, .. } = search;
     let (lanes, budget) = (&*miss.holdings.lanes, miss.holdings.memory.budget());
     let supply = supply_for(&miss.holdings, &search.recipient);
@@ -93,6 +92,7 @@ fn judge<D: Driver>(miss: &Miss<D>, search: &mut Search<D>, is_refused: bool) ->
     let is_spent = search.failed_plans > MOST_FAILED_PLANS || search.releases > MOST_RELEASES;
     if (is_refused && is_believed) || is_spent {
         let (requested_bytes, needed_bytes) = (request.bytes, request.bytes);
+        let need = Some(policy::need(&search.request, miss.map, &terms(miss, search)));
         return Some(Failure::Refused(Refusal { requested_bytes, needed_bytes, cause, need }));
     }
     if request.reach.is_exhaustive() {

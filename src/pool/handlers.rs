@@ -56,8 +56,8 @@ pub(crate) struct Handlers {
     pub(crate) on_recall: Option<Arc<RecallHandler>>,
 }
 
-/// What each `Pool` and `Lane` keeps alive, and the pool itself does not. The handlers are here because
-/// a closure may own buffers, which keep the pool alive in turn.
+/// Shared by a pool's `Pool` and `Lane` values, and dropped with the last of them. The pool's own state has only a weak
+/// reference to it: a handler may own buffers, and buffers keep that state alive, so a strong one would be a cycle.
 #[derive(Default)]
 pub(crate) struct Owner {
     pub(crate) handlers: Handlers,

@@ -103,13 +103,17 @@ impl<'a, D: Driver> Holdings<'a, D> {
         }
     }
 
+    /// The smallest hole that a lane gives up with its surplus. A lane that has live blocks keeps its small holes.
+    fn least_disowned_bytes(&self, lane: LaneId) -> u64 {
+        if self.lanes.used_bytes(lane) == 0 { 1 } else { self.shared.config.tuning.small_bytes() }
+    }
+
     /// Makes the large holes of all lanes unowned, apart from their reservations. The holes then keep one fence,
     /// which passes even on a stream that is never idle.
     pub(crate) fn disown_surplus(&mut self) {
         for position in self.lanes.positions() {
             let lane = self.lanes.ordinary()[position];
-            let is_empty = self.lanes.used_bytes(lane) == 0;
-            let least_bytes = if is_empty { 1 } else { self.shared.config.tuning.small_bytes() };
+            let least_bytes = self.least_disowned_bytes(lane);
             let mut spare_bytes = self.lanes.spare_bytes(lane);
             let mut most_bytes = |bytes: u64, _: &Memory| {
                 let bytes = bytes.min(spare_bytes);
@@ -139,10 +143,9 @@ impl<'a, D: Driver> Holdings<'a, D> {
 
     /// Makes a part of one hole unowned, as far as the lane's reservation allows. Says whether it has.
     fn disown_one_outside(&mut self, (lane, class): (LaneId, Class), kept: &Range<u64>) -> bool {
+        let least_bytes = self.least_disowned_bytes(lane);
         let Self { shared, memory, lanes, .. } = self;
         let (stream, spare_bytes) = (lanes.stream(lane), lanes.spare_bytes(lane));
-        let least_bytes =
-            if lanes.used_bytes(lane) == 0 { 1 } else { shared.config.tuning.small_bytes() };
         lanes.edit(shared.core(lane), |heaps| {
             let heap = heaps.heap_mut(class);
             let binned = heap.largest_first(least_bytes, None).map(|(_, hole)| hole);

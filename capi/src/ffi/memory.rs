@@ -6,6 +6,22 @@ use std::time::Duration;
 
 use super::handle::{call, required, with_allocator};
 use super::{PoolHandle, Status, StreamHandle};
+use crate::{AnyAllocator, Result};
+
+/// Runs one call that allocates, and writes its result to `address`. That is null after any failure.
+#[inline(always)]
+fn allocate(
+    pool: Option<&PoolHandle>,
+    address: Option<&mut MaybeUninit<*mut c_void>>,
+    body: impl FnOnce(&AnyAllocator) -> Result<u64>,
+) -> Status {
+    let address = address.map(|address| address.write(std::ptr::null_mut()));
+    call(pool, |any| {
+        let address = required(address, "`address` is null")?;
+        *address = body(any)? as _;
+        Ok(())
+    })
+}
 
 /// Allocates `bytes`, aligned to 256, for work queued on `stream` from now on. A stream not seen
 /// before is registered. Managed, pinned and host memory is also ready for the host at once.
@@ -17,12 +33,9 @@ pub unsafe extern "C" fn cupool_malloc(
     bytes: usize,
     stream: StreamHandle,
 ) -> Status {
-    let address = address.map(|address| address.write(std::ptr::null_mut()));
-    call(pool, |any| {
-        let address = required(address, "`address` is null")?;
+    allocate(pool, address, |any| {
         // SAFETY: the caller keeps the stream alive.
-        *address = with_allocator!(any, |it| unsafe { it.alloc(bytes, stream as u64) })? as _;
-        Ok(())
+        with_allocator!(any, |it| unsafe { it.alloc(bytes, stream as u64) })
     })
 }
 
@@ -35,14 +48,10 @@ pub unsafe extern "C" fn cupool_malloc_wait(
     stream: StreamHandle,
     timeout_ms: u32,
 ) -> Status {
-    let address = address.map(|address| address.write(std::ptr::null_mut()));
     let (stream, timeout) = (stream as u64, Duration::from_millis(timeout_ms.into()));
-    call(pool, |any| {
-        let address = required(address, "`address` is null")?;
+    allocate(pool, address, |any| {
         // SAFETY: the caller keeps the stream alive.
-        let start = with_allocator!(any, |it| unsafe { it.alloc_wait(bytes, stream, timeout) })?;
-        *address = start as _;
-        Ok(())
+        with_allocator!(any, |it| unsafe { it.alloc_wait(bytes, stream, timeout) })
     })
 }
 
@@ -55,12 +64,9 @@ pub unsafe extern "C" fn cupool_malloc_ready(
     bytes: usize,
     stream: StreamHandle,
 ) -> Status {
-    let address = address.map(|address| address.write(std::ptr::null_mut()));
-    call(pool, |any| {
-        let address = required(address, "`address` is null")?;
+    allocate(pool, address, |any| {
         // SAFETY: the caller keeps the stream alive.
-        *address = with_allocator!(any, |it| unsafe { it.alloc_ready(bytes, stream as u64) })? as _;
-        Ok(())
+        with_allocator!(any, |it| unsafe { it.alloc_ready(bytes, stream as u64) })
     })
 }
 

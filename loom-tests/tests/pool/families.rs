@@ -96,13 +96,19 @@ fn a_busy_recall_against_the_victims_reuse_and_free() {
     });
 }
 
+/// A fixed parent of one page, and two children with no floor. The first child has used that page and freed it.
+fn victim_with_the_only_page(device: &Device) -> (Pool<Device>, [Lane<Device>; 2]) {
+    let parent = fixed(device, 1);
+    let lanes = [1, 2].map(|number| child(&parent, number, 0));
+    drop(written(&lanes[0], PAGE));
+    (parent, lanes)
+}
+
 /// The teardown runs on whichever thread has the last reference, and the page reaches the parent once.
 #[test]
 fn a_recall_against_the_victims_drop() {
     explore_device(|device| {
-        let parent = fixed(device, 1);
-        let [victim, asker] = [1, 2].map(|number| child(&parent, number, 0));
-        drop(written(&victim, PAGE));
+        let (_parent, [victim, asker]) = victim_with_the_only_page(device);
         let other = spawn(move || drop(victim));
         drop(unless_short(&asker, 1));
         other.join().unwrap();
@@ -114,9 +120,7 @@ fn a_recall_against_the_victims_drop() {
 #[test]
 fn a_recall_against_closing_the_victim() {
     explore_device(|device| {
-        let parent = fixed(device, 1);
-        let [lane, asker] = [1, 2].map(|number| child(&parent, number, 0));
-        drop(written(&lane, PAGE));
+        let (_parent, [lane, asker]) = victim_with_the_only_page(device);
         let victim = lane.pool();
         drop(lane);
         let other = spawn(move || victim.close());
@@ -130,9 +134,7 @@ fn a_recall_against_closing_the_victim() {
 #[test]
 fn a_recall_against_the_victims_sleep() {
     explore_device(|device| {
-        let parent = fixed(device, 1);
-        let [victim, asker] = [1, 2].map(|number| child(&parent, number, 0));
-        drop(written(&victim, PAGE));
+        let (_parent, [victim, asker]) = victim_with_the_only_page(device);
         let other = spawn(move || (victim.pool().sleep(None).unwrap(), victim));
         drop(unless_short(&asker, 1));
         let (_, victim) = other.join().unwrap();

@@ -155,14 +155,14 @@ impl Memory {
     /// Whether it may map pages into views. A frozen pool may if its warm-up needed views, or put a block
     /// on large pages. In both cases the same work can place its blocks differently the next time.
     pub(crate) fn may_map_views(&self) -> bool {
-        let has_warmed_up_so = !self.views.is_empty() || self.pages.has_had_large();
+        let has_moved_or_large_pages = !self.views.is_empty() || self.pages.has_had_large();
         match self.manner {
             Manner::Ready => false,
             Manner::LastResort => self.pages.is_paged(),
             Manner::Usual => {
                 self.supply() == Supply::Pages
                     || self.has_regrown
-                    || (has_warmed_up_so && !self.setup.is_inside)
+                    || (has_moved_or_large_pages && !self.setup.is_inside)
             }
         }
     }
