@@ -29,6 +29,15 @@ fn timed<T>(work: impl FnOnce() -> Result<T>) -> Result<(T, f64)> {
     work().map(|value| (value, nanoseconds_since(start)))
 }
 
+/// The time of the trims that empty a slab.
+fn shrink(slab: &ResizableSlab<u8>) -> Result<f64> {
+    let mut time = 0.0;
+    while slab.allocated_bytes() > 0 {
+        time += timed(|| Ok(slab.trim(0)?))?.1;
+    }
+    Ok(time)
+}
+
 /// A parent with room for 1 GiB above its children's floors, and two children that each want that gibibyte.
 struct Family {
     name: &'static str,
@@ -65,11 +74,7 @@ impl Family {
 
     /// The times of a slab's growth by 1 GiB, and of the trims that give that gibibyte back.
     fn resize(&self, slab: &ResizableSlab<u8>) -> Result<[f64; 2]> {
-        let (((), growth), mut shrinking) = (timed(|| Ok(slab.reserve(BLOCKS_PER_GIB)?))?, 0.0);
-        while slab.allocated_bytes() > 0 {
-            shrinking += timed(|| Ok(slab.trim(0)?))?.1;
-        }
-        Ok([growth, shrinking])
+        Ok([timed(|| Ok(slab.reserve(BLOCKS_PER_GIB)?))?.1, shrink(slab)?])
     }
 
     fn resizes(&self) -> Result {
@@ -84,6 +89,28 @@ impl Family {
             }
         }
         for (column, times) in ["grow", "shrink", "from a sibling", "back"].into_iter().zip(times) {
+            spread("resize", self.name, column, times, 1e6);
+        }
+        Ok(())
+    }
+
+    /// Resizes with kernels queued on the slab's stream. The wait for those, between two trims, is outside the times.
+    fn busy_resizes(&self) -> Result {
+        let (slab, stream) = (self.slab()?, self.lanes[0].stream());
+        let elsewhere = Pool::device(stream.context()).build()?.lane(stream)?;
+        let (write, mut target) = (kernel_writer(stream)?, elsewhere.alloc::<u8>(GIB as usize)?);
+        self.resize(&slab)?;
+        let mut times = [const { Vec::new() }; 2];
+        for _ in 0..RUNS / 4 {
+            write(&mut target, 32)?;
+            times[0].push(timed(|| Ok(slab.reserve(BLOCKS_PER_GIB)?))?.1);
+            let withdrawal = timed(|| Ok(slab.trim(0)?))?.1;
+            stream.synchronize()?;
+            write(&mut target, 32)?;
+            times[1].push(withdrawal + shrink(&slab)?);
+            stream.synchronize()?;
+        }
+        for (column, times) in ["busy grow", "busy shrink"].into_iter().zip(times) {
             spread("resize", self.name, column, times, 1e6);
         }
         Ok(())
@@ -199,6 +226,7 @@ pub fn run() -> Result {
         }
         family.lanes.iter().try_for_each(|lane| lane.stream().synchronize())?;
         family.resizes()?;
+        family.busy_resizes()?;
         family.bystanders(&context.new_stream()?)?;
     }
     let root = Pool::device(&context).budget(GIB).fixed().build()?.lane(&context.new_stream()?)?;
