@@ -79,6 +79,9 @@ mod miss;
 mod family;
 
 #[cfg(feature = "std")]
+mod sleep;
+
+#[cfg(feature = "std")]
 mod inspect;
 
 #[cfg(feature = "std")]
@@ -95,7 +98,7 @@ pub use half;
 pub use {
     api::{
         Buffer, Builder, Graph, Growable, HostBuffer, Imported, IpcHandle, KernelArg, Lane, Launch,
-        Plain, Pool, RawBuffer, SharedBuffer, View, ViewMut, WeakPool, slab,
+        Plain, Pool, RawBuffer, SharedBuffer, View, ViewMut, Waking, WeakPool, slab,
         slab::{ResizableSlab, Slab},
     },
     backing::Checking,

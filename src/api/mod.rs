@@ -21,3 +21,4 @@ pub use self::family::WeakPool;
 pub use self::graph::Graph;
 pub use self::lane::Lane;
 pub use self::pool::Pool;
+pub use self::sleep::Waking;

@@ -74,16 +74,24 @@ impl Page {
         Ok(())
     }
 
-    /// Unmaps and releases the page.
-    ///
     /// # Safety
-    /// No buffer and no queued work uses the page, and no view has a mapping of it.
-    pub(super) unsafe fn give_back(&mut self, driver: &impl Driver) -> DriverResult {
+    /// No buffer and no queued work uses the page.
+    pub(super) unsafe fn unmap(&mut self, driver: &impl Driver) -> DriverResult {
         if self.is_mapped() {
             // SAFETY: the caller's promise, and the mapping exists.
             unsafe { driver.unmap(self.start, self.bytes)? };
             self.presence = Presence::Unmapped;
         }
+        Ok(())
+    }
+
+    /// Unmaps and releases the page.
+    ///
+    /// # Safety
+    /// No buffer and no queued work uses the page, and no view has a mapping of it.
+    pub(super) unsafe fn give_back(&mut self, driver: &impl Driver) -> DriverResult {
+        // SAFETY: the caller's promise.
+        unsafe { self.unmap(driver)? };
         if self.presence == Presence::Unmapped {
             // SAFETY: the caller's promise, and the page exists.
             unsafe { driver.release_page(self.handle)? };

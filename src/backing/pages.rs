@@ -35,6 +35,14 @@ impl Page {
         Self { start: range.start, bytes, handle: RawPage(0), presence }
     }
 
+    /// Pages of `page_bytes` that cover `range`, and have yet to be created. The last may be smaller.
+    pub(super) fn absent_over(range: Range<u64>, page_bytes: u64) -> impl Iterator<Item = Self> {
+        range.clone().step_by(page_bytes as usize).map(move |start| Self {
+            presence: Presence::Absent,
+            ..Self::at(start..range.end.min(start + page_bytes))
+        })
+    }
+
     /// From the start of the first of these pages to the end of the last.
     pub(crate) fn extent(pages: &[Self]) -> Range<u64> {
         pages.first().map_or(0..0, |first| first.start..pages[pages.len() - 1].range().end)

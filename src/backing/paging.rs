@@ -38,11 +38,7 @@ impl Job {
 
     /// Adds new pages of `page_bytes` that cover `range`. The last may be smaller.
     pub(super) fn add_new(&mut self, range: Range<u64>, page_bytes: u64) {
-        let page = |start| Page {
-            presence: Presence::Absent,
-            ..Page::at(start..range.end.min(start + page_bytes))
-        };
-        self.pages.extend(range.clone().step_by(page_bytes as usize).map(page));
+        self.pages.extend(Page::absent_over(range, page_bytes));
     }
 
     /// Makes the driver's calls. After an error, the new pages are given back as far as the driver allows.

@@ -17,7 +17,37 @@ pub(crate) fn bytes_in(range: &Range<u64>) -> u64 {
 #[derive(Default)]
 pub(crate) struct Ranges(Vec<Range<u64>>);
 
+impl FromIterator<Range<u64>> for Ranges {
+    fn from_iter<I: IntoIterator<Item = Range<u64>>>(ranges: I) -> Self {
+        let (mut ranges, mut set) = (Vec::from_iter(ranges), Self::default());
+        ranges.sort_by_key(|range| range.start);
+        ranges.iter().for_each(|range| set.insert(range));
+        set
+    }
+}
+
 impl Ranges {
+    pub(crate) fn runs(&self) -> &[Range<u64>] {
+        &self.0
+    }
+
+    pub(crate) fn bytes(&self) -> u64 {
+        self.0.iter().map(bytes_in).sum()
+    }
+
+    /// The parts of `range` that are in the set, in order.
+    pub(crate) fn within(
+        &self,
+        range: &Range<u64>,
+    ) -> impl DoubleEndedIterator<Item = Range<u64>> + use<'_> {
+        let range = range.clone();
+        self.overlapping(&range).iter().map(move |run| overlap(run, &range))
+    }
+
+    pub(crate) fn without(&self, others: &Self) -> Self {
+        Self(self.0.iter().flat_map(|run| others.gaps_in(run.clone())).collect())
+    }
+
     /// Gets host memory for so many runs, unless the set has it already.
     pub(super) fn reserve(&mut self, runs: usize) -> Result<(), Error> {
         self.0.try_reserve_exact(runs.saturating_sub(self.0.len())).map_err(|_| NO_HOST_MEMORY)
@@ -49,7 +79,7 @@ impl Ranges {
         near.iter().fold(range.clone(), |all, run| all.start.min(run.start)..all.end.max(run.end))
     }
 
-    pub(super) fn insert(&mut self, range: &Range<u64>) {
+    pub(crate) fn insert(&mut self, range: &Range<u64>) {
         if !range.is_empty() {
             let run = self.around(range);
             let positions = self.positions(&run);

@@ -133,6 +133,13 @@ impl Record {
         self.set_mark(ON_LARGE_PAGES, is_on_large_pages);
     }
 
+    /// As `set_on_large_pages`, for a live block whose lane's claim the caller holds. A reader that begins to track
+    /// the block at the same moment may undo this, and the large pages then go into the heap with the block.
+    pub(crate) fn note_large_pages(&self) {
+        // Relaxed: the claim orders it before the block's merge. One step, so that it cannot undo the other mark.
+        self.marks.fetch_or(ON_LARGE_PAGES, Ordering::Relaxed);
+    }
+
     /// Whether a free may put the block straight into its heap.
     #[inline(always)]
     pub(crate) fn is_unmarked(&self) -> bool {

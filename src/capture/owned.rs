@@ -18,7 +18,7 @@ use crate::error::Error;
 use crate::graph::{GraphGroup, Graphs, HeldRanges, Kind, Owned, ScratchOwner};
 use crate::pool::{Handle, Holdings, Lane, Locked};
 use crate::reclaim::{drain, forget_graphs};
-use crate::stream::{StreamId, User, Waiter};
+use crate::stream::{ALL_ADDRESSES, StreamId, User, Waiter};
 use crate::sync::{Mutex, lock};
 
 /// One pool whose memory a graph uses. Dropping it tells the pool that the graph is destroyed.
@@ -250,6 +250,8 @@ impl<D: Driver> OwnedGraph<D> {
         let find = || pool.streams.find(stream.raw()).filter(|_| place == Place::Here);
         let mut launches = pool.launches();
         pool.check_awake()?;
+        let wait = |event: &_| Ok(Scope::enter(driver)?.wait_event(stream, event)?);
+        pool.streams.arrivals().follow(&ALL_ADDRESSES, wait)?;
         let user = find().map_or(User::Unknown, User::Known);
         let waiter =
             Waiter { stream, user, other_context: (place != Place::Here).then_some(driver) };

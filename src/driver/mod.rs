@@ -290,6 +290,10 @@ pub unsafe trait Driver: Clone + Send + Sync + 'static {
     unsafe fn free_addresses(&self, address: u64, bytes: u64) -> DriverResult;
     /// `cuMemCreate`, for a multiple of the smallest page.
     fn create_page(&self, bytes: u64) -> DriverResult<RawPage>;
+    /// Whether the pages that this driver creates can serve `other` in place of its own. Needs no `enter`.
+    fn makes_same_pages(&self, _other: &Self) -> bool {
+        false
+    }
     /// `cuMemRelease`. The memory goes once its last mapping has.
     unsafe fn release_page(&self, page: RawPage) -> DriverResult;
     /// `cuMemMap`, of a whole page. One page may be mapped at several addresses.
@@ -335,6 +339,17 @@ pub unsafe trait Driver: Clone + Send + Sync + 'static {
     unsafe fn copy_batch(&self, copies: &[RangeCopy], stream: RawStream) -> DriverResult {
         // SAFETY: the caller's promise.
         copies.iter().try_for_each(|it| unsafe { self.copy(it.to, it.from, it.bytes, stream) })
+    }
+    /// Computes a checksum of each of `ranges` in stream order, and waits for them. Two checksums of one range with one
+    /// `seed` may be equal only if its bytes are, but for a negligible chance. Each range's ends are multiples of 16.
+    unsafe fn checksum(
+        &self,
+        _ranges: &[Range<u64>],
+        _seed: u64,
+        _sums: &mut [u128],
+        _stream: RawStream,
+    ) -> DriverResult {
+        unsupported("a checksum")
     }
     /// Queues a copy from the host, and is done with `from` when it returns.
     unsafe fn upload(

@@ -188,6 +188,15 @@ impl<D: Driver> SharedEvent<D> {
         Ok(Self { event: scope.create_event()?, driver: scope.driver.clone() })
     }
 
+    /// A new event behind all that `stream` has queued so far.
+    ///
+    /// # Safety
+    /// The stream is alive, is of the scope's context, and is never captured.
+    pub(crate) unsafe fn behind(scope: &Scope<D>, stream: RawStream) -> DriverResult<Self> {
+        let new = Self::new(scope)?;
+        scope.record_event(&new.event, StreamRef(stream, PhantomData)).map(|()| new)
+    }
+
     /// The driver of its context.
     pub(crate) fn driver(&self) -> &D {
         &self.driver

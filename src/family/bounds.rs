@@ -20,8 +20,16 @@ pub(crate) fn join<D: Driver>(
     order: i32,
 ) -> Result<(), Error> {
     let (name, is_inside) = (child.config.name.clone(), child.config.memory.is_inside);
-    let entry =
-        Child { name, order, bytes: 0, floor_bytes: 0, floor_run: 0..0, is_inside, pool: None };
+    let entry = Child {
+        name,
+        order,
+        bytes: 0,
+        floor_bytes: 0,
+        lingering_bytes: 0,
+        floor_run: 0..0,
+        is_inside,
+        pool: None,
+    };
     let join = |state: &mut State<D>, own: &mut State<D>| {
         state.memory.reserve_for_family().and(own.memory.reserve_for_family())?;
         own.memory.budget_mut().set_frozen(is_inside);

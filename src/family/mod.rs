@@ -1,4 +1,4 @@
-//! A pool among others: sharing a budget with a parent and children, and sleeping so that others can have the memory.
+//! A pool among others: sharing a budget with a parent and children.
 //!
 //! A child has a *share* of its parent's budget. The share is never less than the child's *floor*, and never more
 //! than its *budget*. It comes in two forms:
@@ -14,7 +14,7 @@
 //! | a parent raises a child's share | `lending.rs` |
 //! | a child gives back what it does not use above its floor | `recall.rs` |
 //! | a child's handler is asked to free what is in use | `asker.rs` |
-//! | a pool gives its pages to the driver, and its share to its parent | `sleep.rs` |
+//! | a sleeping child gives up its share, and gets it back | `sleepers.rs` |
 //!
 //! A share changes only under both pools' locks, of which the parent's is taken first.
 
@@ -23,11 +23,10 @@ mod bounds;
 mod lending;
 mod recall;
 mod shortage;
-mod sleep;
+mod sleepers;
 mod tie;
-mod unseen;
 
 pub(crate) use self::bounds::{abandon, announce, enable_peer, join, leave, set_budget, set_floor};
+pub(crate) use self::recall::shed_excess;
 pub(crate) use self::shortage::Shortage;
-pub(crate) use self::sleep::{Change, regain_share, sleep};
-pub(crate) use self::unseen::note_cudarc_call;
+pub(crate) use self::sleepers::{Portion, hand_over, idle_and_lacking_bytes, regain_share, settle};

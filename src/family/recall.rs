@@ -2,9 +2,10 @@
 
 use std::ops::Range;
 
+use super::sleepers::take_lingering;
 use super::tie::{Member, Tie, with_both};
 use crate::backing::{Manner, Page, bytes_in, outside};
-use crate::driver::Driver;
+use crate::driver::{Driver, Scope};
 use crate::error::{Error, Failure};
 use crate::gather::survey_unowned;
 use crate::miss::{self, Miss};
@@ -62,6 +63,16 @@ pub(super) fn recall<D: Driver>(
     Ok(haul)
 }
 
+/// Gives up a child's free memory above its floor, for good. A wake needs the whole share that the child
+/// fell asleep with, and the family may have only the floor to give. Returns the bytes that the driver got.
+pub(crate) fn shed_excess<D: Driver>(parent: &Member<D>, pool: &Member<D>) -> Result<u64, Failure> {
+    pool.streams.wait_for_device(&Scope::enter(&pool.driver)?)?;
+    gather(pool, EVERYTHING)?;
+    // Releasing comes first, so that a growing parent gets credit, and the card gets the pages.
+    let released_bytes = release(pool, u64::MAX)?;
+    recall(parent, pool, EVERYTHING).map(|_| released_bytes)
+}
+
 /// Makes a pool's free memory unowned, with all that its own children can spare. Returns what is pending in those.
 pub(super) fn gather<D: Driver>(pool: &Member<D>, demand: Demand) -> Result<u64, Failure> {
     gather_outside(pool, demand, &(0..0))
@@ -78,6 +89,9 @@ fn gather_outside<D: Driver>(
         return Ok(0);
     }
     while let Some((turn, child)) = pool.debtor_from(rank)? {
+        if demand.release_bytes > 0 {
+            take_lingering(pool, &child, demand.release_bytes)?;
+        }
         pending_bytes += recall(pool, &child, demand)?.pending_bytes;
         rank = turn.next();
     }

@@ -16,6 +16,7 @@
 use super::asker::{Answer, Asker};
 use super::lending::{self, Lent, Offer};
 use super::recall::{self, Demand};
+use super::sleepers;
 use super::tie::{Member, with_child};
 use crate::backing::{Manner, bytes_in};
 use crate::driver::Driver;
@@ -32,7 +33,8 @@ enum Pass {
     Idle,
     /// Also free memory that the asker's stream must wait for.
     Busy,
-    /// Also what takes driver calls: pages that are released and made again, or mapped into a view.
+    /// Also what takes driver calls: pages that are released and made again, or mapped into a view. This includes
+    /// the lingering pages of sleeping children.
     Calls,
     /// Also memory in use, which the handlers of the children above their floors are asked to free.
     Handlers,
@@ -145,6 +147,10 @@ impl<'a, D: Driver> Shortage<'a, D> {
         while let Some((turn, child)) = pool.debtor_from(*rank)? {
             let is_borrower = borrower.is_some_and(|it| it.pointer() == child.pointer());
             let is_debtor = !is_borrower && !self.asker.is_for(&child) && child.is_share_open();
+            if pass >= Pass::Calls && sleepers::take_lingering(pool, &child, need.lacking_bytes)? {
+                *rank = turn;
+                return Ok(true);
+            }
             // A child whose handler has freed something is looked in again, and may be asked again.
             let mut is_due = is_debtor;
             while is_due {

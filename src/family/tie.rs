@@ -145,6 +145,11 @@ fn ready_to_pass<D: Driver>(
     let ((scope, streams), unowned) = (from.fence_context(), from.memory.unowned());
     assert!(unowned.covers(range, |_| true), "only unowned memory changes pools");
     from.memory.check_pass(&to_state.memory, range)?;
+    // A wake's copies may still be writing a buffer that has been freed, and the other pool cannot see them.
+    if from.memory.is_ready_only() && !streams.arrivals().has_arrived(scope, range)? {
+        return Ok(None);
+    }
+    streams.arrivals().finish(scope, range)?;
     let is_idle = unowned.covers(range, |fence| streams.has_passed(fence));
     if from.memory.is_remapped(range) {
         if !is_idle || from.memory.is_ready_only() {

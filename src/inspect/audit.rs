@@ -77,7 +77,7 @@ pub(crate) fn audit<D: Driver>(shared: &Shared<D>, state: &State<D>) {
 
     assert_eq!(
         memory.absent_bytes(),
-        memory.absent_bytes_in(&(0..u64::MAX)),
+        memory.absent_sizes(&(0..u64::MAX)).sum::<u64>(),
         "a sleep has lost count of its pages"
     );
     let is_present = joined(owned.into_iter()).iter().all(|run| memory.pages().is_present(run));

@@ -86,6 +86,9 @@ fn spare<D: Driver>(
             // A child may repay with its unspent budget, and keep as many of its free pages within its floor.
             let mapped_bytes = mapped_bytes.min(excess_bytes.saturating_sub(bytes - mapped_bytes));
             all.add(Spare { bytes, mapped_bytes }, excess_bytes);
+        } else if child.check_awake().is_err() {
+            let bytes = pool.with_state(|state| state.children.get(turn.number).lingering_bytes)?;
+            all.add(Spare { bytes, mapped_bytes: bytes }, bytes);
         }
         rank = turn.next();
     }

@@ -64,8 +64,9 @@ pub(crate) struct LaneCore<D: Driver, P> {
     heaps: Claim<Heaps>,
     /// The threads that are queueing copies and launches on its blocks. It is closed while the pool sleeps.
     workers: Occupancy,
-    /// What `home` is while the pool is awake.
+    /// What `home` is while the pool is awake and has all its contents.
     waking_home: Word,
+    is_loading: Word,
 }
 
 // SAFETY: `stream` is written only while nothing can read it, and `pool` is only a shared reference.
@@ -107,6 +108,7 @@ impl<D: Driver, P: PoolOfLanes<D>> LaneCore<D, P> {
                 pool: pool.pointer(),
                 workers: Occupancy::default(),
                 waking_home: Word::default(),
+                is_loading: Word::default(),
             }
         };
         pool.lanes().append(1, make).next().map(LaneId)
@@ -267,7 +269,14 @@ impl<D: Driver, P: PoolOfLanes<D>> LaneCore<D, P> {
     /// Has every use of its blocks refused, or allowed again. The caller has the pool's lock.
     pub(crate) fn set_asleep(&self, is_asleep: bool) {
         self.workers.set_closed(is_asleep);
-        self.home.set(if is_asleep { 0 } else { self.waking_home.get() });
+        let is_shut = is_asleep || self.is_loading.get() != 0;
+        self.home.set(if is_shut { 0 } else { self.waking_home.get() });
+    }
+
+    /// Has the next `set_home` or `set_asleep` send every use of its blocks to the slow path, where a use waits for a
+    /// wake's copies. The caller has the pool's lock.
+    pub(crate) fn set_loading(&self, is_loading: bool) {
+        self.is_loading.set(is_loading.into());
     }
 
     #[inline]

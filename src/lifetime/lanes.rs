@@ -29,6 +29,7 @@ pub(crate) fn open_lane<D: Driver>(
     // Dropping this takes the pool's lock, so nothing that can fail may follow.
     let open = Open::new(core).expect("only a lane with that role is open");
     holdings.lanes.open(core.id());
+    core.set_loading(shared.streams.arrivals().is_pending());
     // The per-thread stream's handle names another queue on each thread.
     core.set_home(
         Some(handle)

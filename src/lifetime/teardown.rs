@@ -83,7 +83,7 @@ fn release_memory<D: Driver>(pool: &mut Locked<D>, outcome: &mut Outcome) -> Lef
             streams.finish(scope, streams.fence(stream)).or_else(|_| streams.wait_for_device(scope))
         });
     }
-    is_idle &= outcome.attempt(|| pool.state.sleep.finish(scope.driver()));
+    is_idle &= outcome.attempt(|| pool.state.sleep.backup.finish(scope.driver()));
     let (holdings, reclaimer) = &mut Reclaimer::of(pool);
     is_idle &= outcome.attempt(|| await_graphs(holdings, reclaimer.graphs));
     let is_reclaimed = outcome.attempt(|| reclaimer.reclaim_all(holdings));

@@ -3,6 +3,7 @@
 //! An end is only a tick. It spares a later wait nothing unless an event stands close behind it,
 //! and recording that event is what a mark adds.
 
+use super::contents::addresses_of;
 use super::ordering::{Target, order, track};
 use crate::block::{Access, BlockId, End, Intent};
 use crate::driver::{Driver, Place, Scope, StreamRef};
@@ -156,7 +157,9 @@ pub(crate) fn is_ready<D: Driver>(
     if is_whole {
         close_conflicts(shared, block, access);
     }
-    let mut is_ready = true;
+    let arrivals = shared.streams.arrivals();
+    let mut is_ready = !arrivals.is_pending()
+        || arrivals.has_arrived(&Scope::enter(&shared.driver)?, &addresses_of(shared, block))?;
     for stream in shared.streams.members(uses.conflicts(Some(access), User::Unknown)) {
         is_ready &= has_finished(shared, stream, uses.end_of(stream, access))?;
     }

@@ -1,6 +1,7 @@
 //! Ordering the uses of parts of a slab's block: a stream that borrows some, and the end of a chunk.
 //! The slab itself keeps track of that work.
 
+use super::contents::await_block;
 use super::ends::Use;
 use super::ordering::{Target, track};
 use crate::block::{Access, BlockId, Flags};
@@ -30,6 +31,7 @@ pub(crate) fn lend_to_stream<D: Driver>(
     let (borrower, uses) =
         (waiter.user.fenced_by().ok_or(Error::UnknownStream)?, shared.blocks.uses(block));
     enter_to_wait(&shared.driver, stream)?;
+    await_block(shared, block, object)?;
     track(lane, block, false);
     let earlier = uses.conflicts(Some(Access::Write), waiter.user);
     let end_of = |stream| uses.end_of(stream, Access::Write);

@@ -17,13 +17,16 @@
 //! been dropped instead, its block would have waited in the quarantine until B and C had finished.
 //!
 //! `ordering.rs` does this for streams, and `host.rs` for the host. `ends.rs` narrows a wait from all
-//! that a stream has queued to just the use in question. `loans.rs` orders parts of a slab.
+//! that a stream has queued to just the use in question. `loans.rs` orders parts of a slab, and
+//! `contents.rs` puts a use behind the copies of a wake.
 
+mod contents;
 mod ends;
 mod host;
 mod loans;
 mod ordering;
 
+pub(crate) use self::contents::{await_block, await_contents};
 pub(crate) use self::ends::{Use, close_conflicts, has_finished, is_ready, mark};
 pub(crate) use self::host::{give_to_host, lend_to_host, try_give_to_host, wait_for_host};
 pub(crate) use self::loans::{add_borrowers, fence_all_uses, lend_to_stream, recall};

@@ -1,5 +1,6 @@
 //! Ordering a stream's use of a block after the block's earlier uses.
 
+use super::contents::await_block;
 use crate::block::{Access, BlockId, End, Flags, Intent};
 use crate::capture;
 use crate::driver::{Capture, Driver, Place, Scope, StreamRef};
@@ -123,6 +124,7 @@ fn order_tracked<D: Driver>(
     let (shared, home) = (lane.core().pool(), lane.stream_id());
     let (stream, place) = StreamRef::locate(&shared.driver, target.stream);
     shared.check_reach(place)?;
+    await_block(shared, block, target.stream)?;
     let other_context = (place != Place::Here).then(|| shared.driver.for_stream(target.stream));
     let user = if other_context.is_some() {
         User::Unknown

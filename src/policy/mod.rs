@@ -51,6 +51,6 @@ pub(crate) use self::pages::{Aim, to_release};
 pub(crate) use self::plan::plan;
 pub(crate) use self::request::{Cut, Goal, Plan, Reach, Request, Terms};
 pub use self::tuning::Heuristic;
-pub(crate) use self::tuning::{Heuristics, Tuning};
+pub(crate) use self::tuning::{Heuristics, PINNED_SEGMENT_BYTES, Tuning};
 pub(crate) use self::turns::{Activity, Allowance, LaneState, Traffic};
 pub(crate) use self::views::{Layout, view_to_change};

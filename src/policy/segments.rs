@@ -18,7 +18,9 @@ pub(super) fn padded_bytes(request: &Request) -> u64 {
 pub(super) fn segment(request: &Request, terms: &Terms) -> Option<Plan> {
     let (least_bytes, room_bytes, step) =
         (padded_bytes(request), terms.budget.room_bytes(), terms.tuning.step_bytes);
-    let most_bytes = (terms.budget.limit_bytes() / 96).clamp(16 * step, 256 * step);
+    let most_bytes = (terms.budget.limit_bytes() / 96)
+        .clamp(16 * step, 256 * step)
+        .min(terms.tuning.most_segment_bytes);
     let usual_bytes = (terms.budget.reserved_bytes() / 8).clamp(step, most_bytes);
     // A small segment is rounded up, and so is one that replaces others, for sizes that creep upward.
     let rounded_bytes = if least_bytes <= terms.tuning.slack_bytes() {

@@ -15,6 +15,7 @@ const TUNING: Tuning = Tuning {
     page_bytes: PAGE,
     has_large_pages: false,
     huge_bytes: 2048 * PAGE,
+    most_segment_bytes: u64::MAX,
     heuristics: Heuristics::ALL,
 };
 

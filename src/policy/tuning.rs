@@ -1,6 +1,10 @@
 //! What a pool's policy is tuned with: a few sizes, and rules that a benchmark switches off one at a time.
 
+use crate::MIB;
 use crate::lane::Class;
+
+/// The driver holds up every thread's launches while it pins a segment, for about 2 ms at this size.
+pub(crate) const PINNED_SEGMENT_BYTES: u64 = 64 * MIB;
 
 /// The most ordinary pages that fit in one large page.
 pub(super) const LARGE_PAGE: u64 = 16;
@@ -77,6 +81,8 @@ pub(crate) struct Tuning {
     pub(crate) has_large_pages: bool,
     /// The size from which a block or a lane's load is *huge*: 4 GiB. See `large.rs`.
     pub(crate) huge_bytes: u64,
+    /// A new segment is larger than this only if its first block needs that.
+    pub(crate) most_segment_bytes: u64,
     pub(crate) heuristics: Heuristics,
 }
 

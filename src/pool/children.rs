@@ -29,6 +29,8 @@ pub(crate) struct Child<D: Driver> {
     /// Its share of the parent's budget. A sleeping child has only the part that it could not give back.
     pub(crate) bytes: u64,
     pub(crate) floor_bytes: u64,
+    /// The pages that it still has mapped in its sleep, and that a shortage may take.
+    pub(crate) lingering_bytes: u64,
     /// The run that a fixed parent has leased for the floor. No shortage takes any of it back.
     pub(crate) floor_run: Range<u64>,
     pub(crate) is_inside: bool,
@@ -36,9 +38,9 @@ pub(crate) struct Child<D: Driver> {
 }
 
 impl<D: Driver> Child<D> {
-    /// What it has above its floor.
+    /// What it has above its floor, or in lingering pages, which no floor protects.
     pub(crate) fn excess_bytes(&self) -> u64 {
-        self.bytes.saturating_sub(self.floor_bytes)
+        self.bytes.saturating_sub(self.floor_bytes).max(self.lingering_bytes)
     }
 }
 
@@ -125,7 +127,8 @@ impl<D: Driver> Children<D> {
     /// Forgets a child that has gone, unless it has left `kept_bytes` to its graphs.
     pub(crate) fn remove(&mut self, number: u64, kept_bytes: u64) {
         self.edit(number, |it| {
-            (it.bytes, it.floor_bytes, it.pool) = (kept_bytes, kept_bytes, None)
+            (it.bytes, it.floor_bytes, it.lingering_bytes) = (kept_bytes, kept_bytes, 0);
+            it.pool = None;
         });
         if kept_bytes == 0 {
             self.list.remove(self.position(number));

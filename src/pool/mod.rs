@@ -4,6 +4,7 @@
 //! operations on a pool are in the later layers. Each starts from a [`Locked`] pool, and borrows only
 //! the parts that it needs. Most need just the [`Holdings`]: the memory, and which lane has it.
 
+mod backup;
 mod children;
 mod config;
 mod handlers;
@@ -14,6 +15,7 @@ mod origin;
 mod shared;
 mod sleep;
 
+pub(crate) use self::backup::{Backup, Piece, Place, Sum, leaves};
 pub(crate) use self::children::{Child, Children, Rank};
 pub(crate) use self::config::{Capacities, Config};
 pub use self::handlers::{Event, Recall, Report};
@@ -24,4 +26,4 @@ pub(crate) use self::origin::{Origin, Share};
 pub(crate) use self::shared::{
     Bookmark, Core, Handle, HeldBlock, Lane, Locked, Open, Shared, State,
 };
-pub(crate) use self::sleep::{Contents, Keep, Sleep};
+pub(crate) use self::sleep::{Contents, Fate, Sleep};

@@ -42,7 +42,7 @@ pub(crate) struct Shared<D: Driver> {
     is_frozen: Word,
     /// Set under the lock, from the start of a sleep to the end of the wake.
     is_asleep: AtomicBool,
-    /// Which threads have passed the pool's buffers to cudarc. See `family/unseen.rs`.
+    /// Which threads have passed the pool's buffers to cudarc. See `sleep/unseen.rs`.
     pub(crate) cudarc_callers: Word,
     /// On host memory a copy runs on the caller's thread. This keeps apart those that no borrow does.
     pub(crate) host_work: Option<Mutex<()>>,

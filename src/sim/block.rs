@@ -1,5 +1,6 @@
 //! One physical allocation: its bytes, and who used them last.
 
+use std::hash::{DefaultHasher, Hasher};
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -22,6 +23,14 @@ pub(super) enum Bytes {
 }
 
 impl Bytes {
+    /// The bytes of a run, of which a repeated one is given once.
+    fn values(&self, range: &Range<u64>) -> &[u8] {
+        match self {
+            Self::Repeated(value) => std::slice::from_ref(value),
+            Self::Data { data, origin } => slice(data, *origin, range),
+        }
+    }
+
     /// The same bytes, with what was at `from` now at `to`.
     fn moved(&self, from: u64, to: u64) -> Self {
         let mut bytes = self.clone();
@@ -56,14 +65,23 @@ impl Content {
         all
     }
 
+    /// A hash of each place where the value changes, so that equal bytes get equal sums however they are cut into runs.
+    pub fn checksum(&self) -> u128 {
+        let (mut hasher, mut last) = (DefaultHasher::new(), None);
+        for (range, bytes) in &self.0 {
+            for (offset, &value) in (range.start..).zip(bytes.values(range)) {
+                if last.replace(value) != Some(value) {
+                    hasher.write_u64(offset << 8 | u64::from(value));
+                }
+            }
+        }
+        hasher.finish().into()
+    }
+
     /// A byte that differs from `expected`.
     pub fn other_than(&self, expected: u8) -> Option<u8> {
         self.0.iter().find_map(|(range, bytes)| {
-            let values = match bytes {
-                Bytes::Repeated(value) => std::slice::from_ref(value),
-                Bytes::Data { data, origin } => slice(data, *origin, range),
-            };
-            values.iter().copied().find(|&value| value != expected)
+            bytes.values(range).iter().copied().find(|&value| value != expected)
         })
     }
 }

@@ -1,5 +1,6 @@
 //! The driver interface of the simulated device.
 
+use std::ops::Range;
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, OnceLock};
 use std::thread;
@@ -278,6 +279,10 @@ unsafe impl Driver for Sim {
         self.call("create_page", |state| state.memory.create_page(self.device, bytes).map(RawPage))
     }
 
+    fn makes_same_pages(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.machine, &other.machine) && self.device == other.device
+    }
+
     unsafe fn release_page(&self, page: RawPage) -> DriverResult {
         self.machine.run_page_hook();
         self.call("release_page", |state| state.memory.release_page(page.0))
@@ -383,6 +388,26 @@ unsafe impl Driver for Sim {
     unsafe fn copy(&self, to: u64, from: u64, bytes: u64, stream: RawStream) -> DriverResult {
         let command = Command::copy(to, from, bytes).into_transfer();
         self.call("copy", |state| state.submit(self.context, stream, command))
+    }
+
+    unsafe fn checksum(
+        &self,
+        ranges: &[Range<u64>],
+        _seed: u64,
+        sums: &mut [u128],
+        stream: RawStream,
+    ) -> DriverResult {
+        let sink = Arc::new(OnceLock::new());
+        let command =
+            Command { from: ranges.to_vec(), ..Command::bare(Action::Checksum(Arc::clone(&sink))) };
+        let goal = self.call_on("checksum", stream, |state, queue| {
+            let is_aligned = |it: &Range<u64>| (it.start | it.end).is_multiple_of(16);
+            require(ranges.iter().all(is_aligned), "a range is not aligned to 16 bytes")?;
+            state.submit_eager(queue, command)
+        })?;
+        self.machine.block_on("checksum", &goal)?;
+        sums.copy_from_slice(sink.get().expect("the kernel has run"));
+        Ok(())
     }
 
     unsafe fn upload(

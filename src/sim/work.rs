@@ -25,6 +25,7 @@ pub(super) enum Action {
     Compute(Arc<Computation>),
     Check(u8),
     Download(Arc<OnceLock<Vec<u8>>>),
+    Checksum(Arc<OnceLock<Vec<u128>>>),
     /// Holds the queue until it is set.
     Gate(Arc<OnceLock<()>>),
 }
@@ -263,6 +264,9 @@ impl State {
             Action::Store(content) => self.memory.store(&to[0], &content),
             Action::Copy => self.memory.store(&to[0], &self.memory.load(&from[0])),
             Action::Download(sink) => _ = sink.set(self.memory.load(&from[0]).to_vec()),
+            Action::Checksum(sink) => {
+                _ = sink.set(from.iter().map(|it| self.memory.load(it).checksum()).collect())
+            }
             Action::Compute(body) => {
                 let load = |ranges: &[Vec<Span>]| {
                     ranges.iter().map(|it| self.memory.load(it).to_vec()).collect::<Vec<_>>()

@@ -4,6 +4,7 @@
 //! that was queued there before that tick has finished. Making a fence costs no driver call. An
 //! event is recorded only when somebody asks about one, and it answers for every earlier fence too.
 
+mod arrivals;
 mod clock;
 mod events;
 mod fence;
@@ -12,6 +13,7 @@ mod timeline;
 mod users;
 mod waiter;
 
+pub(crate) use self::arrivals::{ALL_ADDRESSES, Schedule};
 pub use self::clock::CaptureGate;
 pub(crate) use self::clock::Tick;
 pub(crate) use self::fence::{Awaited, Fence, Progress, SharedSet, StreamId, StreamSet};

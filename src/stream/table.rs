@@ -4,6 +4,7 @@ use std::iter;
 use std::num::NonZero;
 use std::sync::Arc;
 
+use super::arrivals::Arrivals;
 use super::clock::Clock;
 use super::timeline::Timeline;
 use super::{Awaited, CaptureGate, Fence, Progress, StreamId, StreamSet, Tick, User, Waiter};
@@ -23,6 +24,7 @@ pub(crate) struct Streams<D: Driver> {
     /// The number of the relay stream, or zero while there is none.
     relay: AtomicU32,
     clock: Clock,
+    arrivals: Arrivals<D>,
 }
 
 impl<D: Driver> Streams<D> {
@@ -30,7 +32,14 @@ impl<D: Driver> Streams<D> {
         // Two more are for the legacy stream, and for the relay stream, which is none of the caller's.
         let timelines = Table::new(capacity + 2).ok_or(NO_HOST_MEMORY)?;
         timelines.append(1, |_| Timeline::legacy());
-        Ok(Self { timelines, capacity, relay: AtomicU32::new(0), clock: Clock::new(gate) })
+        let (clock, arrivals) = (Clock::new(gate), Arrivals::new());
+        Ok(Self { timelines, capacity, relay: AtomicU32::new(0), clock, arrivals })
+    }
+
+    /// The copies of a wake that may still be running. No fence covers them.
+    #[inline(always)]
+    pub(crate) fn arrivals(&self) -> &Arrivals<D> {
+        &self.arrivals
     }
 
     #[inline(always)]

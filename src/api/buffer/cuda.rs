@@ -7,7 +7,7 @@ use std::sync::Arc;
 use cudarc::driver::{CudaStream, DevicePtr, DevicePtrMut, DeviceSlice, HostSlice, SyncOnDrop};
 
 use super::{Buffer, Extent, Growable, HostBuffer, Plain, SharedBuffer, View, ViewMut};
-use crate::family::note_cudarc_call;
+use crate::sleep::note_cudarc_call;
 use crate::{Access, Cuda, DriverError, Error};
 
 #[inline(always)]

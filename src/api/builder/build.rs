@@ -12,7 +12,7 @@ use crate::backing::{self, Checking, Setup, Supply, Traits};
 use crate::block::ALIGN;
 use crate::driver::{Driver, Scope};
 use crate::error::Error;
-use crate::policy::{Heuristic, Tuning};
+use crate::policy::{Heuristic, PINNED_SEGMENT_BYTES, Tuning};
 use crate::pool::{Capacities, Config, Origin, Owner, Shared};
 use crate::{family, lifetime};
 
@@ -289,6 +289,10 @@ impl<D: Driver> Builder<D> {
             page_bytes,
             has_large_pages,
             huge_bytes: self.huge_bytes,
+            most_segment_bytes: match traits.is_host_memory && !traits.migrates {
+                true => PINNED_SEGMENT_BYTES,
+                false => u64::MAX,
+            },
             heuristics: self.heuristics,
         }
     }

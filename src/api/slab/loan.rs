@@ -117,6 +117,8 @@ impl<T, D: Driver> Loan<T, D> {
         } else if !lane.driver().is_eager(&self.stream) {
             return Err(Error::Capturing);
         }
+        // A loan can outlast a sleep.
+        order::await_block(lane.pool(), self.slab.extent().block, &self.stream)?;
         self.end.set(Tick::END.number());
         Ok(())
     }

@@ -72,10 +72,11 @@ impl Memory {
         self.check_no_job()?;
         assert!(self.unowned.covers(range, |fence| streams.has_passed(fence)));
         let extent = Page::extent(self.pages.inside(range));
+        streams.arrivals().finish(scope, &extent)?;
         // The driver frees a page only once its last mapping has gone.
         // SAFETY: the pages are unowned and finished with, as has just been checked.
         unsafe { self.views.unmap_pages(scope.driver(), |it| extent.contains(&it.source))? };
-        self.absent_bytes -= self.absent_bytes_in(&extent);
+        self.absent_bytes -= self.absent_sizes(&extent).sum::<u64>();
         self.unowned.remove(&extent);
         self.budget.shrink(extent.end - extent.start);
         let job = self.job.as_mut().expect("that has been checked");

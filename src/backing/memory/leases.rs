@@ -49,7 +49,7 @@ impl Memory {
         &self,
         range: Range<u64>,
     ) -> impl DoubleEndedIterator<Item = Range<u64>> {
-        self.borrowed.overlapping(&range).iter().map(move |run| overlap(run, &range))
+        self.borrowed.within(&range)
     }
 
     /// Whether the two pools open their pages to the same devices.

@@ -290,6 +290,10 @@ impl Memory {
         context: FenceContext<D>,
         layout: &mut [Alias],
     ) -> Result<(), Failure> {
+        // A wake's schedule knows only the mappings that were there at the wake.
+        for alias in layout.iter().filter(|alias| !alias.is_open) {
+            context.1.arrivals().finish(context.0, &alias.shown(alias.end()))?;
+        }
         let (pages, bytes) = self.views.map(context, (&self.mapper, &self.pages), layout)?;
         self.budget.count_moves(pages, bytes);
         Ok(())

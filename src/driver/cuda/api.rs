@@ -3,7 +3,7 @@
 //! cudarc looks each symbol up at first use, which allocates, and panics if it is missing. Its
 //! signatures also change with its features. These are the CUDA 12.0 ones, which later drivers keep.
 
-use std::ffi::c_void;
+use std::ffi::{c_char, c_void};
 
 use libloading::Library;
 
@@ -100,6 +100,47 @@ pub(super) type CopyBatch = unsafe extern "system" fn(
     Handle,
 ) -> u32;
 
+/// The calls that load a kernel and launch it. Only a checksum needs them.
+#[derive(Clone, Copy)]
+pub(super) struct Modules {
+    pub(super) load: unsafe extern "system" fn(*mut Handle, *const c_char) -> u32,
+    pub(super) unload: unsafe extern "system" fn(Handle) -> u32,
+    pub(super) function: unsafe extern "system" fn(*mut Handle, Handle, *const c_char) -> u32,
+    pub(super) global:
+        unsafe extern "system" fn(*mut u64, *mut usize, Handle, *const c_char) -> u32,
+    pub(super) launch: LaunchKernel,
+}
+
+/// `cuLaunchKernel`: the kernel, the grid, the thread block, its shared bytes, the stream, the arguments and no extras.
+type LaunchKernel = unsafe extern "system" fn(
+    Handle,
+    u32,
+    u32,
+    u32,
+    u32,
+    u32,
+    u32,
+    u32,
+    Handle,
+    *mut *mut c_void,
+    *mut *mut c_void,
+) -> u32;
+
+impl Modules {
+    fn resolve(library: &Library) -> Result<Self, Error> {
+        // SAFETY: each type is the one that cuda.h declares for the symbol.
+        unsafe {
+            Ok(Self {
+                load: symbol(library, "cuModuleLoadData")?,
+                unload: symbol(library, "cuModuleUnload")?,
+                function: symbol(library, "cuModuleGetFunction")?,
+                global: symbol(library, "cuModuleGetGlobal_v2")?,
+                launch: symbol(library, "cuLaunchKernel")?,
+            })
+        }
+    }
+}
+
 pub(super) type HostFunction = unsafe extern "system" fn(*mut c_void);
 
 /// `CUDA_HOST_NODE_PARAMS`, with both pointers as addresses.
@@ -179,6 +220,7 @@ macro_rules! functions {
             $(pub(super) $name: unsafe extern "system" fn($($argument),*) -> u32,)*
             /// Older drivers lack it.
             pub(super) cuMemcpyBatchAsync: Option<CopyBatch>,
+            pub(super) modules: Option<Modules>,
         }
 
         impl Api {
@@ -188,6 +230,7 @@ macro_rules! functions {
                     Ok(Self {
                         $($name: symbol(library, stringify!($name))?,)*
                         cuMemcpyBatchAsync: symbol(library, "cuMemcpyBatchAsync").ok(),
+                        modules: Modules::resolve(library).ok(),
                     })
                 }
             }

@@ -1,6 +1,7 @@
 //! [`Driver`] in terms of CUDA's calls.
 
 use std::mem::ManuallyDrop;
+use std::ops::Range;
 use std::sync::{Arc, OnceLock};
 
 use cudarc::driver::CudaStream;
@@ -274,6 +275,11 @@ unsafe impl Driver for Cuda {
         self.create_page_with(bytes, self.page_flags()?)
     }
 
+    fn makes_same_pages(&self, other: &Self) -> bool {
+        let kind = |it: &Self| (it.device(), it.0.working_flags.get().copied());
+        kind(self) == kind(other)
+    }
+
     unsafe fn release_page(&self, page: RawPage) -> DriverResult {
         // SAFETY: the caller's promise.
         unsafe { call!(self, cuMemRelease(page.0)) }
@@ -419,6 +425,17 @@ unsafe impl Driver for Cuda {
                 _ => copies.iter().try_for_each(|it| self.copy(it.to, it.from, it.bytes, stream)),
             }
         }
+    }
+
+    unsafe fn checksum(
+        &self,
+        ranges: &[Range<u64>],
+        seed: u64,
+        sums: &mut [u128],
+        stream: RawStream,
+    ) -> DriverResult {
+        // SAFETY: the caller's promise.
+        unsafe { self.sum_ranges(ranges, seed, sums, stream) }
     }
 
     unsafe fn upload(

@@ -2,6 +2,7 @@
 
 mod api;
 mod calls;
+mod checksum;
 mod graphs;
 mod pages;
 mod transfers;

@@ -1,0 +1,120 @@
+//! Unmapping a sleeping pool's pages step by step, for the driver or for a pool that is waking.
+
+use std::collections::VecDeque;
+use std::ops::Range;
+
+use super::{Change, Source, settle};
+use crate::backing::bytes_in;
+use crate::driver::{Driver, Scope, SharedEvent};
+use crate::error::Error;
+use crate::pool::Handle;
+use crate::sync::pause;
+
+/// The pages that a pool is about to give up.
+pub(crate) struct Eviction<'a, 'b, D: Driver> {
+    change: &'a mut Change<'b, D>,
+    /// The steps that are still mapped, and the events behind their copies to the backup, if they have any.
+    steps: VecDeque<Range<u64>>,
+    events: VecDeque<SharedEvent<D>>,
+    /// The steps that are unmapped, and may have pages left.
+    unmapped: Vec<Range<u64>>,
+}
+
+impl<'a, 'b, D: Driver> Eviction<'a, 'b, D> {
+    /// Picks pages of at least `bytes`, or all, and saves the contents unless an earlier call has. The pages at the
+    /// highest addresses go first, so that a model keeps the layers that it needs first.
+    pub(crate) fn new(
+        change: &'a mut Change<'b, D>,
+        source: Option<Source>,
+        bytes: u64,
+    ) -> Result<Self, Error> {
+        let steps = change.pool.with_state(|state| {
+            state.memory.steps(&state.memory.last_resident(&change.contents.own, bytes))
+        })?;
+        let events = match change.is_in_place() {
+            true => change.save(source, &steps)?,
+            false => change.backup.finish(&change.pool.driver).map(|()| Vec::new())?,
+        };
+        Ok(Self { change, steps: steps.into(), events: events.into(), unmapped: Vec::new() })
+    }
+
+    /// Gives up again the pages that a wake has mapped before it failed.
+    pub(crate) fn undo_wake(change: &'a mut Change<'b, D>) -> Result<(), Error> {
+        change.backup.finish(&change.pool.driver)?;
+        let steps = change.pool.with_state(|it| it.memory.steps(&change.contents.evicted))?.into();
+        Self { change, steps, events: VecDeque::new(), unmapped: Vec::new() }.release_rest()
+    }
+
+    /// The size of the pages that are still to be unmapped.
+    fn mapped_bytes(&self) -> u64 {
+        self.steps.iter().map(bytes_in).sum()
+    }
+
+    /// Unmaps the next step, once it has been saved. Says whether there was one.
+    fn unmap_next(&mut self) -> Result<bool, Error> {
+        let (Some(step), pool) = (self.steps.pop_front(), self.change.pool) else {
+            return Ok(false);
+        };
+        if let Some(saved) = self.events.pop_front() {
+            let (scope, mut round) = (Scope::enter(&pool.driver)?, 0);
+            while !scope.query_event(saved.event())? {
+                pause(round);
+                round += 1;
+            }
+        }
+        self.change.contents.evicted.insert(&step);
+        self.unmapped.push(step.clone());
+        // SAFETY: the pool refuses every use. Its earlier work, and the copies of this step, have been waited for.
+        pool.locked(|pool| Ok(unsafe { pool.state.memory.unmap_step(pool.scope, &step) }?))?;
+        Ok(true)
+    }
+
+    fn release_unmapped(&mut self) -> Result<(), Error> {
+        self.change.pool.locked(|pool| {
+            let release = |step| pool.state.memory.release_step(pool.scope, &step);
+            Ok(self.unmapped.drain(..).try_for_each(release)?)
+        })
+    }
+
+    /// Makes room for a step of a pool that is waking. Pages of the sizes that the step needs pass straight to it. If
+    /// the step needs any others, the rest are released, so that the two pools never hold more than at the end.
+    pub(crate) fn supply(&mut self, to: &Handle<D>, step: &Range<u64>) -> Result<(), Error> {
+        let (mut sizes, later_bytes) = to.with_state(|state| {
+            let sizes = Vec::from_iter(state.memory.absent_sizes(step));
+            let later_bytes = state.memory.absent_bytes() - sizes.iter().sum::<u64>();
+            (sizes, later_bytes)
+        })?;
+        while self.mapped_bytes() > later_bytes && self.unmap_next()? {}
+        let from = self.change.pool;
+        if from.driver.makes_same_pages(&to.driver) {
+            let pages = from.with_state(|state| {
+                let take = |it| state.memory.take_pages(it, &mut sizes);
+                let pages = self.unmapped.iter().flat_map(take).collect();
+                self.unmapped
+                    .retain(|it| state.memory.absent_sizes(it).sum::<u64>() < bytes_in(it));
+                pages
+            })?;
+            to.with_state(|state| state.memory.adopt_pages(step, pages))?;
+        }
+        if sizes.is_empty() { Ok(()) } else { self.release_unmapped() }
+    }
+
+    /// Gives the driver all the pages that are left.
+    pub(crate) fn release_rest(&mut self) -> Result<(), Error> {
+        self.release_unmapped()?;
+        while self.unmap_next()? {
+            self.release_unmapped()?;
+        }
+        Ok(())
+    }
+}
+
+impl<D: Driver> Change<'_, D> {
+    /// Saves the contents, and gives all the pages to the driver and the budget to the parent. Returns the pages' size.
+    pub(crate) fn evict_all(&mut self, source: Option<Source>) -> Result<u64, Error> {
+        let bytes = self.resident_bytes()?;
+        let evicted = Eviction::new(self, source, bytes).and_then(|mut it| it.release_rest());
+        let finished = evicted.and_then(|()| self.backup.finish(&self.pool.driver));
+        settle(&[self]).and(finished).map(|()| bytes)
+    }
+}
