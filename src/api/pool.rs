@@ -271,7 +271,8 @@ impl<D: Driver> Pool<D> {
     }
 
     /// Whether this process is a fork of the one that built the pool. There, every call that would
-    /// take a lock or reach the driver gives [`Error::Forked`].
+    /// take a lock or reach the driver gives [`Error::Forked`]. So does the host's access to pinned
+    /// memory, which a child does not inherit.
     #[inline]
     pub fn is_forked(&self) -> bool {
         self.handle.check_not_forked().is_err()

@@ -1,13 +1,16 @@
 //! Where bytes come from, and how to tell that a stream's work is done.
 //!
 //! The pool's policy is written once, against [`Driver`]. Its methods follow the CUDA driver's
-//! calls one to one, so the simulated device can refuse exactly what a real one refuses.
+//! calls one to one, so the simulated device can refuse exactly what a real one refuses. The
+//! exception is pinned memory, which [`Cuda`] prepares with the operating system's help.
 
 mod cuda;
 mod fork;
 mod host;
 mod launcher;
 mod os;
+#[cfg(target_os = "linux")]
+mod pinning;
 mod scope;
 
 use std::ops::Range;
@@ -35,7 +38,8 @@ pub enum Backing {
     DriverPool,
     /// Segments of managed memory.
     Managed,
-    /// Segments of page-locked host memory.
+    /// Segments of page-locked host memory. A request that the host's available memory cannot hold
+    /// is out of memory. A forked child must not touch this memory: on Linux most of it is not mapped there.
     Pinned,
     /// One region that the caller supplied.
     Region,
@@ -202,7 +206,8 @@ pub unsafe trait Driver: Clone + Send + Sync + 'static {
     fn enter(&self) -> DriverResult<u32>;
     /// Undoes the `enter` that returned `token`.
     fn leave(&self, token: u32);
-    /// Free and total bytes: `cuMemGetInfo`, or the host's for [`Backing::Pinned`].
+    /// Free and total bytes: `cuMemGetInfo`, or the host's for [`Backing::Pinned`], of which those
+    /// are free that could be pinned now.
     fn memory(&self, backing: Backing) -> DriverResult<(u64, u64)>;
 
     /// Names a stream without calling the driver. Needs no `enter`.

@@ -19,6 +19,10 @@ pub(crate) fn wait_for_host<D: Driver>(
     if block == BlockId::EMPTY {
         return Ok(());
     }
+    // A GPU's pinned memory is not mapped in a forked child. A host pool's memory is.
+    if shared.driver.forked() {
+        return Err(Error::Forked);
+    }
     shared.blocks.record(block).note_eager_use();
     let uses = shared.blocks.uses(block);
     let conflicts = uses.conflicts(Some(access), User::Unknown);

@@ -12,6 +12,9 @@ use crate::{Access, Error};
 /// A buffer of pinned, managed or ordinary host memory. It has no `Deref`: the host's access is a
 /// call that waits for the GPU's uses. A new one has none.
 ///
+/// A forked child does not inherit pinned memory. There, asking for a slice or an address of a GPU's
+/// memory gives [`Error::Forked`], and using one from before the fork is a fault.
+///
 /// ```
 /// let pool = cupool::Pool::host().budget(cupool::MIB).build()?;
 /// let mut staging = pool.host_lane()?.alloc_host::<f32>(2)?;

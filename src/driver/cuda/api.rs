@@ -143,6 +143,29 @@ impl Modules {
 
 pub(super) type HostFunction = unsafe extern "system" fn(*mut c_void);
 
+/// The functions for pinning memory that the pool has mapped. Pinning also works without them.
+#[cfg(target_os = "linux")]
+#[derive(Clone, Copy)]
+pub(super) struct Registration {
+    pub(super) register: unsafe extern "system" fn(u64, usize, u32) -> u32,
+    pub(super) unregister: unsafe extern "system" fn(u64) -> u32,
+    pub(super) bus_id: unsafe extern "system" fn(*mut u8, i32, i32) -> u32,
+}
+
+#[cfg(target_os = "linux")]
+impl Registration {
+    fn resolve(library: &Library) -> Result<Self, Error> {
+        // SAFETY: each type is the one that cuda.h declares for the symbol.
+        unsafe {
+            Ok(Self {
+                register: symbol(library, "cuMemHostRegister_v2")?,
+                unregister: symbol(library, "cuMemHostUnregister")?,
+                bus_id: symbol(library, "cuDeviceGetPCIBusId")?,
+            })
+        }
+    }
+}
+
 /// `CUDA_HOST_NODE_PARAMS`, with both pointers as addresses.
 #[derive(Default)]
 #[repr(C)]
@@ -221,6 +244,8 @@ macro_rules! functions {
             /// Older drivers lack it.
             pub(super) cuMemcpyBatchAsync: Option<CopyBatch>,
             pub(super) modules: Option<Modules>,
+            #[cfg(target_os = "linux")]
+            pub(super) registration: Option<Registration>,
         }
 
         impl Api {
@@ -231,6 +256,8 @@ macro_rules! functions {
                         $($name: symbol(library, stringify!($name))?,)*
                         cuMemcpyBatchAsync: symbol(library, "cuMemcpyBatchAsync").ok(),
                         modules: Modules::resolve(library).ok(),
+                        #[cfg(target_os = "linux")]
+                        registration: Registration::resolve(library).ok(),
                     })
                 }
             }

@@ -7,10 +7,10 @@ use std::sync::{Arc, OnceLock};
 use cudarc::driver::CudaStream;
 
 use super::api::{AccessDescription, Handle, call, check, output};
-use super::{Bound, Cuda, work};
+use super::{Bound, Cuda, pinned, work};
 use crate::driver::{
     Backing, Capabilities, Capture, Driver, DriverError, DriverResult, GraphWatch, Neighbours,
-    Place, RangeCopy, RawEvent, RawGraph, RawPage, RawStream, Touch, os,
+    Place, RangeCopy, RawEvent, RawGraph, RawPage, RawStream, Touch,
 };
 
 const CAPTURE_NONE: u32 = 0;
@@ -87,7 +87,7 @@ unsafe impl Driver for Cuda {
 
     fn memory(&self, backing: Backing) -> DriverResult<(u64, u64)> {
         if backing == Backing::Pinned {
-            return Ok(os::memory());
+            return Ok(pinned::memory());
         }
         let (mut free, mut total) = (0, 0);
         // SAFETY: writes only the locals.
@@ -308,14 +308,13 @@ unsafe impl Driver for Cuda {
         stream: RawStream,
     ) -> DriverResult<u64> {
         const ATTACH_GLOBAL: u32 = 1;
-        const PORTABLE_AND_MAPPED: u32 = 1 | 2;
         let bytes = bytes as usize;
         // SAFETY: the caller's stream is live, and each call writes only the local.
         output(|address| unsafe {
             match backing {
                 Backing::DriverPool => call!(self, cuMemAllocAsync(address, bytes, stream.0 as _)),
                 Backing::Managed => call!(self, cuMemAllocManaged(address, bytes, ATTACH_GLOBAL)),
-                Backing::Pinned => call!(self, cuMemHostAlloc(address, bytes, PORTABLE_AND_MAPPED)),
+                Backing::Pinned => self.allocate_pinned(bytes).map(|it| *address = it),
                 _ => call!(self, cuMemAlloc_v2(address, bytes)),
             }
         })
@@ -326,7 +325,7 @@ unsafe impl Driver for Cuda {
         unsafe {
             match backing {
                 Backing::DriverPool => call!(self, cuMemFreeAsync(address, stream.0 as _)),
-                Backing::Pinned => call!(self, cuMemFreeHost(address)),
+                Backing::Pinned => self.free_pinned(address),
                 _ => call!(self, cuMemFree_v2(address)),
             }
         }

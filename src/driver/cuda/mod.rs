@@ -5,6 +5,7 @@ mod calls;
 mod checksum;
 mod graphs;
 mod pages;
+mod pinned;
 mod transfers;
 mod wait;
 mod work;
