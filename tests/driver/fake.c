@@ -8,6 +8,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <unistd.h>
 
 typedef uint64_t u64;
 
@@ -28,8 +29,15 @@ int fake_rdma_fails, fake_sharing_fails, fake_access_fails;
 int fake_free_returns, fake_host_free_returns;
 // So many frees are slow enough for the host functions that are queued to end meanwhile.
 int fake_slow_frees;
+// The device lacks the attribute with this number.
+int fake_missing_attribute;
+// The codes with which registering host memory, and unregistering it, fail.
+int fake_register_error, fake_unregister_error;
+// The next `cuMemHostAlloc` returns an address so far past a multiple of 2 MiB. Later ones return a multiple.
+int fake_host_offset;
 
 int fake_pages, fake_pages_created, fake_reservations, fake_streams, fake_events, fake_segments;
+int fake_registrations, fake_last_registered_bytes;
 int fake_host_functions, fake_device_waits, fake_context_waits;
 int fake_last_page_has_rdma, fake_last_page_is_shareable;
 
@@ -43,7 +51,8 @@ CALL(cuGetErrorName, int code, const char **text) { return *text = "CUDA_ERROR",
 CALL(cuGetErrorString, int code, const char **text) { return *text = "an error", 0; }
 CALL(cuDeviceGet, int *device) { return *device = 0; }
 CALL(cuDeviceGetCount, int *count) { return *count = 1, 0; }
-CALL(cuDeviceGetAttribute, int *value) { return *value = 1, 0; }
+CALL(cuDeviceGetAttribute, int *value, int attribute) { return *value = attribute != fake_missing_attribute, 0; }
+CALL(cuDeviceGetPCIBusId, char *name, int length) { return strncpy(name, "FFFF:FF:1F.0", length), 0; }
 CALL(cuDevicePrimaryCtxRetain, u64 *found) { return *found = 1, 0; }
 CALL(cuCtxGetCurrent, u64 *found) { return *found = context, 0; }
 CALL(cuCtxSetCurrent, u64 next) { return context = next, 0; }
@@ -214,14 +223,52 @@ static int release(int waits) {
 }
 
 CALL(cuMemAlloc_v2, u64 *address, size_t bytes) { return allocate(address, bytes, fake_card_is_full); }
-CALL(cuMemHostAlloc, u64 *address, size_t bytes) { return allocate(address, bytes, fake_host_is_full); }
 CALL(cuMemFree_v2, u64 address) { return release(!fake_free_returns); }
-CALL(cuMemFreeHost, u64 address) { return release(!fake_host_free_returns); }
 CALL(cuMemAllocAsync, u64 *address, size_t bytes, u64 stream) {
   int code = allocate(address, bytes, fake_card_is_full);
   return code ? code : queue(stream, (Node){ALLOCATION, *address, 0, bytes});
 }
 CALL(cuMemFreeAsync, u64 address, u64 stream) { return fake_segments--, queue(stream, (Node){FREE, address}); }
+
+// Pinned memory. Each kind has a table of its addresses, so that a free of the wrong kind fails.
+
+static u64 host_allocations[HANDLES], registrations[HANDLES];
+
+// Replaces one entry of a table, in which zero marks a free entry. Says whether there was such an entry.
+static int replace(u64 *table, u64 old, u64 new) {
+  for (int index = 0; index < HANDLES; index++)
+    if (table[index] == old) return table[index] = new, 1;
+  return 0;
+}
+
+static int is_resident(u64 address, size_t bytes) {
+  unsigned char page;
+  for (size_t offset = 0; offset < bytes; offset += getpagesize())
+    if (mincore((void *)(address + offset), 1, &page) || !(page & 1)) return 0;
+  return 1;
+}
+
+CALL(cuMemHostAlloc, u64 *address, size_t bytes) {
+  if (allocate(address, bytes + 2 * PAGE, fake_host_is_full)) return OUT_OF_MEMORY;
+  *address = (*address | (PAGE - 1)) + 1 + fake_host_offset, fake_host_offset = 0;
+  return replace(host_allocations, 0, *address), 0;
+}
+CALL(cuMemFreeHost, u64 address) { return replace(host_allocations, address, 0) ? release(!fake_host_free_returns) : INVALID_VALUE; }
+// A real driver also takes other flags, and pages that have not been touched. The library should pass neither.
+CALL(cuMemHostRegister_v2, u64 address, size_t bytes, int flags) {
+  enum { PORTABLE_AND_MAPPED = 3 };
+  if (flags != PORTABLE_AND_MAPPED || !is_resident(address, bytes)) return INVALID_VALUE;
+  if (fake_host_is_full) return OUT_OF_MEMORY;
+  if (fake_register_error) return fake_register_error;
+  return replace(registrations, 0, address), fake_registrations++, fake_last_registered_bytes = bytes, 0;
+}
+CALL(cuMemHostUnregister, u64 address) {
+  if (fake_unregister_error) return fake_unregister_error;
+  if (!is_resident(address, 1) || !replace(registrations, address, 0)) return INVALID_VALUE;
+  return fake_registrations--, 0;
+}
+
+// Copies and fills.
 
 CALL(cuMemsetD8Async, u64 to, unsigned char value, size_t bytes, u64 stream) { return queue(stream, (Node){FILL, to, value, bytes}); }
 CALL(cuMemcpyAsync, u64 to, u64 from, size_t bytes, u64 stream) { return queue(stream, (Node){COPY, to, from, bytes}); }

@@ -34,6 +34,7 @@ mod fake;
 mod captures;
 mod launches;
 mod pages;
+mod pinning;
 mod sleep;
 mod waits;
 

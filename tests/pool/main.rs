@@ -10,6 +10,8 @@ mod family;
 mod floors;
 mod gpu;
 mod growable;
+#[cfg(target_os = "linux")]
+mod pinning;
 mod ready;
 mod refusals;
 mod reports;
