@@ -7,6 +7,7 @@ pub mod heuristics;
 pub mod loads;
 pub mod measure;
 pub mod micro;
+pub mod pinning;
 pub mod player;
 pub mod report;
 pub mod scaling;

@@ -33,7 +33,7 @@ const TRACE_TABLES: [(&str, &str, f64); 19] = [
 ];
 
 /// The tables whose columns are not traces, and have no mean.
-const OTHER_TABLES: [(&str, &str); 14] = [
+const OTHER_TABLES: [(&str, &str); 17] = [
     ("load-cold", "loads, cold pass, ms"),
     ("load-max", "loads, worst call, ms"),
     ("load-warm", "loads, warm, ns/op"),
@@ -48,6 +48,9 @@ const OTHER_TABLES: [(&str, &str); 14] = [
     ("resize", "a slab by 1 GiB, ms"),
     ("bystander", "another thread, p99 in us"),
     ("children", "children"),
+    ("pin", "pinning 4 GiB, GB/s"),
+    ("pin-stall", "its stall, ms per GiB"),
+    ("pin-fork", "a fork, ms"),
 ];
 
 /// A measure, a contestant, a peer, and the least ratio of the peer's time to the contestant's.
