@@ -40,7 +40,7 @@ mod platform {
     }
 
     fn is_registered(address: u64) -> bool {
-        address % HUGE_PAGE_BYTES as u64 == 0
+        address.is_multiple_of(HUGE_PAGE_BYTES as u64)
     }
 
     impl Cuda {

@@ -5,7 +5,7 @@
 //! demand. Swap does not, since pinned memory cannot go there. A file that cannot be read sets no limit.
 
 use super::files::{self, EMPTY, Text, field};
-use crate::{GIB, KIB, MIB};
+use crate::MIB;
 
 /// Where one version of cgroups is mounted, and what it calls its figures.
 struct Version {
@@ -67,12 +67,12 @@ pub(super) fn available_under(root: &str, most_bytes: u64) -> u64 {
 
 /// What is kept back from a limit, for the driver's tables and for the rest of the program.
 fn margin_bytes(limit_bytes: u64) -> u64 {
-    (limit_bytes / 64).clamp(64 * MIB, 4 * GIB)
+    (limit_bytes / 64).clamp(64 * MIB, 4096 * MIB)
 }
 
 fn machine_room(root: &str, text: &mut Text) -> Option<u64> {
     let text = files::read(format_args!("{root}/proc/meminfo"), text)?;
-    let bytes = |key| field(text, key)?.checked_mul(KIB);
+    let bytes = |key| field(text, key)?.checked_mul(1024);
     Some(bytes("MemAvailable:")?.saturating_sub(margin_bytes(bytes("MemTotal:")?)))
 }
 

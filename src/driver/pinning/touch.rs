@@ -93,7 +93,7 @@ impl Job<'_> {
             }
             // The other threads go on during a check. What they touch meanwhile must not count
             // both as used and as still to come, so the question leaves out the next stretch.
-            let is_due = start > 0 && start % CHECK_BYTES == 0;
+            let is_due = start > 0 && start.is_multiple_of(CHECK_BYTES);
             if is_due && !(self.has_room)((bytes - start).saturating_sub(CHECK_BYTES).max(1) as u64)
             {
                 return self.is_refused.store(true, Ordering::Relaxed);
