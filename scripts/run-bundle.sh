@@ -14,6 +14,7 @@
 #   soak      the long GPU tests
 #   bench     cupool beside its peers
 #   serving   swapping a slab's blocks, and sleep and wake, beside the driver's calls
+#   switch    pinning, and two models that take turns, beside one plain copy
 #   family    memory passing between children, and a slab that resizes
 #   quick     cupool alone: warm passes, tails, footprints, budgets, threads and the slab
 set -uo pipefail
@@ -33,13 +34,13 @@ while (($#)); do
         declare "${1#--}=$2"
         shift
         ;;
-    tests | examples | decode | replay | soak | bench | serving | family | quick) sections+=("$1") ;;
+    tests | examples | decode | replay | soak | bench | serving | switch | family | quick) sections+=("$1") ;;
     *) usage ;;
     esac
     shift
 done
 [[ $limit =~ ^[1-9][0-9]*$ ]] || usage
-((${#sections[@]})) || sections=(tests examples decode replay soak bench serving family)
+((${#sections[@]})) || sections=(tests examples decode replay soak bench serving switch family)
 mkdir -p "$results" || exit 2
 rows=$results/rows.tsv summary=$results/summary.txt
 : >"$rows"
@@ -110,6 +111,11 @@ section_replay() {
 section_quick() { stdout=$rows step "quick" "$bench" cupool "$bundle/traces" traces footprint budget threads ceilings costs slab; }
 
 section_serving() { stdout=$rows step serving "$bench" serving; }
+
+section_switch() {
+    stdout=$rows step pinning "$bench" pinning
+    stdout=$rows step switch "$bench" switch
+}
 
 section_family() { stdout=$rows step family "$bench" family; }
 

@@ -12,6 +12,7 @@ pub mod player;
 pub mod report;
 pub mod scaling;
 pub mod serving;
+pub mod switch;
 pub mod workload;
 
 /// Any failure. A benchmark only prints it.

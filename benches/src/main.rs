@@ -9,13 +9,14 @@ use cupool_bench::device::{Gpu, Simulated};
 use cupool_bench::measure::Match;
 use cupool_bench::report::Results;
 use cupool_bench::workload::{TRACES, Workload};
-use cupool_bench::{Result, family, heuristics, loads, micro, pinning, scaling, serving};
+use cupool_bench::{Result, family, heuristics, loads, micro, pinning, scaling, serving, switch};
 
 const USAGE: &str = "\
 usage: cupool-bench cupool|driver|simulated TRACES_DIR MEASURE...   print result rows
        cupool-bench serving                                         the same, for swaps and sleep
        cupool-bench family                                          the same, for children and resizing
        cupool-bench pinning                                         the same, for pinning host memory
+       cupool-bench switch                                          the same, for two models that take turns
        cupool-bench heuristics TRACES_DIR [HEURISTIC...]            print what each heuristic earns
        cupool-bench prepare TRACES_DIR EVENTS_DIR                   write the peers' input
        cupool-bench report FILE                                     make tables of result rows
@@ -102,6 +103,7 @@ fn run(arguments: &[&str]) -> Result {
         }
         ["serving"] => serving::swap().and_then(|()| serving::sleep()),
         ["family"] => family::run(),
+        ["switch"] => switch::run(),
         ["pinning"] => pinning::run(),
         ["heuristics", traces, ref names @ ..] => heuristics::run(Path::new(traces), names),
         ["prepare", traces, events] => prepare(traces, Path::new(events)),

@@ -33,7 +33,7 @@ const TRACE_TABLES: [(&str, &str, f64); 19] = [
 ];
 
 /// The tables whose columns are not traces, and have no mean.
-const OTHER_TABLES: [(&str, &str); 17] = [
+const OTHER_TABLES: [(&str, &str); 19] = [
     ("load-cold", "loads, cold pass, ms"),
     ("load-max", "loads, worst call, ms"),
     ("load-warm", "loads, warm, ns/op"),
@@ -51,6 +51,8 @@ const OTHER_TABLES: [(&str, &str); 17] = [
     ("pin", "pinning 4 GiB, GB/s"),
     ("pin-stall", "its stall, ms per GiB"),
     ("pin-fork", "a fork, ms"),
+    ("first-sleep", "8 GiB with nothing pinned, ms"),
+    ("switch", "a switch and a pass, ms"),
 ];
 
 /// A measure, a contestant, a peer, and the least ratio of the peer's time to the contestant's.

@@ -1,8 +1,10 @@
 //! A serving engine's bulk work on a GPU: swapping a slab's blocks, and sleeping and waking.
 
+use std::ffi::CStr;
 use std::sync::Arc;
 use std::time::Instant;
 
+use cupool::cudarc::driver::sys::CUfunction;
 use cupool::cudarc::driver::{CudaStream, result};
 use cupool::driver::RawStream;
 use cupool::slab::Batch;
@@ -19,7 +21,7 @@ const RUNS: usize = 7;
 /// So many kernels that each write 1 GiB keep a stream busy for longer than a swap takes.
 const BUSY_KERNELS: usize = 256;
 
-fn milliseconds(work: impl FnOnce() -> Result) -> Result<f64> {
+pub(crate) fn milliseconds(work: impl FnOnce() -> Result) -> Result<f64> {
     let start = Instant::now();
     work().map(|()| nanoseconds_since(start) / 1e6)
 }
@@ -35,19 +37,21 @@ fn scattered(slab: &Slab<u8>, seed: u64) -> Result<Batch> {
     Ok(batch)
 }
 
+/// One of the test suite's kernels.
+pub(crate) fn load_kernel(stream: &CudaStream, name: &CStr) -> Result<CUfunction> {
+    let ptx = concat!(include_str!("../../tests/suite/kernels.ptx"), "\0");
+    stream.context().bind_to_thread()?;
+    // SAFETY: the text is PTX and ends in a zero. The module is never unloaded.
+    Ok(unsafe {
+        result::module::get_function(result::module::load_data(ptx.as_ptr().cast())?, name.into())
+    }?)
+}
+
 /// A function that queues so many kernels on `stream`, each of which writes all of a buffer.
 pub(crate) fn kernel_writer(
     stream: &CudaStream,
 ) -> Result<impl Fn(&mut Buffer<u8>, usize) -> Result> {
-    let ptx = concat!(include_str!("../../tests/suite/kernels.ptx"), "\0");
-    stream.context().bind_to_thread()?;
-    // SAFETY: the text is PTX and ends in a zero. The module is never unloaded.
-    let kernel = unsafe {
-        result::module::get_function(
-            result::module::load_data(ptx.as_ptr().cast())?,
-            c"write_bytes".into(),
-        )?
-    };
+    let kernel = load_kernel(stream, c"write_bytes")?;
     Ok(move |buffer: &mut Buffer<u8>, kernels| {
         let mut values = [buffer.address_mut(stream)?, buffer.len() as u64, 0];
         let mut arguments = values.each_mut().map(|it| std::ptr::from_mut(it).cast());

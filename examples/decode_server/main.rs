@@ -67,9 +67,13 @@ fn compare(machine: &Machine<Cuda>, workload: &Workload) -> Result<()> {
         run.print(title);
         run.check_tokens(&control).context(title).map(|()| run)
     };
-    run("No overlap", turns::by_loading, Settings { overlap: false, ..Settings::FULL })?;
+    run(
+        "Switching, with no overlap",
+        turns::by_switching,
+        Settings { overlap: false, ..Settings::FULL },
+    )?;
     run("Loading afresh", turns::by_loading, Settings::FULL)?.check_features(&control)?;
-    run("Sleeping", turns::by_sleeping, Settings::FULL)?.check_features(&control)?;
+    run("Switching", turns::by_switching, Settings::FULL)?.check_features(&control)?;
     println!("\nEvery reply matches the control's.");
     Ok(())
 }

@@ -140,13 +140,13 @@ fn models_take_turns_with_no_graph_captured_again() -> Result<()> {
     let sim = Sim::new(1 << 30);
     let models = [1, 2].map(crate::model::random_weights);
     let workload = Workload { models, turns: random_turns(1, 3, 8) };
-    let run = turns::by_sleeping(&machine(&sim, settings.pool_bytes())?, &workload, settings)?;
+    let run = turns::by_switching(&machine(&sim, settings.pool_bytes())?, &workload, settings)?;
     run.check_features(&Run::default())?;
     assert_eq!(sim.calls("begin_capture"), 2 * STEP_ROWS.len() as u64);
     sim.assert_clean();
 
     let roomy = machine(&sim, 2 * settings.pool_bytes())?;
-    let error = turns::by_sleeping(&roomy, &workload, settings).err().unwrap();
+    let error = turns::by_switching(&roomy, &workload, settings).err().unwrap();
     assert!(error.to_string().contains("both models"), "{error}");
     Ok(())
 }

@@ -18,33 +18,32 @@ pub struct Workload {
 }
 
 /// Each model is loaded and captured once. Between its turns it sleeps in pinned memory, and keeps
-/// its addresses, its graphs and its cached prefixes.
-pub fn by_sleeping<D: Launcher + Addressable>(
+/// its addresses, its graphs and its cached prefixes. A switch copies out only the KV blocks that the turn has written.
+pub fn by_switching<D: Launcher + Addressable>(
     machine: &Machine<D>,
     workload: &Workload,
     settings: Settings,
 ) -> Result<Run> {
+    let on_host = machine.pinned.lane(&machine.compute)?;
     let load = |weights| -> Result<_> {
-        // Pinning memory is slow, so each model has its place on the host from the start.
-        let on_host = machine.pinned.child("sleeping model", settings.pool_bytes()).fixed();
-        let on_host = on_host.build()?.lane(&machine.compute)?;
         let mut engine = Engine::load(machine, weights, settings)?;
         engine.capture()?;
-        engine.pool.sleep(Some(&on_host))?;
-        Ok((engine, on_host))
+        engine.pool.keep_backup(&on_host)?;
+        Ok(engine)
     };
-    let mut models = [load(&workload.models[0])?, load(&workload.models[1])?];
+    let first = load(&workload.models[0])?;
+    first.pool.sleep(Some(&on_host))?;
+    let mut models = [first, load(&workload.models[1])?];
 
     let mut run = Run::default();
     for requests in &workload.turns {
-        let [(engine, on_host), (other, _)] = &mut models;
-        run.time("wake", || engine.pool.wake())?;
+        let [engine, other] = &mut models;
+        // With overlap, the first step is queued behind copies that are still running. Dropping a `Waking` waits for them.
+        let switch = || other.pool.switch_to(&engine.pool, Some(&on_host));
+        let _waking = run.time("switch", || switch().map(|it| settings.overlap.then_some(it)))?;
         let both = other.pool.wake();
         ensure!(matches!(both, Err(Error::OutOfMemory(_))), "waking both models gave {both:?}");
-        let total = machine.gpu.total_stats()?;
-        ensure!(total.sleeping_bytes == total.reserved_bytes, "the models hold {total:?}");
         run.serve(|counts| engine.serve(requests, counts))?;
-        run.time("sleep", || engine.pool.sleep(Some(on_host)))?;
         models.swap(0, 1);
     }
     Ok(run)

@@ -7,4 +7,5 @@ pub mod lanes;
 mod pages;
 mod resizing;
 mod sleep;
+mod switch;
 pub mod views;
