@@ -1,6 +1,8 @@
 //! Two models of 8 GiB that take turns on a GPU, beside one plain copy of 8 GiB from pinned memory.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::thread::JoinHandle;
 
 use cupool::cudarc::driver::{CudaContext, CudaStream, result};
 use cupool::{Backing, Buffer, GIB, KIB, Lane, MIB, Pool};
@@ -9,7 +11,7 @@ use crate::Result;
 use crate::pinning::watch_stalls;
 use crate::player::median;
 use crate::report::row;
-use crate::serving::{load_kernel, milliseconds};
+use crate::serving::{kernel_writer, load_kernel, milliseconds};
 
 const MODEL_BYTES: u64 = 8 * GIB;
 /// A model's pool has a little more than its weights, for the rounding of its heaps.
@@ -48,7 +50,7 @@ impl Model {
 }
 
 /// A forward pass that reads every weight once, in order, and fails if a byte is wrong.
-fn forward_pass(lane: &Lane) -> Result<impl FnMut(&Model) -> Result> {
+fn forward_pass(lane: &Lane) -> Result<impl FnMut(&Model) -> Result + use<>> {
     let (stream, mut wrong) = (lane.stream().clone(), lane.alloc_zeros::<u32>(1)?);
     let kernel = load_kernel(&stream, c"check_bytes")?;
     Ok(move |model: &Model| {
@@ -63,6 +65,36 @@ fn forward_pass(lane: &Lane) -> Result<impl FnMut(&Model) -> Result> {
         }
         if wrong.to_vec(&stream)? == [0] { Ok(()) } else { Err("a weight is wrong".into()) }
     })
+}
+
+/// Another component's thread, which keeps about 2 ms of kernels queued until this is dropped.
+struct BusyStream(Arc<AtomicBool>, Option<JoinHandle<Result>>);
+
+impl BusyStream {
+    fn start(pool: &Pool) -> Self {
+        let (pool, is_over) = (pool.clone(), Arc::new(AtomicBool::new(false)));
+        let flag = is_over.clone();
+        let work = move || {
+            let stream = pool.driver().context().new_stream()?;
+            let (mut buffer, write) =
+                (pool.lane(&stream)?.alloc(256 << 20)?, kernel_writer(&stream)?);
+            // Relaxed, here and below: the flag publishes no data.
+            while !flag.load(Ordering::Relaxed) {
+                write(&mut buffer, 8)?;
+                stream.synchronize()?;
+            }
+            Ok(())
+        };
+        Self(is_over, Some(std::thread::spawn(work)))
+    }
+}
+
+impl Drop for BusyStream {
+    fn drop(&mut self) {
+        self.0.store(true, Ordering::Relaxed);
+        let result = self.1.take().map(JoinHandle::join);
+        assert!(matches!(result, Some(Ok(Ok(())))), "the busy stream has failed: {result:?}");
+    }
 }
 
 struct Bench {
@@ -122,7 +154,8 @@ impl Bench {
         };
         // In the first switch, the second model has never been saved, and still has the pages that it was loaded on.
         row("switch", kind, "first", switch(false)?);
-        for (column, is_changed) in [("unchanged", false), ("changed", true)] {
+        for (column, is_changed) in [("unchanged", false), ("changed", true), ("busy", false)] {
+            let _kernels = (column == "busy").then(|| BusyStream::start(&self.root));
             let mut times =
                 (0..SWITCHES).map(|_| switch(is_changed)).collect::<Result<Vec<_>>>()?;
             times.sort_by(f64::total_cmp);

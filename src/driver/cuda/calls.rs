@@ -1,13 +1,13 @@
 //! [`Driver`] in terms of CUDA's calls.
 
-use std::mem::ManuallyDrop;
 use std::ops::Range;
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, PoisonError};
 
 use cudarc::driver::CudaStream;
 
 use super::api::{AccessDescription, Handle, call, check, output};
-use super::{Bound, Cuda, pinned, work};
+use super::checksum::Module;
+use super::{Cuda, pinned, work};
 use crate::driver::{
     Backing, Capabilities, Capture, Driver, DriverError, DriverResult, GraphWatch, Neighbours,
     Place, RangeCopy, RawEvent, RawGraph, RawPage, RawStream, Touch,
@@ -223,10 +223,7 @@ unsafe impl Driver for Cuda {
     }
 
     fn for_stream(&self, stream: &CudaStream) -> Self {
-        let context = ManuallyDrop::new(stream.context().clone());
-        let (fork, frees_that_wait) = (self.0.fork.clone(), self.0.frees_that_wait.clone());
-        let working_flags = OnceLock::new();
-        Self(Arc::new(Bound { context, fork, working_flags, frees_that_wait, ..*self.0 }))
+        self.for_context(stream.context())
     }
 
     fn create_event(&self) -> DriverResult<RawEvent> {
@@ -277,7 +274,8 @@ unsafe impl Driver for Cuda {
 
     fn makes_same_pages(&self, other: &Self) -> bool {
         let kind = |it: &Self| (it.device(), it.0.working_flags.get().copied());
-        kind(self) == kind(other)
+        // Another process may have mapped a shareable page, and would then reach its next owner's bytes.
+        kind(self) == kind(other) && !self.0.advertised_flags.is_shareable
     }
 
     unsafe fn release_page(&self, page: RawPage) -> DriverResult {
@@ -433,8 +431,14 @@ unsafe impl Driver for Cuda {
         sums: &mut [u128],
         stream: RawStream,
     ) -> DriverResult {
+        let mut slot = self.0.checksum.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut module =
+            slot.take().map_or_else(|| Module::load(self.for_context(self.context())), Ok)?;
         // SAFETY: the caller's promise.
-        unsafe { self.sum_ranges(ranges, seed, sums, stream) }
+        unsafe { module.sum(ranges, seed, sums, stream)? };
+        // After an error the kernel may still be running, so the next checksum gets a new table.
+        *slot = Some(module);
+        Ok(())
     }
 
     unsafe fn upload(

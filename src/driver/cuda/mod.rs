@@ -11,7 +11,7 @@ mod wait;
 mod work;
 
 use std::mem::ManuallyDrop;
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock};
 
 use cudarc::driver::CudaContext;
 
@@ -52,6 +52,7 @@ struct Bound {
     working_flags: OnceLock<PageFlags>,
     frees_that_wait: Arc<FreesThatWait>,
     concurrent_managed_access: bool,
+    checksum: Mutex<Option<checksum::Module>>,
 }
 
 impl Cuda {
@@ -104,7 +105,16 @@ impl Cuda {
             working_flags: OnceLock::new(),
             frees_that_wait: Arc::default(),
             concurrent_managed_access: has(HAS_CONCURRENT_MANAGED_ACCESS)?,
+            checksum: Mutex::default(),
         })))
+    }
+
+    /// A new driver like this one, for any context of the process.
+    fn for_context(&self, context: &Arc<CudaContext>) -> Self {
+        let context = ManuallyDrop::new(context.clone());
+        let (fork, frees_that_wait) = (self.0.fork.clone(), self.0.frees_that_wait.clone());
+        let (working_flags, checksum) = Default::default();
+        Self(Arc::new(Bound { context, fork, working_flags, frees_that_wait, checksum, ..*self.0 }))
     }
 
     /// Its context.

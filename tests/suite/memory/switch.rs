@@ -89,6 +89,10 @@ fn a_kept_backup_is_pinned_once_and_freed_on_request<R: Rig>(rig: &R) {
     assert_eq!(pinned()[0], 0);
     model.pool.sleep(Some(&host)).and_then(|_| model.pool.wake()).unwrap();
     assert_eq!(pinned()[0], 0);
+
+    model.pool.keep_backup(&host).unwrap();
+    drop((model.pool, model.lane));
+    assert_eq!(pinned()[0], 0, "a buffer that outlives its pool does not keep the backup");
 }
 
 fn no_change_is_lost_between_two_sleeps<R: Rig>(rig: &R) {
