@@ -7,10 +7,15 @@
 //!
 //! The pool calls this driver under the framework pool's lock, where a wait would stop every other
 //! thread. So a request that needs one fails with [`MUST_WAIT`], and `pool/wait.rs` makes the wait.
+//!
+//! The copies of a sleep or a wake are different. They run on streams that the pool has created, and it
+//! unmaps pages once an event behind them has finished. Those streams and events are the device's own.
 
 use std::ops::Range;
+use std::ptr::{with_exposed_provenance, with_exposed_provenance_mut};
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
 
 use cupool::driver::{
     Capabilities, Capture, DriverResult, GraphWatch, Neighbours, Place, RawEvent, RawPage,
@@ -29,6 +34,39 @@ pub(crate) const MUST_WAIT: DriverError = DriverError { call: "taking busy memor
 pub(crate) struct Proxy {
     pub(crate) handle: RawStream,
     pub(crate) is_captured: bool,
+}
+
+/// Set in a handle that names a stream of the device, and not a proxy. No device's handle is this large.
+const REAL: u64 = 1 << 62;
+
+impl Proxy {
+    /// Passes the pool's waits for a wake's copies on to one of the framework's streams. It has no lane.
+    ///
+    /// # Safety
+    /// The stream is alive, and is not capturing, while the result is used.
+    pub(crate) unsafe fn direct(stream: RawStream) -> Self {
+        Self { handle: RawStream(stream.0 | REAL), is_captured: false }
+    }
+}
+
+fn is_real(stream: RawStream) -> bool {
+    stream.0 & REAL != 0
+}
+
+/// The device's handle for a stream that is not a proxy.
+fn real(stream: RawStream) -> RawStream {
+    RawStream(stream.0 & !REAL)
+}
+
+/// What an event's handle points to: the device's event, if the last record was on a real stream. In a
+/// switch one pool waits for the other's events, so a handle must mean the same to every driver.
+type EventSlot = Mutex<Option<RawEvent>>;
+
+/// # Safety
+/// The event is from `create_event`, and is not destroyed while the result is used.
+unsafe fn slot<'a>(event: RawEvent) -> MutexGuard<'a, Option<RawEvent>> {
+    // SAFETY: the caller's promise.
+    lock(unsafe { &*with_exposed_provenance::<EventSlot>(event.0 as usize) })
 }
 
 /// The capturing stream that the call in progress was given, and so the only one that is surely alive.
@@ -51,9 +89,8 @@ struct Shared {
     in_flight: Mutex<InFlight>,
     capturing: Mutex<Option<Capturing>>,
     mappings: Mutex<Mappings>,
-    /// These four are Relaxed: the lock of the framework's pool is held around every access.
+    /// These three are Relaxed: the lock of the framework's pool is held around every access.
     waits: AtomicU64,
-    events: AtomicU64,
     /// The number of reasons why a wait must cover the process's other devices too.
     travellers: AtomicU64,
     /// The ordinals of the devices that its pages are open to, as bits.
@@ -149,6 +186,26 @@ impl<D: Device> ProxyDriver<D> {
     fn capturing(&self, proxy: RawStream) -> Option<Capturing> {
         lock(&self.shared.capturing).filter(|capturing| capturing.proxy == proxy)
     }
+
+    /// Blocks until an event of the device has finished. Only a sleep's or a wake's copies are before it.
+    ///
+    /// # Safety
+    /// The event is alive.
+    unsafe fn block_on(&self, event: RawEvent) -> DriverResult {
+        // SAFETY: the caller's promise.
+        while !unsafe { self.device.query_event(event)? } {
+            std::thread::sleep(Duration::from_micros(20));
+        }
+        Ok(())
+    }
+
+    /// # Safety
+    /// The event in the slot, if any, is alive.
+    unsafe fn empty(&self, slot: &mut Option<RawEvent>) -> DriverResult {
+        let Some(event) = *slot else { return Ok(()) };
+        // SAFETY: the caller's promise, and it is forgotten once it is destroyed.
+        unsafe { self.device.destroy_event(event) }.map(|()| *slot = None)
+    }
 }
 
 /// Opens mapped pages to the devices whose ordinals are the bits of `peers`. A device that is over
@@ -170,25 +227,27 @@ pub(crate) unsafe fn open_to_peers(
     })
 }
 
-/// Passes methods on to the device as they are.
+/// Passes methods on to the device. The unsafe ones each take one of the pool's own streams, last.
 macro_rules! forward {
     ($(fn $name:ident($($argument:ident: $kind:ty),*) -> $output:ty;)*) => {$(
         fn $name(&self, $($argument: $kind),*) -> $output {
             self.device.$name($($argument),*)
         }
     )*};
-    ($(unsafe fn $name:ident($($argument:ident: $kind:ty),*) -> $output:ty;)*) => {$(
-        unsafe fn $name(&self, $($argument: $kind),*) -> $output {
+    ($(unsafe fn $name:ident($($argument:ident: $kind:ty,)* _);)*) => {$(
+        unsafe fn $name(&self, $($argument: $kind,)* stream: RawStream) -> DriverResult {
             // SAFETY: the caller's promise.
-            unsafe { self.device.$name($($argument),*) }
+            unsafe { self.device.$name($($argument,)* real(stream)) }
         }
     )*};
 }
 
-// SAFETY: memory is the device's. An event is finished only if the device has been waited for since
-// its proxy's last free, and a wait for one that is not is refused. No proxy's handle reaches
-// the device: of the forwarded calls that use a stream, the pool gives each only its own. It fills
-// and copies only to sleep and wake, since this crate asks neither of any buffer.
+// SAFETY: memory is the device's. An event on a proxy is finished only if the device has been waited for
+// since that proxy's last free, and a wait for one that is not is refused. An event behind copies is the
+// device's. No proxy's handle reaches the device: of the forwarded calls that use a stream, the pool gives
+// each only its own. It fills and copies only to sleep and wake, since this crate asks neither of any buffer.
+//
+// `makes_same_pages` stays false: a page's number means nothing in another driver's `Mappings`.
 unsafe impl<D: Device> Driver for ProxyDriver<D> {
     type Stream = Proxy;
 
@@ -199,16 +258,20 @@ unsafe impl<D: Device> Driver for ProxyDriver<D> {
         fn enter() -> DriverResult<u32>;
         fn leave(token: u32) -> ();
         fn memory(backing: Backing) -> DriverResult<(u64, u64)>;
-        fn create_stream() -> DriverResult<RawStream>;
         fn neighbours() -> DriverResult<Neighbours>;
     }
 
     forward! {
-        unsafe fn destroy_stream(stream: RawStream) -> DriverResult;
-        unsafe fn synchronize_stream(stream: RawStream) -> DriverResult;
-        unsafe fn prefetch(address: u64, bytes: u64, to_host: bool, stream: RawStream) -> DriverResult;
-        unsafe fn fill(address: u64, bytes: u64, value: u8, stream: RawStream) -> DriverResult;
-        unsafe fn copy(to: u64, from: u64, bytes: u64, stream: RawStream) -> DriverResult;
+        unsafe fn destroy_stream(_);
+        unsafe fn synchronize_stream(_);
+        unsafe fn prefetch(address: u64, bytes: u64, to_host: bool, _);
+        unsafe fn fill(address: u64, bytes: u64, value: u8, _);
+        unsafe fn copy(to: u64, from: u64, bytes: u64, _);
+        unsafe fn checksum(ranges: &[Range<u64>], seed: u64, sums: &mut [u128], _);
+    }
+
+    fn create_stream(&self) -> DriverResult<RawStream> {
+        self.device.create_stream().map(|stream| RawStream(stream.0 | REAL))
     }
 
     fn reserve_addresses(&self, bytes: u64) -> DriverResult<u64> {
@@ -265,13 +328,13 @@ unsafe impl<D: Device> Driver for ProxyDriver<D> {
         stream: RawStream,
     ) -> DriverResult<u64> {
         // SAFETY: the caller's promise.
-        unsafe { self.device.allocate(backing, bytes, stream) }
+        unsafe { self.device.allocate(backing, bytes, real(stream)) }
             .inspect(|&address| self.mappings().insert(address, bytes, None))
     }
 
     unsafe fn free(&self, backing: Backing, address: u64, stream: RawStream) -> DriverResult {
         // SAFETY: the caller's promise.
-        unsafe { self.device.free(backing, address, stream) }
+        unsafe { self.device.free(backing, address, real(stream)) }
             .map(|()| self.mappings().remove(address))
     }
 
@@ -314,36 +377,71 @@ unsafe impl<D: Device> Driver for ProxyDriver<D> {
     }
 
     fn create_event(&self) -> DriverResult<RawEvent> {
-        Ok(RawEvent(self.shared.events.fetch_add(1, Ordering::Relaxed)))
+        Ok(RawEvent(Box::into_raw(Box::<EventSlot>::default()).expose_provenance() as u64))
     }
 
-    unsafe fn destroy_event(&self, _: RawEvent) -> DriverResult {
+    unsafe fn destroy_event(&self, event: RawEvent) -> DriverResult {
+        // SAFETY: `create_event` made the box, and the caller gives it up unless this fails.
+        unsafe {
+            self.empty(&mut slot(event))?;
+            drop(Box::from_raw(with_exposed_provenance_mut::<EventSlot>(event.0 as usize)));
+        }
+        // The next event may have the same address.
+        lock(&self.shared.in_flight).events.remove(&event);
         Ok(())
     }
 
-    unsafe fn record_event(&self, event: RawEvent, proxy: RawStream) -> DriverResult {
+    unsafe fn record_event(&self, event: RawEvent, stream: RawStream) -> DriverResult {
+        // SAFETY: the caller's event is alive, and so is the one in its slot.
+        let slot = &mut *unsafe { slot(event) };
+        // No sleep or wake runs inside `while_capturing`. A real stream there is the relay: see `wait_event`.
+        if is_real(stream) && lock(&self.shared.capturing).is_none() {
+            let event = *slot.insert(slot.map_or_else(|| self.device.create_event(), Ok)?);
+            // SAFETY: as above, and the caller's stream is alive.
+            return unsafe { self.device.record_event(event, real(stream)) };
+        }
+        // SAFETY: as above.
+        unsafe { self.empty(slot)? };
         let in_flight = &mut *lock(&self.shared.in_flight);
-        if in_flight.proxies.contains(&proxy) {
+        if in_flight.proxies.contains(&stream) {
             in_flight.events.insert(event);
         }
         Ok(())
     }
 
     unsafe fn query_event(&self, event: RawEvent) -> DriverResult<bool> {
-        Ok(!lock(&self.shared.in_flight).events.contains(&event))
+        // SAFETY: the caller's event is alive, and so is the one in its slot.
+        unsafe {
+            match *slot(event) {
+                Some(event) => self.device.query_event(event),
+                None => Ok(!lock(&self.shared.in_flight).events.contains(&event)),
+            }
+        }
     }
 
     unsafe fn wait_event(&self, waiter: RawStream, event: RawEvent) -> DriverResult {
         // In a capture, another waiter is the pool's relay, which would put the graph behind a live
         // block's earlier uses. The framework orders those itself.
         let is_for_graph = lock(&self.shared.capturing).is_some_and(|it| it.proxy != waiter);
-        // SAFETY: these events are only numbers.
-        if is_for_graph || unsafe { self.query_event(event)? } { Ok(()) } else { Err(MUST_WAIT) }
+        // SAFETY: the caller's stream and event are alive, and so is the event in the slot.
+        unsafe {
+            let of_device = *slot(event);
+            match of_device {
+                Some(event) if is_real(waiter) && !is_for_graph => {
+                    self.device.wait_event(real(waiter), event)
+                }
+                // The stream that a proxy stands for is out of reach, so the host waits in its place.
+                Some(event) => self.block_on(event),
+                None if is_for_graph || self.query_event(event)? => Ok(()),
+                None => Err(MUST_WAIT),
+            }
+        }
     }
 
     /// See `wait_event`.
-    unsafe fn wait_event_in_graph(&self, _: RawStream, _: RawEvent) -> DriverResult {
-        Ok(())
+    unsafe fn wait_event_in_graph(&self, _: RawStream, event: RawEvent) -> DriverResult {
+        // SAFETY: the caller's event is alive, and so is the one in its slot.
+        unsafe { slot(event).map_or(Ok(()), |event| self.block_on(event)) }
     }
 
     fn raise_release_threshold(&self, _: u64) -> DriverResult {
