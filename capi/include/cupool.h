@@ -59,6 +59,11 @@ struct CUstream_st;
 #define CUPOOL_SHAREABLE 4
 
 /**
+ * For a switch or a family's sleep: keep no contents, so that they read as zeros after the wake.
+ */
+#define CUPOOL_DISCARD 1
+
+/**
  * How a call ended. `cupool_last_error` has the details of a failure.
  */
 typedef enum cupool_status {
@@ -455,11 +460,75 @@ enum cupool_status cupool_sleep(const struct cupool_pool *pool,
                                 size_t *needed_bytes);
 
 /**
+ * Like `cupool_sleep`, with the contents in a backup that the pool pins itself, and keeps until
+ * `cupool_drop_backup` or its last release. Later sleeps copy out only what has changed.
+ */
+enum cupool_status cupool_sleep_to_backup(const struct cupool_pool *pool);
+
+/**
+ * Pins the pool's backup now, large enough for what is in use, so that the first sleep or switch need not.
+ */
+enum cupool_status cupool_keep_backup(const struct cupool_pool *pool);
+
+/**
+ * Gives the backup's pinned memory back, if the pool has one. A sleeping pool gives `CUPOOL_ERROR_ASLEEP`.
+ */
+enum cupool_status cupool_drop_backup(const struct cupool_pool *pool);
+
+/**
  * Takes new memory for a sleeping pool's addresses, and returns once the contents are back. After a
  * failure, such as `CUPOOL_ERROR_OUT_OF_MEMORY` on a full device, the pool is still asleep, has lost
  * nothing, and can be woken later. A pool that is awake stays so.
+ *
+ * After `cupool_begin_wake` or `cupool_begin_switch`, it finishes that wake.
  */
 enum cupool_status cupool_wake(const struct cupool_pool *pool);
+
+/**
+ * Like `cupool_wake`, but returns once the copies are queued. New allocations can be used at once. Until
+ * `cupool_wake` has finished the wake, a stream may use an older one only after `cupool_wait_for_contents`,
+ * and the memory that was given to `cupool_sleep` is still the pool's.
+ */
+enum cupool_status cupool_begin_wake(const struct cupool_pool *pool);
+
+/**
+ * Has `stream` wait on the GPU until the contents of one allocation are back. It does nothing once the wake
+ * has been finished, and gives `CUPOOL_ERROR_ASLEEP` before it has begun. Null is ignored.
+ */
+enum cupool_status cupool_wait_for_contents(const struct cupool_pool *pool,
+                                            void *address,
+                                            cupool_stream stream);
+
+/**
+ * Puts `pool` to sleep as `cupool_sleep_to_backup` does, and wakes `next`, with copies both ways at once.
+ * `flags` is zero or `CUPOOL_DISCARD`. `pool` may be asleep already, and has the last error.
+ *
+ * If the two are children of one parent, `pool` gives up only the memory that `next` needs. Otherwise neither
+ * may have a parent, and it gives up all. A failure may leave `pool` asleep, but loses nothing that was to be
+ * kept, and the call can be made again.
+ */
+enum cupool_status cupool_switch(const struct cupool_pool *pool,
+                                 const struct cupool_pool *next,
+                                 uint32_t flags);
+
+/**
+ * Like `cupool_switch`, but returns once the copies are queued, and leaves `next` as `cupool_begin_wake` does.
+ */
+enum cupool_status cupool_begin_switch(const struct cupool_pool *pool,
+                                       const struct cupool_pool *next,
+                                       uint32_t flags);
+
+/**
+ * Puts a pool and all its descendants to sleep, with their contents in memory that the library pins. `flags`
+ * is zero or `CUPOOL_DISCARD`.
+ */
+enum cupool_status cupool_sleep_family(const struct cupool_pool *pool,
+                                       uint32_t flags);
+
+/**
+ * Wakes the pools that `cupool_sleep_family` put to sleep, and returns once their contents are back.
+ */
+enum cupool_status cupool_wake_family(const struct cupool_pool *pool);
 
 /**
  * Registers `stream` ahead of its first allocation, which then needs no host memory, and sets
@@ -512,6 +581,7 @@ static inline cupool_stream cupool_own_stream(cupool_stream stream) {
 #define cupool_malloc_ready(p, a, n, s) cupool_malloc_ready(p, a, n, cupool_own_stream(s))
 #define cupool_free_on_stream(p, a, s) cupool_free_on_stream(p, a, cupool_own_stream(s))
 #define cupool_record_stream(p, a, s) cupool_record_stream(p, a, cupool_own_stream(s))
+#define cupool_wait_for_contents(p, a, s) cupool_wait_for_contents(p, a, cupool_own_stream(s))
 #define cupool_register_stream(p, s, n) cupool_register_stream(p, cupool_own_stream(s), n)
 #define cupool_forget_stream(p, s) cupool_forget_stream(p, cupool_own_stream(s))
 #define cupool_stream_mem_info(p, s, f, t) cupool_stream_mem_info(p, cupool_own_stream(s), f, t)

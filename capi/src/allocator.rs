@@ -1,17 +1,19 @@
 //! Allocating and freeing by plain address.
 
-use std::ops::Range;
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, Weak};
 use std::time::Duration;
 
-use cupool::{Buffer, Builder, Cuda, Driver, GraphGroup, Lane, Pool, Stats};
+use cupool::{Backing, Buffer, Builder, Cuda, Driver, GraphGroup, Lane, Pool, Stats};
 
 use crate::lanes::{Lanes, check_not_forked};
+use crate::sleep::{Keep, Sleeper, lock, lock_both, pinned_lane};
 use crate::streams::BorrowStream;
 use crate::table::{Entry, Table};
 use crate::{Error, Result};
 
 const ASLEEP: Error = Error::Pool(cupool::Error::Asleep);
+
+type Sleepers<D> = Vec<Weak<Mutex<Sleeper<D>>>>;
 
 /// The fixed capacities of an [`Allocator`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -61,12 +63,15 @@ impl Capacities {
 /// # Ok::<(), cupool_capi::Error>(())
 /// ```
 pub struct Allocator<D: Driver = Cuda> {
-    // Buffers go first and the pool last, which then waits for their work.
+    // A queued wake goes first, then the buffers, and the pool last, which then waits for their work.
+    /// Held while the pool falls asleep or wakes. Never taken while a buffer or a lane is held. Those of
+    /// several pools are taken in the order of their addresses.
+    sleeper: Arc<Mutex<Sleeper<D>>>,
+    /// The sleepers of all the pools in its family. It is taken before any of them.
+    family: Arc<Mutex<Sleepers<D>>>,
     live: Table<Buffer<u8, D>>,
     lanes: Lanes<D>,
     pool: Pool<D>,
-    /// Held while the pool falls asleep or wakes. Never taken while a buffer or a lane is held.
-    changing: Mutex<()>,
     capacities: Capacities,
 }
 
@@ -80,7 +85,12 @@ impl<D: BorrowStream> Allocator<D> {
         let live = Table::new(blocks as usize).ok_or(Error::NoHostMemory)?;
         let builder = builder.blocks(blocks).lanes(capacities.streams).graphs(capacities.graphs);
         let lanes = Lanes::new(capacities.streams)?;
-        Ok(Self { live, lanes, pool: builder.build()?, changing: Mutex::new(()), capacities })
+        let sleeper = Arc::new(Mutex::new(Sleeper::new(|pool: &Pool<D>| {
+            // SAFETY: the null stream is always alive.
+            pinned_lane(pool.companion(Backing::Pinned), &unsafe { pool.driver().borrow(0) })
+        })));
+        let family = Arc::new(Mutex::new(vec![Arc::downgrade(&sleeper)]));
+        Ok(Self { sleeper, family, live, lanes, pool: builder.build()?, capacities })
     }
 
     /// An allocator with this one's capacities, over a [child](Pool::child) of its pool. `set` chooses the
@@ -92,7 +102,11 @@ impl<D: BorrowStream> Allocator<D> {
         set: impl FnOnce(Builder<D>) -> Builder<D>,
     ) -> Result<Self> {
         check_not_forked(&self.pool)?;
-        Self::new(set(self.pool.child(name, budget_bytes)), self.capacities)
+        let child = Self::new(set(self.pool.child(name, budget_bytes)), self.capacities)?;
+        let mut family = lock(&self.family);
+        family.retain(|sleeper| sleeper.strong_count() > 0);
+        family.push(Arc::downgrade(&child.sleeper));
+        Ok(Self { family: self.family.clone(), ..child })
     }
 
     /// The pool, for statistics, trimming, dumps and graph groups.
@@ -188,7 +202,7 @@ impl<D: BorrowStream> Allocator<D> {
     /// As for `free_on`.
     #[cold]
     unsafe fn free_asleep(&self, address: u64, stream: u64) -> Result {
-        let _changing = self.changing()?;
+        let _changing = self.sleeper()?;
         // SAFETY: the caller's promise.
         match unsafe { self.declare(address, stream) } {
             Err(ASLEEP) => {
@@ -297,25 +311,97 @@ impl<D: BorrowStream> Allocator<D> {
         }
     }
 
-    /// Gives the pool's memory back to the driver, and returns its size. See [`sleep`](crate::sleep).
+    /// Gives the pool's memory back to the driver, and returns its size. `keep` may also be an optional range
+    /// of addresses. This and the methods below take turns between threads.
     ///
     /// # Safety
-    /// As for that function.
-    pub unsafe fn sleep(&self, keep: Option<Range<u64>>) -> Result<u64> {
-        let _changing = self.changing()?;
+    /// As for [`Sleeper::sleep`].
+    pub unsafe fn sleep(&self, keep: impl Into<Keep>) -> Result<u64> {
         // SAFETY: the caller's promise.
-        unsafe { crate::sleep(&self.pool, keep) }
+        unsafe { self.sleeper()?.sleep(&self.pool, keep.into()) }
     }
 
-    /// As [`Pool::wake`], but it waits its turn while another thread is in either call.
+    /// As [`Pool::keep_backup`], with pinned memory that goes when the backup goes.
+    pub fn keep_backup(&self) -> Result {
+        self.sleeper()?.keep_backup(&self.pool)
+    }
+
+    /// As [`Pool::drop_backup`].
+    pub fn drop_backup(&self) -> Result {
+        self.sleeper()?.drop_backup(&self.pool)
+    }
+
+    /// As [`Pool::wake`]. It also finishes a wake that has only begun.
     pub fn wake(&self) -> Result {
-        let _changing = self.changing()?;
-        Ok(self.pool.wake()?)
+        let mut sleeper = self.sleeper()?;
+        sleeper.finish().and_then(|()| Ok(self.pool.wake()?))
     }
 
-    fn changing(&self) -> Result<MutexGuard<'_, ()>> {
+    /// As [`Pool::begin_wake`]. New allocations are safe to use at once, and older ones after
+    /// [`wait_for_contents`](Self::wait_for_contents).
+    pub fn begin_wake(&self) -> Result {
+        self.sleeper()?.begin_wake(&self.pool)
+    }
+
+    /// As [`Pool::switch_to`], with the contents in the pool's backup if they are kept. Unless it `blocks`, it
+    /// leaves `next` as [`begin_wake`](Self::begin_wake) would.
+    ///
+    /// # Safety
+    /// As for [`Pool::switch_to_unchecked`].
+    pub unsafe fn switch_to(&self, next: &Self, is_kept: bool, blocks: bool) -> Result {
+        check_not_forked(&self.pool).and(check_not_forked(&next.pool))?;
+        let [mut own, mut other] = lock_both(&self.sleeper, &next.sleeper)?;
+        // SAFETY: the caller's promise.
+        unsafe { own.begin_switch(&self.pool, (&mut other, &next.pool), is_kept) }?;
+        if blocks { other.finish() } else { Ok(()) }
+    }
+
+    /// Has `stream` wait on the GPU until a wake that has begun has put one allocation's contents back. Zero
+    /// is ignored.
+    ///
+    /// # Safety
+    /// The stream rule.
+    pub unsafe fn wait_for_contents(&self, address: u64, stream: u64) -> Result {
+        if address == 0 {
+            return Ok(());
+        }
+        let (sleeper, buffer) = (self.sleeper()?, self.find(address)?);
+        let Some(waking) = sleeper.waking() else {
+            return if self.pool.is_asleep() { Err(ASLEEP) } else { Ok(()) };
+        };
+        // SAFETY: the caller's promise.
+        let registered = unsafe { self.lanes.find_or_register(&self.pool, stream) }?;
+        Ok(waking.order(address..address + buffer.len() as u64, registered.lane.stream())?)
+    }
+
+    /// As [`Pool::sleep_family`], with the contents in pinned memory if they are kept.
+    ///
+    /// # Safety
+    /// As for [`Pool::sleep_family_unchecked`].
+    pub unsafe fn sleep_family(&self, is_kept: bool) -> Result<u64> {
+        // SAFETY: the caller's promise.
+        self.with_family(|sleeper| unsafe { sleeper.sleep_family(&self.pool, is_kept) })
+    }
+
+    /// As [`Pool::wake_family`].
+    pub fn wake_family(&self) -> Result {
+        self.with_family(|_| Ok(self.pool.wake_family()?))
+    }
+
+    /// Holds every sleeper in the family, finishes their wakes, and gives `change` this pool's.
+    fn with_family<T>(&self, change: impl FnOnce(&mut Sleeper<D>) -> Result<T>) -> Result<T> {
         check_not_forked(&self.pool)?;
-        Ok(self.changing.lock().unwrap_or_else(PoisonError::into_inner))
+        let family = lock(&self.family);
+        let mut sleepers: Vec<_> = family.iter().filter_map(Weak::upgrade).collect();
+        sleepers.sort_unstable_by_key(Arc::as_ptr);
+        let mut held: Vec<_> = sleepers.iter().map(|sleeper| lock(sleeper)).collect();
+        held.iter_mut().try_for_each(|sleeper| sleeper.finish())?;
+        let own = sleepers.partition_point(|it| Arc::as_ptr(it) < Arc::as_ptr(&self.sleeper));
+        change(&mut held[own])
+    }
+
+    fn sleeper(&self) -> Result<MutexGuard<'_, Sleeper<D>>> {
+        check_not_forked(&self.pool).map(|()| lock(&self.sleeper))
     }
 
     /// Frees what is still allocated and closes the pool, reporting what a drop cannot.
@@ -325,7 +411,8 @@ impl<D: BorrowStream> Allocator<D> {
             std::mem::forget(self);
             return Err(cupool::Error::Forked.into());
         }
+        let finished = lock(&self.sleeper).finish();
         drop((self.live, self.lanes));
-        Ok(self.pool.close()?)
+        finished.and(self.pool.close().map_err(Error::from))
     }
 }

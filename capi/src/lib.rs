@@ -17,7 +17,7 @@ pub use allocator::{Allocator, Capacities};
 pub use error::{Error, Result};
 pub use ffi::AnyAllocator;
 pub use settings::{Budget, Settings, open_device};
-pub use sleep::sleep;
+pub use sleep::{Keep, Sleeper, lock_both, pinned_lane};
 pub use streams::BorrowStream;
 // Only the loom models use the table from outside.
 #[cfg(loom)]

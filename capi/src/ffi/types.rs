@@ -28,6 +28,9 @@ pub const CUPOOL_CANNOT_STEAL: u32 = 2;
 /// with other processes. It needs `CUPOOL_MEMORY_DEVICE`.
 pub const CUPOOL_SHAREABLE: u32 = 4;
 
+/// For a switch or a family's sleep: keep no contents, so that they read as zeros after the wake.
+pub const CUPOOL_DISCARD: u32 = 1;
+
 /// A `cudaStream_t` or `CUstream` of the pool's device. Null, `cudaStreamLegacy` and
 /// `cudaStreamPerThread` name the streams of its primary context, and are refused while another
 /// context of that device, such as a green one, is current.
