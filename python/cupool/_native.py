@@ -68,7 +68,12 @@ def _load() -> ctypes.CDLL:
         "cupool_python_forget_stream": (c_void_p, c_uint64),
         "cupool_python_trim": (c_void_p, c_uint64),
         "cupool_python_sleep": (c_void_p, c_bool, c_uint64, c_uint64, c_void_p, c_void_p),
-        "cupool_python_wake": (c_void_p,),
+        "cupool_python_sleep_to_backup": (c_void_p, c_void_p),
+        "cupool_python_keep_backup": (c_void_p,),
+        "cupool_python_drop_backup": (c_void_p,),
+        "cupool_python_wake": (c_void_p, c_bool),
+        "cupool_python_begin_switch": (c_void_p, c_void_p, c_bool),
+        "cupool_python_wait_for_contents": (c_void_p, c_uint64, c_uint64),
         "cupool_python_stats": (c_void_p, c_void_p),
         "cupool_python_reset_peaks": (c_void_p,),
         "cupool_python_dump": (c_void_p,),
@@ -83,8 +88,8 @@ def _load() -> ctypes.CDLL:
         function.errcheck = lambda reply, *_: _read(reply)
     library.cupool_python_discard.argtypes = (c_void_p,)
     library.cupool_python_discard.restype = None
-    library.cupool_python_is_asleep.argtypes = (c_void_p,)
-    library.cupool_python_is_asleep.restype = c_bool
+    for function in library.cupool_python_is_asleep, library.cupool_python_is_waking:
+        function.argtypes, function.restype = (c_void_p,), c_bool
     library.cupool_cupy_create.argtypes = (c_void_p, c_void_p, c_void_p)
     library.cupool_cupy_create.restype = c_void_p
     return library

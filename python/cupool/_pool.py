@@ -5,10 +5,11 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import dataclasses
+import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from ._errors import Error
 from ._keep import Keep
@@ -120,15 +121,21 @@ class Pool(_Unique):
         Tensors, arrays and graphs keep their addresses, and no work may use them until `wake`.
         Meanwhile allocations raise `Error`, and frees work.
 
-        The contents go to `keep`, which should be pinned: a CPU tensor, a writable buffer, an
+        With `keep=True` the contents go to a pinned backup that the pool keeps until `drop_backup`,
+        and later sleeps copy out only what has changed. With `None` or `False` they are discarded,
+        and read as zeros afterwards.
+
+        Otherwise they go to `keep`, which should be pinned: a CPU tensor, a writable buffer, an
         `Allocation` of the host's memory, or a function that is given a size in bytes and returns
-        one of those. The pool refers to it until it is awake, and nothing else may change it. If it
-        is too small, `ValueError` says what is needed, and the pool stays awake. With `None` the
-        contents are discarded, and read as zeros afterwards.
+        one of those. The pool refers to it until the wake has finished, and nothing else may change
+        it. If it is too small, `ValueError` says what is needed, and the pool stays awake.
         """
+        self._check_may_sleep()
         needed = ctypes.c_uint64()
+        if keep is None or isinstance(keep, bool):
+            return self._sleep(bool(keep), needed)
         if not callable(keep):
-            return self._sleep(None if keep is None else _hold(keep), needed)
+            return self._sleep(_hold(keep), needed)
         try:
             return self._sleep(Keep(None, 0, 0), needed)
         except ValueError:
@@ -136,41 +143,102 @@ class Pool(_Unique):
                 raise
         return self._sleep(_hold(keep(needed.value)), needed)
 
-    def _sleep(self, keep: Keep | None, needed: ctypes.c_uint64) -> int:
-        given, place = ctypes.c_uint64(), (keep.address, keep.nbytes) if keep else (0, 0)
+    def _check_may_sleep(self) -> None:
+        """Raises if the framework has a reason of its own against a sleep."""
+
+    def _sleep(self, keep: Keep | bool, needed: ctypes.c_uint64) -> int:
+        given = ctypes.c_uint64()
         with self._change():
             if self.is_asleep:
                 raise Error("the pool is asleep already")
+            self._finish_wake()
+            if keep is True:
+                library.cupool_python_sleep_to_backup(self._handle, ctypes.byref(given))
+                return given.value
             self._keep = keep.claim() if keep else None
+            place = (keep.address, keep.nbytes) if keep else (0, 0)
             outputs = ctypes.byref(given), ctypes.byref(needed)
-            library.cupool_python_sleep(self._handle, keep is not None, *place, *outputs)
+            library.cupool_python_sleep(self._handle, bool(keep), *place, *outputs)
         return given.value
 
-    def wake(self) -> None:
+    def keep_backup(self) -> None:
+        """Pins a backup for what is in use now, so that the first sleep or switch need not."""
+        with self._change():
+            library.cupool_python_keep_backup(self._handle)
+
+    def drop_backup(self) -> None:
+        """Gives the backup's pinned memory back, if there is one. The pool must be awake."""
+        with self._change():
+            library.cupool_python_drop_backup(self._handle)
+
+    def wake(self, *, wait: bool = True) -> None:
         """Takes new memory for a sleeping pool's addresses, and puts the contents back.
 
         After a failure, such as `OutOfMemoryError` on a full device, the pool is still asleep, has
         lost nothing, and can be woken later. A pool that is awake stays so.
+
+        With `wait=False` it returns once the copies are queued. New allocations can be used at
+        once, and older ones after `wait_for`. A plain `wake()` then finishes the wake.
         """
         with self._change():
-            library.cupool_python_wake(self._handle)
+            library.cupool_python_wake(self._handle, bool(wait))
+
+    def switch_to(self, other: Pool, *, keep: bool | None = True, wait: bool = True) -> None:
+        """Does `self.sleep(keep)` and `other.wake(wait=wait)`, with copies both ways at once.
+
+        This pool may be asleep already. A failure may leave it asleep, but loses nothing that was
+        to be kept, and the call can be made again.
+        """
+        if not isinstance(other, Pool):
+            raise TypeError(f"other must be a cupool.Pool, not {type(other).__name__}")
+        if keep is not None and not isinstance(keep, bool):
+            raise TypeError(f"keep must be True, False or None, not {type(keep).__name__}")
+        if other is self:
+            raise ValueError("a pool cannot switch to itself")
+        self._check_may_sleep()
+        # Another thread may be switching the other way, so both take the locks in one order.
+        first, second = sorted((self, other), key=id)
+        with first._change(), second._change():
+            self._finish_wake()
+            library.cupool_python_begin_switch(self._handle, other._handle, bool(keep))
+            if wait:
+                other._finish_wake()
+
+    def wait_for(self, memory: Any, stream: int | None = None) -> None:
+        """Has a stream wait on the GPU until one tensor, CuPy array or `Allocation` is back.
+
+        It is for a wake or a switch with `wait=False`, and does nothing once that has finished.
+        The default stream is the framework's current one, or 0 for an `Allocation`.
+        """
+        address, current = _locate(memory)
+        stream = unsigned("stream", current if stream is None else stream)
+        library.cupool_python_wait_for_contents(self._handle, address, stream)
+
+    def _finish_wake(self) -> None:
+        """Waits for any copies that a wake has queued. The caller is inside `_change`."""
+        if not self.is_asleep:
+            library.cupool_python_wake(self._handle, True)
+            self._release_keep()
+
+    def _release_keep(self) -> None:
+        if self._keep and not (self.is_asleep or library.cupool_python_is_waking(self._handle)):
+            keep, self._keep = self._keep, None
+            keep.release()
 
     @contextlib.contextmanager
     def _change(self) -> Iterator[None]:
-        """However a sleep or a wake ends, the caller's memory is held just if the pool sleeps."""
+        """However a call ends, the caller's memory is held just if a wake has yet to read it."""
         # This raises in a forked child, where the lock may be held for good.
         self.stats()
         with self._changing:
             try:
                 yield
             finally:
-                if self._keep and not self.is_asleep:
-                    keep, self._keep = self._keep, None
-                    keep.release()
+                self._release_keep()
 
     @property
     def is_asleep(self) -> bool:
-        """Whether it is asleep, falling asleep or waking."""
+        """Whether it is asleep, falling asleep, or waking with its copies not yet queued."""
         is_asleep: bool = library.cupool_python_is_asleep(self._handle)
         return is_asleep
 
@@ -237,6 +305,20 @@ def _hold(memory: object) -> Keep:
     if memory._pool.memory not in ("pinned", "host"):
         raise ValueError(f"keep must be the host's memory, not {memory._pool.memory} memory")
     return Keep(memory, memory.address, memory.nbytes)
+
+
+def _locate(memory: Any) -> tuple[int, int]:
+    """The address of the allocation under `memory`, and its framework's current stream."""
+    torch, cupy = sys.modules.get("torch"), sys.modules.get("cupy")
+    if isinstance(memory, Allocation):
+        return memory.address, 0
+    if torch and isinstance(memory, torch.Tensor) and memory.is_cuda:
+        stream = torch.cuda.current_stream(memory.device)
+        return memory.untyped_storage().data_ptr(), stream.cuda_stream
+    if cupy and isinstance(memory, cupy.ndarray):
+        return memory.data.mem.ptr, cupy.cuda.get_current_stream(memory.device.id).ptr
+    kinds = "a CUDA tensor, a CuPy array or a cupool.Allocation"
+    raise TypeError(f"memory must be {kinds}, not {type(memory).__name__}")
 
 
 def _on_collection(

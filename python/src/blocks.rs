@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use cupool::driver::RawStream;
 use cupool::{Backing, Lane, MIB, Pool};
-use cupool_capi::{Error, Result, Settings};
+use cupool_capi::{Error, Result, Settings, Sleeper};
 use rustc_hash::FxHashMap;
 
 use crate::allocation::{Allocation, Memory, User};
@@ -39,6 +39,7 @@ impl Met {
 /// All that a [`FrameworkPool`](crate::FrameworkPool)'s lock guards. To the inner pool, every active
 /// block is live, and so is every segment of a private pool.
 pub(crate) struct Blocks<D: Device> {
+    pub(crate) sleeper: Sleeper<ProxyDriver<D>>,
     pub(crate) live: FxHashMap<u64, Allocation<D>>,
     /// Freed blocks that wait for the end of a capture, and then for their other users.
     pub(crate) deferred: Vec<Allocation<D>>,
@@ -66,6 +67,7 @@ pub(crate) struct Blocks<D: Device> {
 impl<D: Device> Blocks<D> {
     pub(crate) fn new(pool: Pool<ProxyDriver<D>>, settings: &Settings) -> Result<Self> {
         let mut blocks = Self {
+            sleeper: Sleeper::new(crate::sleep::pin),
             live: FxHashMap::default(),
             deferred: Vec::new(),
             quarantine: Quarantine::new(),

@@ -4,11 +4,11 @@ use cupool::cudarc::driver::sys;
 use cupool::driver::{Capture, DriverResult, RawStream, entered};
 #[cfg(feature = "sim")]
 use cupool::sim::Sim;
-use cupool::{Cuda, Driver, DriverError, Host};
-use cupool_capi::{Result, open_device};
+use cupool::{Cuda, DriverError, Host};
+use cupool_capi::{BorrowStream, Result, open_device};
 
 /// A driver that can serve a framework.
-pub trait Device: Driver {
+pub trait Device: BorrowStream {
     /// Runs `calls` where a default stream's handle means what it does to the caller: in the thread's
     /// own context if that is of this device, as a green context is, and otherwise in this one.
     fn as_caller<T>(&self, calls: impl FnOnce(&Self) -> DriverResult<T>) -> DriverResult<T> {

@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 use cupool::{Cuda, Host};
 use cupool_capi::ffi::{Config, Statistics, Status, contain};
-use cupool_capi::{Error, Result, Settings};
+use cupool_capi::{Error, Keep, Result, Settings};
 
 use crate::{FrameworkPool, Recorded, Reset};
 
@@ -146,7 +146,7 @@ unsafe extern "C" fn cupool_python_sleep(
 ) -> Option<Box<Reply>> {
     reply(|| {
         let keep = are_kept.then(|| keep..keep + keep_bytes);
-        // SAFETY: the only object that can wake the pool holds that host memory while it sleeps.
+        // SAFETY: the only object that can wake the pool holds that host memory until a wake has finished.
         let slept = with_pool!(pool, |it| unsafe { it.sleep(keep) });
         if let Err(Error::KeepTooSmall { needed_bytes: bytes, .. }) = slept {
             *needed_bytes = bytes;
@@ -156,8 +156,55 @@ unsafe extern "C" fn cupool_python_sleep(
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn cupool_python_wake(pool: &AnyPool) -> Option<Box<Reply>> {
-    reply(|| with_pool!(pool, |it| it.wake()))
+unsafe extern "C" fn cupool_python_sleep_to_backup(
+    pool: &AnyPool,
+    given_bytes: &mut u64,
+) -> Option<Box<Reply>> {
+    // SAFETY: the program queues no work on the pool's memory until it is awake.
+    reply(|| with_pool!(pool, |it| unsafe { it.sleep(Keep::Backup) }).map(|it| *given_bytes = it))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cupool_python_keep_backup(pool: &AnyPool) -> Option<Box<Reply>> {
+    reply(|| with_pool!(pool, |it| it.keep_backup()))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cupool_python_drop_backup(pool: &AnyPool) -> Option<Box<Reply>> {
+    reply(|| with_pool!(pool, |it| it.drop_backup()))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cupool_python_wake(pool: &AnyPool, blocks: bool) -> Option<Box<Reply>> {
+    reply(|| with_pool!(pool, |it| if blocks { it.wake() } else { it.begin_wake() }))
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn cupool_python_begin_switch(
+    pool: &AnyPool,
+    next: &AnyPool,
+    is_kept: bool,
+) -> Option<Box<Reply>> {
+    reply(|| match (pool, next) {
+        // SAFETY: the program queues no work on the pool's memory until it is awake.
+        (AnyPool::Cuda(pool), AnyPool::Cuda(next)) => unsafe { pool.begin_switch(next, is_kept) },
+        _ => Err(Error::Invalid("only device memory can sleep, so host memory cannot switch")),
+    })
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn cupool_python_wait_for_contents(
+    pool: &AnyPool,
+    address: u64,
+    stream: u64,
+) -> Option<Box<Reply>> {
+    // SAFETY: the stream is alive.
+    reply(|| with_pool!(pool, |it| unsafe { it.wait_for_contents(address, stream) }))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cupool_python_is_waking(pool: &AnyPool) -> bool {
+    with_pool!(pool, |it| it.is_waking())
 }
 
 #[unsafe(no_mangle)]

@@ -3,39 +3,66 @@
 //! Only the inner pool's pages sleep. Segments from `cudaMalloc` and from callers' allocators stay as
 //! they are. Any other segment of a private pool is a live block to the inner pool, and comes back whole.
 
-use std::ops::Range;
+use std::sync::Arc;
 
-use cupool_capi::Result;
+use cupool::driver::RawStream;
+use cupool::{Lane, Pool};
+use cupool_capi::{Error, Result, pinned_lane};
 
 use crate::allocation::Memory;
 use crate::blocks::Blocks;
-use crate::device::Device;
+use crate::device::{Activity, Device, activity_of};
 use crate::private::{Holding, PrivatePool};
+use crate::proxy::{Proxy, ProxyDriver};
 
-/// # Safety
-/// As for [`cupool_capi::sleep`].
-pub(crate) unsafe fn sleep<D: Device>(
+/// A lane for a pool's backup. It has a driver of its own, since the pool's would count the pinned memory
+/// among the framework's.
+pub(crate) fn pin<D: Device>(pool: &Pool<ProxyDriver<D>>) -> Result<Lane<ProxyDriver<D>>> {
+    let builder = Pool::builder(ProxyDriver::new(pool.driver().device.clone()));
+    pinned_lane(builder, &Arc::new(Proxy { handle: RawStream::LEGACY, is_captured: false }))
+}
+
+/// Makes a call that may wait for the device, and after which the pool may be awake or asleep.
+pub(crate) fn change<D: Device, T>(
     blocks: &mut Blocks<D>,
-    keep: Option<Range<u64>>,
-) -> Result<u64> {
+    call: impl FnOnce(&mut Blocks<D>) -> T,
+) -> T {
     report_views(blocks, false);
-    // SAFETY: the caller's promise.
-    change(blocks, |it| unsafe { cupool_capi::sleep(&it.pool, keep) })
-}
-
-pub(crate) fn wake<D: Device>(blocks: &mut Blocks<D>) -> Result {
-    change(blocks, |it| Ok(it.pool.wake()?))
-}
-
-/// Makes a call that may wait for the device, and after which the pool may be awake or asleep. The
-/// observer has been told of no view.
-fn change<D: Device, T>(blocks: &mut Blocks<D>, call: impl FnOnce(&mut Blocks<D>) -> T) -> T {
     let output = call(blocks);
     blocks.lanes.mark_open_busy(blocks.pool.driver());
     blocks.count_mappings();
     report_views(blocks, true);
     blocks.catch_up();
     output
+}
+
+/// Puts `stream` behind the copies that a queued wake makes to the live block at `address`.
+///
+/// # Safety
+/// The stream is alive.
+#[cold]
+pub(crate) unsafe fn order<D: Device>(
+    blocks: &mut Blocks<D>,
+    address: u64,
+    stream: RawStream,
+) -> Result {
+    let block = blocks.live.get(&address).ok_or(Error::UnknownAddress(address))?.range();
+    let (Some(waking), driver) = (blocks.sleeper.waking(), blocks.pool.driver()) else {
+        return Ok(());
+    };
+    // SAFETY: the caller's promise.
+    let is_eager = matches!(unsafe { activity_of(&driver.device, stream)? }, Activity::Eager(_));
+    // A capture cannot wait for work outside it, and the pool cannot name another context's default streams.
+    if !is_eager
+        || (stream.0 <= RawStream::PER_THREAD.0 && driver.device.is_under_another_context())
+    {
+        return blocks.sleeper.finish();
+    }
+    // SAFETY: the caller's promise, and the stream is not capturing.
+    let direct = unsafe { Proxy::direct(stream) };
+    // The copies go to the pages' own addresses, which a block in a view does not have.
+    let parts = driver.mappings().parts(block.clone());
+    Ok(parts.into_iter().chain([block]).try_for_each(|range| waking.order(range, &direct))?)
 }
 
 /// Pages come and go at their own addresses, so the observer sees them leave their views before a

@@ -37,7 +37,7 @@ class _TorchPool(Pool):
     def _counterpart(self, device: int) -> Pool:
         return pool(device)
 
-    def sleep(self, keep: object) -> int:
+    def _check_may_sleep(self) -> None:
         # The receiver would keep the old pages, and after the wake neither process would see the
         # other's writes.
         if held := _sent.count(self.device):
@@ -46,7 +46,6 @@ class _TorchPool(Pool):
                 " process have not been dropped there. If those processes have ended, call"
                 " cupool.torch.forget_receivers()"
             )
-        return super().sleep(keep)
 
 
 def _let_forked_child_choose() -> None:

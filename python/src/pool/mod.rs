@@ -4,6 +4,7 @@ mod figures;
 mod limits;
 mod miss;
 mod private;
+mod sleep;
 mod wait;
 
 use std::mem::ManuallyDrop;
@@ -18,6 +19,7 @@ use cupool_capi::{Budget, Error, Result, Settings};
 pub(crate) use self::limits::check_fraction;
 use self::miss::Request;
 pub(crate) use self::miss::is_exhaustion;
+use self::sleep::behind_wake;
 use self::wait::Purpose;
 use crate::blocks::{Blocks, Recorded, raw};
 use crate::device::Device;
@@ -54,6 +56,8 @@ pub struct FrameworkPool<D: Device> {
     cuda_malloc: Option<Lender>,
     /// Held by the one thread that is waiting for the device. It comes before `blocks`.
     waiting: Mutex<()>,
+    /// Held by a switch from or to this pool, the only call that locks two pools. It comes before `waiting`.
+    switching: Mutex<()>,
     /// Signalled, with `blocks`, when `Blocks::returning` falls.
     has_returned: Condvar,
 }
@@ -139,6 +143,7 @@ impl<D: Device> FrameworkPool<D> {
             initial_bytes: settings.initial_bytes,
             cuda_malloc,
             waiting: Mutex::default(),
+            switching: Mutex::default(),
             has_returned: Condvar::new(),
             pool: ManuallyDrop::new(pool),
         })
@@ -225,7 +230,8 @@ impl<D: Device> FrameworkPool<D> {
         let mut blocks = (bytes > 0 && !self.is_forked()).then(|| self.try_lock())??;
         // SAFETY: the caller's promise.
         let met = unsafe { blocks.prepare(raw(stream)) }.ok()?;
-        blocks.alloc_warm(met, bytes)
+        // Ordering a block behind a queued wake may block the host.
+        if blocks.sleeper.waking().is_some() { None } else { blocks.alloc_warm(met, bytes) }
     }
 
     /// # Safety
@@ -257,12 +263,15 @@ impl<D: Device> FrameworkPool<D> {
             None => blocks.alloc_warm(met, bytes),
             Some(pool) => segments::alloc(&mut blocks, request.routed(pool)),
         };
-        drop(blocks);
         if let Some(address) = warm {
-            return Ok(address);
+            // SAFETY: the caller's promise.
+            return unsafe { behind_wake(&mut blocks, address, stream) };
         }
+        drop(blocks);
         torch.inspect(|it| (it.relieve)());
-        self.miss(request)
+        let address = self.miss(request)?;
+        // SAFETY: the caller's promise.
+        unsafe { behind_wake(&mut *self.lock()?, address, stream) }
     }
 
     /// Frees an allocation. Zero is ignored, and in a forked child so is every address: the memory is

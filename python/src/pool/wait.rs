@@ -1,9 +1,7 @@
-//! Waits for the device, and the calls that need one: trims, restores and sleep.
+//! Waits for the device, and the calls that need one: trims and restores.
 //!
 //! The pool's lock is released for the length of a wait, so other threads allocate and free meanwhile.
 //! `parking.rs` says what becomes of their frees.
-
-use std::ops::Range;
 
 use cupool_capi::Result;
 
@@ -15,7 +13,6 @@ use crate::parking::Wait;
 use crate::private::{Holding, PrivateId};
 use crate::proxy::lock;
 use crate::segments::{self, Released};
-use crate::sleep;
 
 /// What a wait is for.
 #[derive(Clone, Copy)]
@@ -32,6 +29,9 @@ impl Purpose {
     pub(super) const GATHER: Self = Self { spares_streams: false, covers_others: false };
     /// To take back only the quarantine, and the memory of closed lanes and of unused private pools.
     pub(super) const TIDY: Self = Self { spares_streams: true, covers_others: false };
+    /// To sleep. A peer may be reading any block without having said so. The wait also ends the quarantine,
+    /// whose blocks then need no copy.
+    pub(super) const SLEEP: Self = Self { covers_others: true, ..Self::TIDY };
 }
 
 /// Ends a wait after an error or a panic too, since a wait that never ended would park every free.
@@ -151,28 +151,6 @@ impl<D: Device> FrameworkPool<D> {
         drop(blocks);
         let purpose = Purpose { covers_others, ..Purpose::TIDY };
         self.after_wait(purpose, |blocks| checkpoint::restore(blocks, checkpoint))
-    }
-
-    /// Waits for every device in use, gives the pool's pages back to the driver, and returns their size.
-    /// The contents go to `keep`, or are discarded. Lenders' segments stay as they are.
-    ///
-    /// # Safety
-    /// As for [`cupool_capi::sleep`].
-    pub unsafe fn sleep(&self, keep: Option<Range<u64>>) -> Result<u64> {
-        self.lock()?.check_awake()?;
-        // A peer may be reading any block without having said so. The wait also ends the quarantine,
-        // whose blocks then need no copy.
-        self.after_wait(Purpose { covers_others: true, ..Purpose::TIDY }, |blocks| {
-            blocks.check_awake()?;
-            // SAFETY: the caller's promise.
-            unsafe { sleep::sleep(blocks, keep) }
-        })
-    }
-
-    /// As [`Pool::wake`](cupool::Pool::wake).
-    pub fn wake(&self) -> Result {
-        let mut blocks = self.lock()?;
-        if self.is_asleep() { sleep::wake(&mut blocks) } else { Ok(()) }
     }
 }
 
