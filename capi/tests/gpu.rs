@@ -254,6 +254,115 @@ fn gpu_a_graph_works_after_a_sleep_that_keeps_or_discards() {
     assert_filled(&a, output, 9);
 }
 
+fn child(parent: &CPool, config: &ChildConfig) -> CPool {
+    let mut child = MaybeUninit::uninit();
+    // SAFETY: the parent is live, the tests' `user` data outlives the child, and the call always writes the handle.
+    unsafe {
+        assert_eq!(cupool_create_child(parent.0, Some(&mut child), Some(config)), OK);
+        CPool(child.assume_init())
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn gpu_a_backup_keeps_one_changed_byte() {
+    let (_context, [a, _b]) = two_streams();
+    let pool = CPool::new(&Config::default()).unwrap();
+    let block = pool.malloc(2 * BYTES, handle(&a)).unwrap();
+    let (last, mut byte) = ((block + 2 * BYTES - 1) as u64, [0_u8]);
+    fill(&a, block, 7);
+    assert_eq!(c!(cupool_keep_backup(pool)), OK);
+    for value in 1..4 {
+        // SAFETY: the byte is in the block.
+        unsafe { result::memset_d8_async(last, value, 1, a.cu_stream()) }.unwrap();
+        assert_eq!(c!(cupool_sleep_to_backup(pool)), OK);
+        assert_eq!(c!(cupool_drop_backup(pool)), Status::CupoolErrorAsleep);
+        assert_eq!(c!(cupool_wake(pool)), OK);
+        // SAFETY: as above, and `assert_filled` synchronises the stream.
+        unsafe { result::memcpy_dtoh_async(&mut byte, last, a.cu_stream()) }.unwrap();
+        assert_filled(&a, block, 7);
+        assert_eq!(byte, [value]);
+    }
+    assert_eq!(c!(cupool_drop_backup(pool)), OK);
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn gpu_pools_switch_and_their_graphs_still_work() {
+    // So much lies before a model's last block that its copy is still queued when a switch returns.
+    const MODEL_BYTES: usize = 512 * MIB;
+    let (_context, [a, _b]) = two_streams();
+    let config = Config { budget_bytes: MODEL_BYTES + 64 * MIB, ..Config::default() };
+    for are_siblings in [false, true] {
+        let parent = CPool::new(&config).unwrap();
+        let mut models = [10, 20].map(|value| {
+            let pool = match are_siblings {
+                true => child(&parent, &ChildConfig::default()),
+                false => CPool::new(&config).unwrap(),
+            };
+            let [_, input, output] =
+                [MODEL_BYTES, BYTES, BYTES].map(|bytes| pool.malloc(bytes, handle(&a)).unwrap());
+            fill(&a, input, value);
+            a.begin_capture(sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL).unwrap();
+            // SAFETY: both blocks are of `BYTES`.
+            unsafe { result::memcpy_dtod_async(output as _, input as _, BYTES, a.cu_stream()) }
+                .unwrap();
+            let graph = a.end_capture(sys::CUgraphInstantiate_flags(0)).unwrap().unwrap();
+            assert_eq!(c!(cupool_sleep_to_backup(pool)), OK);
+            (graph, pool, [input, output], value)
+        });
+        for turn in 0..8 {
+            let [(_, from, ..), (graph, to, blocks, value)] = &mut models;
+            if turn < 4 {
+                assert_eq!(c!(cupool_switch(from, to.handle(), 0)), OK);
+            } else {
+                assert_eq!(c!(cupool_begin_switch(from, to.handle(), 0)), OK);
+                for block in *blocks {
+                    assert_eq!(c!(cupool_wait_for_contents(to, block as _, a.cu_stream())), OK);
+                }
+            }
+            graph.launch().unwrap();
+            assert_filled(&a, blocks[1], *value);
+            assert_eq!(from.malloc(1, handle(&a)), Err(Status::CupoolErrorAsleep));
+            *value += 1;
+            fill(&a, blocks[0], *value);
+            models.reverse();
+        }
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn gpu_no_late_copy_lands_on_new_memory() {
+    let (_context, [a, _b]) = two_streams();
+    let config = Config { budget_bytes: 512 * MIB + BYTES, ..Config::default() };
+    let pool = CPool::new(&config).unwrap();
+    let [_, old] = [512 * MIB, BYTES].map(|bytes| pool.malloc(bytes, handle(&a)).unwrap());
+    fill(&a, old, 1);
+    assert_eq!([c!(cupool_sleep_to_backup(pool)), pool.free(old)], [OK; 2]);
+    assert_eq!(c!(cupool_begin_wake(pool)), OK);
+    let new = pool.malloc(BYTES, handle(&a)).unwrap();
+    fill(&a, new, 2);
+    assert_eq!(c!(cupool_wake(pool)), OK);
+    assert_filled(&a, new, 2);
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn gpu_a_family_sleeps_and_wakes() {
+    let (_context, [a, _b]) = two_streams();
+    let parent = CPool::new(&Config::default()).unwrap();
+    let child = child(&parent, &ChildConfig::default());
+    let blocks = [&parent, &child].map(|pool| pool.malloc(BYTES, handle(&a)).unwrap());
+    blocks.into_iter().for_each(|block| fill(&a, block, 7));
+    for (flags, value) in [(0, 7), (CUPOOL_DISCARD, 0)] {
+        assert_eq!(c!(cupool_sleep_family(parent, flags)), OK);
+        assert!(blocks.into_iter().all(|block| page_properties(block).is_none()));
+        assert_eq!(c!(cupool_wake_family(parent)), OK);
+        blocks.into_iter().for_each(|block| assert_filled(&a, block, value));
+    }
+}
+
 /// Asks the driver about the page at an address, or returns `None` if it has none there.
 fn page_properties(address: usize) -> Option<sys::CUmemAllocationProp> {
     let (mut page, mut properties) = (0, MaybeUninit::zeroed());
@@ -301,12 +410,7 @@ fn gpu_memory_that_a_recall_frees_passes_to_a_sibling_in_order() {
         let [cache, model] = [Some(evict as _), None].map(|on_recall| {
             let config =
                 ChildConfig { on_recall, user: cached.as_ptr().cast(), ..ChildConfig::default() };
-            let mut child = MaybeUninit::uninit();
-            // SAFETY: the parent is live, `cached` outlives the child, and the call always writes the handle.
-            unsafe {
-                assert_eq!(cupool_create_child(parent.0, Some(&mut child), Some(&config)), OK);
-                CPool(child.assume_init())
-            }
+            child(&parent, &config)
         });
         cached.set(cache.malloc(BYTES, handle(&a)).unwrap());
         delay(&a);

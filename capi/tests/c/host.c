@@ -111,6 +111,10 @@ static void host_memory_cannot_sleep(cupool_pool *pool) {
   CHECK(cupool_sleep(pool, keep, sizeof keep, &needed_bytes) == CUPOOL_ERROR_INVALID_ARGUMENT);
   CHECK(needed_bytes == 0);
   CHECK(cupool_sleep(pool, NULL, 0, NULL) == CUPOOL_ERROR_INVALID_ARGUMENT);
+  CHECK(cupool_sleep_to_backup(pool) == CUPOOL_ERROR_INVALID_ARGUMENT);
+  CHECK(cupool_switch(pool, NULL, CUPOOL_DISCARD) == CUPOOL_ERROR_INVALID_ARGUMENT);
+  OK(cupool_begin_wake(pool));
+  OK(cupool_wait_for_contents(pool, NULL, NULL));
   OK(cupool_wake(pool));
   CHECK(strstr(cupool_error_string(CUPOOL_ERROR_ASLEEP), "asleep"));
 }

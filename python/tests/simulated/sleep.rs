@@ -1,9 +1,9 @@
-//! Sleeping and waking.
+//! Sleeping, waking and switching.
 
 use cupool::Backing;
-use cupool::sim::Sim;
-use cupool_capi::Result;
+use cupool::sim::{CaptureMode, Sim};
 use cupool_capi::ffi::{CUPOOL_CANNOT_GROW, Config};
+use cupool_capi::{Error, Keep, Result};
 use cupool_python::PrivateId;
 use cupool_testkit::frameworks::rig::{
     BUDGET, LARGE, MIB, Outside, Rig, is_asleep, recorded, source, tight,
@@ -14,6 +14,16 @@ const POOL: PrivateId = PrivateId(0, 1);
 fn discard(rig: &Rig) -> Result<u64> {
     // SAFETY: no memory is lent.
     unsafe { rig.pool.sleep(None) }
+}
+
+fn back_up(rig: &Rig) {
+    // SAFETY: the tests use no sleeping memory, and the judge checks that.
+    unsafe { rig.pool.sleep(Keep::Backup) }.unwrap();
+}
+
+fn begin_switch(from: &Rig, to: &Rig) -> Result {
+    // SAFETY: as in `back_up`.
+    unsafe { from.pool.begin_switch(&to.pool, true) }
 }
 
 #[test]
@@ -140,4 +150,106 @@ fn a_fraction_that_is_set_during_a_sleep_holds_after_it() {
         assert_eq!(discard(rig), Ok(BUDGET));
         assert!(rig.pool.set_fraction(0.0).is_err());
     });
+}
+
+#[test]
+fn a_backup_is_not_among_the_figures_and_gets_only_what_has_changed() {
+    Rig::run(tight(), |rig| {
+        let block = rig.filled(&rig.main, LARGE, 1);
+        let (usage, live) = (rig.pool.usage().unwrap().reserved_bytes.all, rig.sim.live());
+        rig.pool.keep_backup().unwrap();
+        assert!(rig.sim.live().bytes >= live.bytes + LARGE);
+        let copies_out = || {
+            let before = rig.sim.calls("copy");
+            back_up(rig);
+            let copies = rig.sim.calls("copy") - before;
+            assert!(is_asleep(rig.pool.drop_backup()));
+            rig.pool.wake().map(|()| copies).unwrap()
+        };
+        assert!(copies_out() > 0);
+        assert_eq!(copies_out(), 0);
+        rig.main.write(block, 1, 2);
+        assert_eq!(copies_out(), 1);
+        rig.main.check(block, 1, 2);
+        rig.main.check(block + 1, LARGE - 1, 1);
+        let now = rig.pool.usage().unwrap().reserved_bytes.all;
+        assert_eq!((now.current, now.peak), (usage.current, usage.peak));
+        rig.pool.drop_backup().unwrap();
+        assert_eq!(rig.sim.live().bytes, live.bytes);
+    });
+}
+
+#[test]
+fn pytorch_and_cupy_take_turns_on_a_card_that_holds_one_of_them() {
+    const BYTES: u64 = 512 * MIB;
+    for seed in 0..4 {
+        let sim = Sim::new(BYTES + 128 * MIB).with_seed(seed);
+        let rigs = [Rig::new(&sim, Config::default()), Rig::for_cupy(&sim, Config::default())];
+        let mut turns = [(&rigs[0], 10), (&rigs[1], 20)].map(|(rig, value)| {
+            let block = rig.filled(&rig.main, BYTES, value);
+            back_up(rig);
+            (rig, block, value)
+        });
+        for _ in 0..4 {
+            let [(from, ..), (to, block, value)] = &mut turns;
+            begin_switch(from, to).unwrap();
+            assert!(from.pool.is_asleep() && to.pool.is_waking());
+            // SAFETY: the rig keeps the stream.
+            unsafe { to.pool.wait_for_contents(*block, to.side.raw().0) }.unwrap();
+            to.side.check(*block, BYTES, *value);
+            *value += 1;
+            to.side.write(*block, BYTES, *value);
+            let reserved = |rig: &Rig| rig.pool.usage().unwrap().reserved_bytes.all.current;
+            assert_eq!((reserved(from), reserved(to)), (0, BYTES as i64));
+            turns.reverse();
+        }
+        drop(rigs);
+        sim.assert_clean();
+    }
+}
+
+#[test]
+fn two_threads_can_switch_in_opposite_directions() {
+    Rig::run(tight(), |a| {
+        let b = &Rig::for_cupy(&a.sim, tight());
+        assert_eq!(begin_switch(a, a), Err(Error::Invalid("a pool cannot switch to itself")));
+        let blocks =
+            [(a, 1), (b, 2)].map(|(rig, value)| (rig, rig.filled(&rig.main, MIB, value), value));
+        std::thread::scope(|scope| {
+            for (from, to) in [(a, b), (b, a)] {
+                scope.spawn(move || (0..20).for_each(|_| begin_switch(from, to).unwrap()));
+            }
+        });
+        for (rig, block, value) in blocks {
+            rig.pool.wake().unwrap();
+            rig.main.check(block, MIB, value);
+        }
+    });
+}
+
+#[test]
+fn no_late_copy_lands_on_new_memory() {
+    // The last request fits no hole, so it gets a second mapping of the holes' pages.
+    for (bytes, is_captured) in [(MIB, false), (MIB, true), (BUDGET / 2, false)] {
+        Rig::run_as_cupy(tight(), |rig| {
+            let (stream, quarter) = (&rig.capturing, BUDGET / 4);
+            let blocks = [(); 4].map(|()| rig.filled(stream, quarter, 1));
+            back_up(rig);
+            [blocks[1], blocks[3]].into_iter().for_each(|block| rig.free(block));
+            rig.pool.begin_wake().unwrap();
+            let waits = rig.waits();
+            if is_captured {
+                stream.begin_capture(CaptureMode::Global);
+            }
+            let block = rig.filled(stream, bytes, 2);
+            if is_captured {
+                stream.end_capture().unwrap().launch(stream);
+            } else if bytes == MIB {
+                assert!(rig.pool.is_waking() && rig.waits() == waits, "only the stream waits");
+            }
+            rig.pool.wake().unwrap();
+            stream.check(block, bytes, 2);
+            rig.sim.synchronize();
+        });
+    }
 }

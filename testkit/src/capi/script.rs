@@ -55,7 +55,20 @@ impl Model {
             // Host memory cannot sleep, and later steps show that asking has changed nothing.
             _ if high % 4 == 0 => {
                 assert_eq!(pool.sleep(address, bytes), (CupoolErrorInvalidArgument, 0));
-                assert_eq!(c!(cupool_wake(pool)), OK);
+                let (itself, flags) = (pool.handle().filter(|_| low % 2 == 0), u32::from(low / 64));
+                let refused = [
+                    c!(cupool_sleep_to_backup(pool)),
+                    c!(cupool_keep_backup(pool)),
+                    c!(cupool_switch(pool, itself, flags)),
+                    c!(cupool_begin_switch(pool, itself, flags)),
+                    c!(cupool_sleep_family(pool, flags)),
+                ];
+                assert_eq!(refused, [CupoolErrorInvalidArgument; 5]);
+                for wake in [cupool_begin_wake, cupool_wake, cupool_wake_family, cupool_drop_backup]
+                {
+                    assert_eq!(c!(wake(pool)), OK);
+                }
+                self.check(address, c!(cupool_wait_for_contents(pool, address as _, stream as _)));
             }
             _ => self.inspect(usize::from(low)),
         }

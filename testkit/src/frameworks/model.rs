@@ -3,14 +3,14 @@
 //! They read blocks on other streams with and without `record_stream`, destroy streams under running
 //! work, use green contexts and a second device, and capture graphs with and without routes. They use
 //! `MemPool`s, restore checkpoints, change the memory fraction, turn expandable segments off,
-//! and put the pool to sleep.
+//! put the pool to sleep, and switch to another pool and back.
 
 use std::sync::Arc;
 
 use cupool::sim::{CaptureMode, Fault, Live, Sim, SimGraph, SimStream};
 use cupool::{Backing, Driver};
-use cupool_capi::Error;
 use cupool_capi::ffi::*;
+use cupool_capi::{Error, Keep};
 use cupool_python::{ALIGN, Checkpoint, FrameworkPool, PrivateId};
 
 use super::rig::{
@@ -61,6 +61,8 @@ struct Program<'a> {
     input: Input<'a>,
     sim: Sim,
     pool: FrameworkPool<Sim>,
+    /// An empty pool to switch to.
+    other: FrameworkPool<Sim>,
     witness: Arc<Witness>,
     config: Config,
     streams: Vec<Stream>,
@@ -127,6 +129,7 @@ pub fn run(bytes: &[u8]) {
         input,
         sim: sim.clone(),
         pool,
+        other: open_for_pytorch(&sim, Config { max_streams: 1, ..Config::default() }, None),
         witness,
         config,
         streams,
@@ -181,13 +184,30 @@ impl Program<'_> {
         assert!(self.pool.set_fraction(fraction).is_ok() || self.has_faults);
     }
 
-    /// Sleeps under running work, with enough pinned memory, too little or none, and wakes again.
+    /// Sleeps under running work, with enough pinned memory, too little, none or the backup, and wakes
+    /// again. Either step may be a switch, and the program may go on while the wake's copies are queued.
     fn sleep(&mut self, is_movable: bool) {
         let reserved_bytes = self.pool.stats().unwrap().reserved_bytes;
-        let bytes = self.input.pick(&[None, Some(reserved_bytes), Some(reserved_bytes / 2)]);
+        let bytes = self.input.pick(&[None, None, Some(reserved_bytes), Some(reserved_bytes / 2)]);
         let pinned = bytes.map(|bytes| Outside::new(&self.sim, Backing::Pinned, bytes.max(1)));
-        // SAFETY: the pinned memory is kept until the pool is awake.
-        match unsafe { self.pool.sleep(pinned.as_ref().map(|it| it.2.clone())) } {
+        let keep = match &pinned {
+            Some(pinned) => Keep::In(pinned.2.clone()),
+            None if self.input.one_in(3) => Keep::Nothing,
+            None => Keep::Backup,
+        };
+        let (is_kept, is_switch) =
+            (keep != Keep::Nothing, pinned.is_none() && self.input.one_in(2));
+        // SAFETY: the pinned memory is kept until the wake has finished, and no sleeping memory is used.
+        let slept = unsafe {
+            match is_switch {
+                true => self
+                    .pool
+                    .begin_switch(&self.other, is_kept)
+                    .map(|()| self.pool.sleeping_bytes()),
+                false => self.pool.sleep(keep),
+            }
+        };
+        match slept {
             _ if self.has_faults => {}
             // What is still reserved has come from `cudaMalloc`.
             Ok(given_bytes) => {
@@ -205,14 +225,33 @@ impl Program<'_> {
             self.check();
             self.step_asleep();
         }
-        self.pool.wake().or_else(|_| self.pool.wake()).unwrap();
-        let is_discarded =
-            |it: &&mut Tensor| pinned.is_none() && self.pool.segment(it.address) == Ok(None);
+        let way = self.input.below(3);
+        let wake = || match way {
+            0 => self.pool.wake(),
+            1 => self.pool.begin_wake(),
+            // SAFETY: the other pool has no memory in use.
+            _ => unsafe { self.other.begin_switch(&self.pool, true) },
+        };
+        wake().or_else(|_| wake()).unwrap();
+        let is_discarded = |it: &&mut Tensor| !is_kept && self.pool.segment(it.address) == Ok(None);
         for tensor in self.tensors.iter_mut().filter(is_discarded) {
             tensor.value = tensor.value.map(|_| 0);
         }
         for tensor in &self.tensors {
-            tensor.writer.inspect(|&writer| self.look_at(*tensor, &self.streams[writer].queue));
+            let Some(writer) = tensor.writer.map(|writer| &self.streams[writer]) else { continue };
+            // SAFETY: the program holds the stream.
+            let wait = |handle| unsafe { self.pool.wait_for_contents(tensor.address, handle) };
+            writer.with_handle(|handle| wait(handle).or_else(|_| wait(handle))).unwrap();
+            self.look_at(*tensor, &writer.queue);
+        }
+        for _ in 0..self.input.below(4) {
+            let stream = self.input.below(self.streams.len());
+            self.allocate(stream, is_movable, None);
+            self.check();
+        }
+        self.pool.wake().or_else(|_| self.pool.wake()).unwrap();
+        if self.input.one_in(4) {
+            assert!(self.pool.drop_backup().is_ok() || self.has_faults);
         }
     }
 
