@@ -263,6 +263,8 @@ fn a_family_sleeps_and_wakes_but_for_a_member_that_slept_before() {
             assert_eq!(refusal.status(), Status::CupoolErrorAsleep);
             parent.pool.wake_family().unwrap();
             assert!(idle.pool.pool().is_asleep());
+            child.pool.drop_backup().unwrap();
+            assert_eq!(pinned_bytes(sim), 0);
             for block in blocks {
                 parent.stream.check(block, 4 * MIB, if is_kept { 7 } else { 0 });
             }

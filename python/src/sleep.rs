@@ -59,10 +59,7 @@ pub(crate) unsafe fn order<D: Device>(
         return blocks.sleeper.finish();
     }
     // SAFETY: the caller's promise, and the stream is not capturing.
-    let direct = unsafe { Proxy::direct(stream) };
-    // The copies go to the pages' own addresses, which a block in a view does not have.
-    let parts = driver.mappings().parts(block.clone());
-    Ok(parts.into_iter().chain([block]).try_for_each(|range| waking.order(range, &direct))?)
+    Ok(waking.order(block, &unsafe { Proxy::direct(stream) })?)
 }
 
 /// Pages come and go at their own addresses, so the observer sees them leave their views before a

@@ -71,7 +71,8 @@ pub unsafe extern "C" fn cupool_wake(pool: Option<&PoolHandle>) -> Status {
 
 /// Like `cupool_wake`, but returns once the copies are queued. New allocations can be used at once. Until
 /// `cupool_wake` has finished the wake, a stream may use an older one only after `cupool_wait_for_contents`,
-/// and the memory that was given to `cupool_sleep` is still the pool's.
+/// and the memory that was given to `cupool_sleep` is still the pool's. While a graph holds memory of the pool,
+/// this call waits for the copies.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn cupool_begin_wake(pool: Option<&PoolHandle>) -> Status {
     call(pool, |any| with_allocator!(any, |it| it.begin_wake()))
@@ -144,7 +145,8 @@ pub unsafe extern "C" fn cupool_sleep_family(pool: Option<&PoolHandle>, flags: u
     })
 }
 
-/// Wakes the pools that `cupool_sleep_family` put to sleep, and returns once their contents are back.
+/// Wakes the pools that `cupool_sleep_family` put to sleep, and returns once their contents are back. The
+/// pinned memory goes back to the system, but for the backups that some of them keep.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn cupool_wake_family(pool: Option<&PoolHandle>) -> Status {
     call(pool, |any| with_allocator!(any, |it| it.wake_family()))
