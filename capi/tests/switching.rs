@@ -25,7 +25,7 @@ impl Model {
 
     fn child(&self) -> Self {
         Self {
-            pool: self.pool.child("child", BYTES, |it| it).unwrap(),
+            pool: self.pool.child("child", BYTES, |it| it.floor(0)).unwrap(),
             stream: self.stream.clone(),
         }
     }

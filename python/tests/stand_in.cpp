@@ -296,6 +296,8 @@ CALL(cuMemFree_v2, char *address) {
   lock.unlock();
   return range ? munmap(address, give(range.mapped().file)) | close(range.mapped().file) : 0;
 }
+CALL(cuMemHostAlloc, void **address, size_t bytes) { return posix_memalign(address, 4096, bytes) ? kOutOfMemory : 0; }
+CALL(cuMemFreeHost, void *address) { return std::free(address), 0; }
 // Legacy IPC refuses mapped pages.
 CALL(cuIpcGetMemHandle, char *path, char *address) {
   std::lock_guard lock(mutex);
@@ -329,6 +331,6 @@ FAILS(cuGraphNodeGetDependentNodes) FAILS(cuGraphHostNodeGetParams) FAILS(cuGrap
 FAILS(cuGraphInstantiateWithFlags) FAILS(cuGraphLaunch) FAILS(cuGraphExecDestroy) FAILS(cuUserObjectRelease)
 FAILS(cuGraphMemcpyNodeGetParams) FAILS(cuGraphMemsetNodeGetParams) FAILS(cuGraphChildGraphNodeGetGraph)
 FAILS(cuGraphMemAllocNodeGetParams) FAILS(cuGraphMemFreeNodeGetParams)
-FAILS(cuMemAllocManaged) FAILS(cuMemAllocAsync) FAILS(cuMemHostAlloc) FAILS(cuMemFreeAsync) FAILS(cuMemFreeHost)
+FAILS(cuMemAllocManaged) FAILS(cuMemAllocAsync) FAILS(cuMemFreeAsync)
 FAILS(cuMemPoolGetAttribute) FAILS(cuMemPoolSetAttribute) FAILS(cuMemPoolSetAccess) FAILS(cuMemPrefetchAsync)
 FAILS(cuPointerGetAttribute) FAILS(cuIpcOpenMemHandle_v2) FAILS(cuIpcCloseMemHandle)
