@@ -1,13 +1,16 @@
 //! Sleeping, waking and switching.
 
+use std::sync::Arc;
+
 use cupool::Backing;
 use cupool::sim::{CaptureMode, Sim};
 use cupool_capi::ffi::{CUPOOL_CANNOT_GROW, Config};
 use cupool_capi::{Error, Keep, Result};
 use cupool_python::PrivateId;
 use cupool_testkit::frameworks::rig::{
-    BUDGET, LARGE, MIB, Outside, Rig, is_asleep, recorded, source, tight,
+    BUDGET, LARGE, MIB, Outside, Rig, is_asleep, open, open_for_pytorch, recorded, source, tight,
 };
+use cupool_testkit::frameworks::witness::Witness;
 
 const POOL: PrivateId = PrivateId(0, 1);
 
@@ -251,5 +254,26 @@ fn no_late_copy_lands_on_new_memory() {
             stream.check(block, bytes, 2);
             rig.sim.synchronize();
         });
+    }
+}
+
+#[test]
+fn the_observer_follows_a_wake_that_enlarges_pages_which_pytorchs_pool_never_does() {
+    for (open, is_enlarged) in [(open as fn(&_, _, _) -> _, true), (open_for_pytorch, false)] {
+        let (sim, witness) = (Sim::new(1 << 30), Arc::new(Witness::default()));
+        let pool = open(&sim, Config::default(), Some(witness.clone() as _));
+        // SAFETY: the default stream is always alive, and nothing uses the memory until the wake.
+        let (block, before) = unsafe {
+            let block = pool.alloc(LARGE as usize, 0).unwrap();
+            let pages = pool.pages(block).unwrap();
+            pool.sleep(Keep::Backup).and(pool.wake()).map(|()| (block, pages)).unwrap()
+        };
+        let after = pool.pages(block).unwrap();
+        assert_eq!(after.len(), sim.physical(block, LARGE).len());
+        assert_eq!(after.len() < before.len(), is_enlarged);
+        witness.check(&pool, false);
+        pool.free(block).and(pool.trim(0)).unwrap();
+        witness.check(&pool, false);
+        assert_eq!(pool.usage().unwrap().reserved_bytes.all.current, 0);
     }
 }

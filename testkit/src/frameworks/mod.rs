@@ -2,4 +2,4 @@
 
 pub mod model;
 pub mod rig;
-mod witness;
+pub mod witness;
