@@ -7,7 +7,8 @@ use cupool::{MIB, Pool};
 use cupool_capi::ffi::Status;
 use cupool_capi::{Allocator, Capacities, Error, Keep, Result};
 
-const BYTES: u64 = 64 * MIB;
+/// So much that a wake takes several steps, each with an event of its own.
+const BYTES: u64 = 512 * MIB;
 const ASLEEP: Error = Error::Pool(cupool::Error::Asleep);
 
 /// An allocator, and a stream that outlives it.
@@ -56,7 +57,7 @@ impl Model {
 /// Runs a test on several seeds, and checks that no rule was broken and that all went back.
 fn run(test: impl Fn(&Sim)) {
     for seed in 0..4 {
-        let sim = Sim::new(1 << 30).with_seed(seed);
+        let sim = Sim::new(4 << 30).with_seed(seed);
         test(&sim);
         sim.assert_clean();
         assert_eq!(sim.live(), Live::default());
@@ -158,7 +159,7 @@ fn a_switch_can_discard_and_cannot_go_to_the_same_pool() {
 #[test]
 fn a_switch_that_fails_at_any_call_can_be_made_again() {
     for index in 0.. {
-        let sim = Sim::new(1 << 30).with_seed(index);
+        let sim = Sim::new(4 << 30).with_seed(index);
         let (a, b) = (Model::new(&sim), Model::new(&sim));
         let (first, second) = (a.filled(4 * MIB, 1), b.filled(4 * MIB, 2));
         b.sleep();
@@ -197,7 +198,7 @@ fn two_threads_can_switch_in_opposite_directions() {
 #[test]
 fn a_queued_wake_does_not_order_a_stream_that_has_not_asked() {
     let has_race = |seed| {
-        let sim = Sim::new(1 << 30).with_seed(seed);
+        let sim = Sim::new(4 << 30).with_seed(seed);
         let model = Model::new(&sim);
         let block = model.filled(BYTES, 1);
         model.sleep();

@@ -89,8 +89,9 @@ unsafe extern "C" fn cupool_python_create(
 unsafe extern "C" fn cupool_python_release(pool: *const AnyPool) -> Option<Box<Reply>> {
     reply(|| {
         // SAFETY: the caller gives up a reference that `Arc::into_raw` made.
-        drop(unsafe { Arc::from_raw(pool) });
-        Ok(())
+        let pool = unsafe { Arc::from_raw(pool) };
+        // CuPy's arrays may keep the pool, but the memory that a queued wake is reading goes with the caller.
+        with_pool!(&*pool, |it| if it.is_waking() { it.wake() } else { Ok(()) })
     })
 }
 

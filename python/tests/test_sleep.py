@@ -350,7 +350,7 @@ def test_weights_that_are_updated_in_place_between_sleeps_are_kept(run: Run) -> 
         weights = lambda: torch.cat([it.detach().cpu().flatten() for it in model.parameters()])
         for _ in range(3):
             before = weights()
-            model(torch.randn(8, 2048, device="cuda")).square().sum().backward()
+            model(torch.randn(8, 2048, device="cuda")).square().mean().backward()
             optimizer.step()
             model.zero_grad()
             expected = weights()
