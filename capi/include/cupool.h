@@ -487,7 +487,8 @@ enum cupool_status cupool_wake(const struct cupool_pool *pool);
 /**
  * Like `cupool_wake`, but returns once the copies are queued. New allocations can be used at once. Until
  * `cupool_wake` has finished the wake, a stream may use an older one only after `cupool_wait_for_contents`,
- * and the memory that was given to `cupool_sleep` is still the pool's.
+ * and the memory that was given to `cupool_sleep` is still the pool's. While a graph holds memory of the pool,
+ * this call waits for the copies.
  */
 enum cupool_status cupool_begin_wake(const struct cupool_pool *pool);
 
@@ -526,7 +527,8 @@ enum cupool_status cupool_sleep_family(const struct cupool_pool *pool,
                                        uint32_t flags);
 
 /**
- * Wakes the pools that `cupool_sleep_family` put to sleep, and returns once their contents are back.
+ * Wakes the pools that `cupool_sleep_family` put to sleep, and returns once their contents are back. The
+ * pinned memory goes back to the system, but for the backups that some of them keep.
  */
 enum cupool_status cupool_wake_family(const struct cupool_pool *pool);
 
