@@ -12,7 +12,10 @@ use crate::driver::{Driver, DriverResult, Scope};
 
 /// A sleep and a wake go through the pages in steps of this size, so that the driver's calls for one step
 /// overlap the copies of another. A step takes about a millisecond to copy.
-const STEP_BYTES: u64 = if cfg!(any(loom, fuzzing)) { 4 * MIB } else { 64 * MIB };
+const STEP_BYTES: u64 = 64 * MIB;
+
+/// A family whose budget is less than so many steps has smaller ones.
+const LEAST_STEPS: u64 = 4;
 
 impl Memory {
     /// The size of the pages that have been evicted. They count as reserved in the budget.
@@ -53,11 +56,12 @@ impl Memory {
 
     /// Cuts the pages inside `ranges` into steps, each of which is a run of whole pages.
     pub(crate) fn steps(&self, ranges: &Ranges) -> Vec<Range<u64>> {
+        let step_bytes = STEP_BYTES.min(self.setup.family_bytes / LEAST_STEPS);
         let mut steps = Vec::<Range<u64>>::new();
         for page in ranges.runs().iter().flat_map(|range| self.pages.inside(range)) {
             match steps.last_mut() {
                 Some(step)
-                    if step.end == page.start && bytes_in(step) + page.bytes <= STEP_BYTES =>
+                    if step.end == page.start && bytes_in(step) + page.bytes <= step_bytes =>
                 {
                     step.end += page.bytes
                 }
