@@ -7,7 +7,7 @@ use crate::backing::ViewKind;
 use crate::block::{ALIGN, BlockId, Flags, Walk};
 use crate::driver::Driver;
 use crate::lane::Class;
-use crate::pool::{Core, Shared, State};
+use crate::pool::{Child, Core, Fate, Shared, State};
 
 fn bytes_in<'a>(ranges: impl IntoIterator<Item = &'a Range<u64>>) -> u64 {
     ranges.into_iter().map(|range| range.end - range.start).sum()
@@ -84,6 +84,23 @@ pub(crate) fn audit<D: Driver>(shared: &Shared<D>, state: &State<D>) {
     assert!(is_present || shared.check_awake().is_err(), "a pool that is awake lacks a page");
 
     audit_views(shared, state);
+    state.children.all().for_each(audit_entry);
+}
+
+/// A child's entry in its parent's list agrees with the child's own books.
+fn audit_entry<D: Driver>(entry: &Child<D>) {
+    let Some(child) = entry.pool.as_ref().and_then(|it| it.keep()) else { return };
+    _ = child.with_state(|State { memory, sleep, .. }| {
+        let share_bytes = memory.budget().share_bytes();
+        let (least_bytes, lingering_bytes) = match &sleep.contents {
+            Some(contents) if contents.fate != Fate::InPlace => {
+                (memory.held_bytes(), memory.resident_bytes(&contents.own))
+            }
+            _ => (share_bytes, 0),
+        };
+        assert!((least_bytes..=share_bytes).contains(&entry.bytes), "a child's entry is wrong");
+        assert_eq!(entry.lingering_bytes, lingering_bytes, "a parent has lost lingering pages");
+    });
 }
 
 /// Every mapping shows a page of the pool, and every view that has a block owns just what it shows.
