@@ -20,13 +20,14 @@ pub(super) struct Effort<'a, D: Driver> {
     /// How long it goes on while its memory is only pending.
     pub(super) patience: Duration,
     pub(super) manner: Manner,
-    /// See [`Shortage`].
+    /// For these two, see [`Shortage`].
     pub(super) beneficiary: Option<&'a Counted<Shared<D>>>,
+    pub(super) donor: Option<&'a Counted<Shared<D>>>,
 }
 
 impl<'a, D: Driver> Effort<'a, D> {
     pub(super) const ONCE: Self =
-        Self { patience: Duration::ZERO, manner: Manner::Usual, beneficiary: None };
+        Self { patience: Duration::ZERO, manner: Manner::Usual, beneficiary: None, donor: None };
 
     /// For a request that a parent makes in order to give a child its floor.
     pub(super) fn for_child(child: &'a Counted<Shared<D>>) -> Self {
@@ -71,7 +72,7 @@ pub(super) fn request<D: Driver, R>(
     mut attempt: impl FnMut(&mut Locked<D>) -> Result<R, Failure>,
 ) -> Result<R, Error> {
     let with_family = || {
-        let mut shortage = Shortage::new(shared, effort.beneficiary, effort.manner);
+        let mut shortage = Shortage::new(shared, effort.beneficiary, effort.donor, effort.manner);
         loop {
             let mut refusal = None;
             let result = shared.attempt(|pool| {

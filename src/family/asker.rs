@@ -19,6 +19,8 @@ pub(super) struct Asker<'a, D: Driver> {
     pub(super) pool: &'a Member<D>,
     /// The child that the memory is for, if `pool` is its parent and is finding that child's floor.
     pub(super) beneficiary: Option<&'a Member<D>>,
+    /// The pool that the same call is switching from. It gives nothing up until the request has succeeded.
+    pub(super) donor: Option<&'a Member<D>>,
 }
 
 impl<D: Driver> Asker<'_, D> {
@@ -59,6 +61,7 @@ impl<D: Driver> Asker<'_, D> {
         let (mut staying_bytes, mut rank) = (0, Rank::FIRST);
         while let Some((turn, child)) = pool.debtor_from(rank)? {
             if self.is_for(&child)
+                || self.donor.is_some_and(|it| it.pointer() == child.pointer())
                 || child.check_awake().is_ok()
                 || child.with_state(|state| state.sleep.contents.is_some())?
             {

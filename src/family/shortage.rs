@@ -60,11 +60,12 @@ impl<'a, D: Driver> Shortage<'a, D> {
     pub(crate) fn new(
         asker: &'a Member<D>,
         beneficiary: Option<&'a Member<D>>,
+        donor: Option<&'a Member<D>>,
         manner: Manner,
     ) -> Self {
         let (pass, rank) = (Some(Pass::Idle), Rank::FIRST);
         let (loans, repaid_in, can_wait, limit) = Default::default();
-        let asker = Asker { pool: asker, beneficiary };
+        let asker = Asker { pool: asker, beneficiary, donor };
         Self { asker, manner, pass, rank, loans, repaid_in, can_wait, limit }
     }
 

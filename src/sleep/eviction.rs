@@ -45,6 +45,10 @@ impl<'a, 'b, D: Driver> Eviction<'a, 'b, D> {
         Self { change, steps, events: VecDeque::new(), unmapped: Vec::new() }.release_rest()
     }
 
+    pub(crate) fn pool(&self) -> &'b Handle<D> {
+        self.change.pool
+    }
+
     /// The size of the pages that are still to be unmapped.
     fn mapped_bytes(&self) -> u64 {
         self.steps.iter().map(bytes_in).sum()

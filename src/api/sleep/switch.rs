@@ -50,7 +50,7 @@ impl<D: Driver> Switch<'_, D> {
     fn find_needs(&self, parent: &Handle<D>) -> Result<(u64, u64), Error> {
         let (from, to) = (self.from.pool(), self.to.pool());
         let (idle_bytes, _) = family::idle_and_lacking_bytes(from)?;
-        regain(to, idle_bytes + self.from.resident_bytes()?)?;
+        regain(to, Some((from, idle_bytes + self.from.resident_bytes()?)))?;
         // The parent may be unable to release its free pages just now, and the sibling then gives more.
         for portion in [Portion::Unspent, Portion::Free] {
             if let Err(Failure::Error(error)) =

@@ -45,10 +45,15 @@ impl<D: Driver> std::fmt::Debug for Waking<D> {
     }
 }
 
-/// Gets a waking child its share back, but for `left_bytes`, with the help of its whole family.
-pub(super) fn regain<D: Driver>(pool: &Handle<D>, left_bytes: u64) -> Result<(), Error> {
+/// Gets a waking child its share back, with the help of its whole family. In a switch, `donor` is the sibling that
+/// is falling asleep, and the number of bytes that this sibling can hand over later.
+pub(super) fn regain<D: Driver>(
+    pool: &Handle<D>,
+    donor: Option<(&Handle<D>, u64)>,
+) -> Result<(), Error> {
+    let (donor, left_bytes) = donor.map_or((None, 0), |(pool, bytes)| (Some(&**pool), bytes));
     pool.share()?.map_or(Ok(()), |share| {
-        request(&share.parent, &Effort::for_child(pool), |parent| {
+        request(&share.parent, &Effort { donor, ..Effort::for_child(pool) }, |parent| {
             family::regain_share(parent, pool, Portion::AllBut(left_bytes))
         })
     })
@@ -60,7 +65,8 @@ pub(super) fn refill<D: Driver>(
     mut eviction: Option<Eviction<D>>,
     may_return_early: bool,
 ) -> Result<(), Error> {
-    let (pool, effort) = (change.pool(), Effort { patience: FAMILY_PATIENCE, ..Effort::ONCE });
+    let (pool, donor) = (change.pool(), eviction.as_ref().map(|it| &**it.pool()));
+    let effort = Effort { patience: FAMILY_PATIENCE, donor, ..Effort::ONCE };
     let (mut load, steps) = Load::new(change, may_return_early)?;
     for step in &steps {
         eviction.as_mut().map_or(Ok(()), |it| it.supply(pool, step))?;
@@ -92,7 +98,7 @@ impl<D: Driver> Pool<D> {
     fn wake_with(&self, may_return_early: bool) -> Result<(), Error> {
         let Some(mut change) = Change::of_sleeper(&self.handle)? else { return Ok(()) };
         let woken =
-            regain(&self.handle, 0).and_then(|()| refill(&mut change, None, may_return_early));
+            regain(&self.handle, None).and_then(|()| refill(&mut change, None, may_return_early));
         if woken.is_err() {
             _ = (Eviction::undo_wake(&mut change), settle(&[&change]));
         }
