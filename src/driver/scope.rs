@@ -188,13 +188,12 @@ impl<D: Driver> SharedEvent<D> {
         Ok(Self { event: scope.create_event()?, driver: scope.driver.clone() })
     }
 
-    /// A new event behind all that `stream` has queued so far.
+    /// Puts the event behind all that `stream` has queued so far.
     ///
     /// # Safety
     /// The stream is alive, is of the scope's context, and is never captured.
-    pub(crate) unsafe fn behind(scope: &Scope<D>, stream: RawStream) -> DriverResult<Self> {
-        let new = Self::new(scope)?;
-        scope.record_event(&new.event, StreamRef(stream, PhantomData)).map(|()| new)
+    pub(crate) unsafe fn record(&self, scope: &Scope<D>, stream: RawStream) -> DriverResult {
+        scope.record_event(&self.event, StreamRef(stream, PhantomData))
     }
 
     /// The driver of its context.

@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use super::{Change, Source, settle};
 use crate::backing::bytes_in;
-use crate::driver::{Driver, Scope, SharedEvent};
+use crate::driver::{Driver, Scope};
 use crate::error::Error;
 use crate::pool::Handle;
 use crate::sync::pause;
@@ -13,9 +13,10 @@ use crate::sync::pause;
 /// The pages that a pool is about to give up.
 pub(crate) struct Eviction<'a, 'b, D: Driver> {
     change: &'a mut Change<'b, D>,
-    /// The steps that are still mapped, and the events behind their copies to the backup, if they have any.
+    /// The steps that are still mapped, and the positions of the events behind their copies to the backup,
+    /// if they have any.
     steps: VecDeque<Range<u64>>,
-    events: VecDeque<SharedEvent<D>>,
+    events: Range<usize>,
     /// The steps that are unmapped, and may have pages left.
     unmapped: Vec<Range<u64>>,
 }
@@ -31,18 +32,18 @@ impl<'a, 'b, D: Driver> Eviction<'a, 'b, D> {
         let steps = change.pool.with_state(|state| {
             state.memory.steps(&state.memory.last_resident(&change.contents.own, bytes))
         })?;
-        let events = match change.is_in_place() {
+        let event_count = match change.is_in_place() {
             true => change.save(source, &steps)?,
-            false => change.backup.finish(&change.pool.driver).map(|()| Vec::new())?,
+            false => change.backup.finish(&change.pool.driver).map(|()| 0)?,
         };
-        Ok(Self { change, steps: steps.into(), events: events.into(), unmapped: Vec::new() })
+        Ok(Self { change, steps: steps.into(), events: 0..event_count, unmapped: Vec::new() })
     }
 
     /// Gives up again the pages that a wake has mapped before it failed.
     pub(crate) fn undo_wake(change: &'a mut Change<'b, D>) -> Result<(), Error> {
         change.backup.finish(&change.pool.driver)?;
         let steps = change.pool.with_state(|it| it.memory.steps(&change.contents.evicted))?.into();
-        Self { change, steps, events: VecDeque::new(), unmapped: Vec::new() }.release_rest()
+        Self { change, steps, events: 0..0, unmapped: Vec::new() }.release_rest()
     }
 
     pub(crate) fn pool(&self) -> &'b Handle<D> {
@@ -59,9 +60,9 @@ impl<'a, 'b, D: Driver> Eviction<'a, 'b, D> {
         let (Some(step), pool) = (self.steps.pop_front(), self.change.pool) else {
             return Ok(false);
         };
-        if let Some(saved) = self.events.pop_front() {
+        if let Some(saved) = self.events.next() {
             let (scope, mut round) = (Scope::enter(&pool.driver)?, 0);
-            while !scope.query_event(saved.event())? {
+            while !pool.streams.arrivals().has_passed(&scope, saved)? {
                 pause(round);
                 round += 1;
             }

@@ -6,7 +6,7 @@ use super::Change;
 use super::change::set_asleep;
 use crate::backing::{Checking, Memory, bytes_in};
 use crate::block::{Flags, Walk};
-use crate::driver::{Driver, RawStream, Scope, SharedEvent};
+use crate::driver::{Driver, RawStream, Scope};
 use crate::error::{Error, Failure};
 use crate::lane::Class;
 use crate::policy::suits_large_pages;
@@ -18,7 +18,7 @@ pub(crate) struct Load<'a, 'b, D: Driver> {
     change: &'a mut Change<'b, D>,
     stream: RawStream,
     /// `None` if the wake waits for its copies itself.
-    schedule: Option<Schedule<D>>,
+    schedule: Option<Schedule>,
 }
 
 /// Gives large pages to the blocks that have been evicted from ordinary ones. A block that has lasted through a sleep
@@ -96,9 +96,9 @@ impl<'a, 'b, D: Driver> Load<'a, 'b, D> {
         if let Some(schedule) = &mut self.schedule
             && !contents.used.overlapping(range).is_empty()
         {
-            // SAFETY: the pool keeps its own stream until its teardown.
-            schedule
-                .add(unsafe { SharedEvent::behind(&scope, stream) }?, contents.used.within(range));
+            let position = schedule.add(contents.used.within(range));
+            // SAFETY: the stream is the pool's own.
+            unsafe { pool.streams.arrivals().record(&scope, position, stream)? };
         }
         Ok(())
     }

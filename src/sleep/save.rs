@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use super::Change;
 use crate::backing::{Ranges, bytes_in};
-use crate::driver::{Driver, RawStream, Scope, SharedEvent};
+use crate::driver::{Driver, RawStream, Scope};
 use crate::error::Error;
 use crate::pool::{Backup, Fate, Piece, Place, Sum, leaves};
 
@@ -70,38 +70,35 @@ impl Placer<'_, '_> {
 }
 
 impl<D: Driver> Change<'_, D> {
-    /// Queues the copies of all that has changed, those in `steps` first. Returns an event behind the copies of each
-    /// step. With no `source`, the contents are discarded. After an error they are still in place.
+    /// Queues the copies of all that has changed, those in `steps` first. Records an event behind the copies of each
+    /// step, and returns the number of events. With no `source`, the contents are discarded. After an error they are
+    /// still in place.
     pub(super) fn save(
         &mut self,
         source: Option<Source>,
         steps: &[Range<u64>],
-    ) -> Result<Vec<SharedEvent<D>>, Error> {
+    ) -> Result<usize, Error> {
         self.backup.finish(&self.pool.driver)?;
         let is_lent = source.as_ref().is_some_and(Source::is_lent);
         drop(if is_lent { Some(self.backup.take()) } else { self.backup.take_unless_lasting() });
         let was_asleep = std::mem::replace(&mut self.ends_asleep, true);
         let Some(source) = source else {
             self.contents.fate = Fate::Discarded;
-            return Ok(Vec::new());
+            return Ok(0);
         };
         self.backup.is_lent = is_lent;
-        let events = self.queue_copies(source, steps);
-        match events {
+        let event_count = self.queue_copies(source, steps);
+        match event_count {
             Ok(_) => self.contents.fate = Fate::Saved,
             // No use may begin under copies that are still running.
             Err(_) => {
                 self.ends_asleep = self.backup.finish(&self.pool.driver).is_err() || was_asleep
             }
         }
-        events
+        event_count
     }
 
-    fn queue_copies(
-        &mut self,
-        source: Source,
-        steps: &[Range<u64>],
-    ) -> Result<Vec<SharedEvent<D>>, Error> {
+    fn queue_copies(&mut self, source: Source, steps: &[Range<u64>]) -> Result<usize, Error> {
         let (scope, stream) = (Scope::enter(&self.pool.driver)?, self.open_stream()?);
         let sums = if self.backup.is_lent { Vec::new() } else { self.checksums(stream) };
         let changed = self.contents.used.without(&self.backup.keep_unchanged(&sums));
@@ -116,16 +113,15 @@ impl<D: Driver> Change<'_, D> {
             }
             Ok::<_, Error>(())
         };
-        let mut events = Vec::new();
-        for step in steps {
+        for (position, step) in steps.iter().enumerate() {
             changed.within(step).try_for_each(&mut copy)?;
-            // SAFETY: the pool keeps its own stream until its teardown.
-            events.push(unsafe { SharedEvent::behind(&scope, stream) }?);
+            // SAFETY: the stream is the pool's own.
+            unsafe { self.pool.streams.arrivals().record(&scope, position, stream)? };
         }
         let rest = changed.without(&steps.iter().cloned().collect::<Ranges>());
         rest.runs().iter().cloned().try_for_each(copy)?;
         placer.backup.note_saved(placer.places, sums);
-        Ok(events)
+        Ok(steps.len())
     }
 
     /// The checksum of each leaf in use. If the driver cannot give them, as on a card too full for the kernel's

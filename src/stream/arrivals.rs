@@ -12,35 +12,32 @@
 
 use std::ops::Range;
 
-use crate::driver::{Driver, Event, Scope, SharedEvent};
+use crate::driver::{Driver, Event, RawStream, Scope, SharedEvent};
 use crate::error::Error;
 use crate::sync::{AtomicBool, Mutex, Ordering, lock, pause};
 
 pub(crate) const ALL_ADDRESSES: Range<u64> = 0..u64::MAX;
 
-/// One wake's events, in the order of their stream, and the addresses that each stands behind.
-pub(crate) struct Schedule<D: Driver> {
-    events: Vec<SharedEvent<D>>,
+/// The addresses that each of one wake's events stands behind.
+#[derive(Default)]
+pub(crate) struct Schedule {
+    event_count: usize,
     /// Each range has the position of its event. The ranges are in order, and do not overlap.
     ranges: Vec<(Range<u64>, usize)>,
 }
 
-impl<D: Driver> Default for Schedule<D> {
-    fn default() -> Self {
-        Self { events: Vec::new(), ranges: Vec::new() }
-    }
-}
-
-impl<D: Driver> Schedule<D> {
+impl Schedule {
     pub(crate) fn is_empty(&self) -> bool {
-        self.events.is_empty()
+        self.event_count == 0
     }
 
-    /// Adds an event that is later than all the others, and stands behind the copies to `ranges`.
-    pub(crate) fn add(&mut self, event: SharedEvent<D>, ranges: impl Iterator<Item = Range<u64>>) {
-        let position = self.events.len();
-        self.events.push(event);
+    /// Adds an event that is later than all the others, and stands behind the copies to `ranges`. Returns the
+    /// position at which the caller must [record](Arrivals::record) that event.
+    pub(crate) fn add(&mut self, ranges: impl Iterator<Item = Range<u64>>) -> usize {
+        let position = self.event_count;
+        self.event_count += 1;
         ranges.for_each(|range| self.insert(range, position));
+        position
     }
 
     /// Has `remap`, which is a second mapping of the pages at `source`, wait as `source` does.
@@ -61,16 +58,49 @@ impl<D: Driver> Schedule<D> {
     }
 }
 
+struct Books<D: Driver> {
+    schedule: Schedule,
+    /// The number of calls of `replace`.
+    number: u64,
+    /// The events behind the steps of the pool's last sleep or wake. Each sleep and wake records them again, and they
+    /// last as long as the pool, so that a call which meets a dead driver has none to destroy.
+    events: Vec<SharedEvent<D>>,
+}
+
 /// The schedule of a wake that has not been finished yet. Its lock is taken last of all.
 pub(crate) struct Arrivals<D: Driver> {
     is_pending: AtomicBool,
-    /// The number counts the calls of `replace`.
-    schedule: Mutex<(Schedule<D>, u64)>,
+    books: Mutex<Books<D>>,
 }
 
 impl<D: Driver> Arrivals<D> {
     pub(super) fn new() -> Self {
-        Self { is_pending: AtomicBool::new(false), schedule: Mutex::new(Default::default()) }
+        let books = Books { schedule: Schedule::default(), number: 0, events: Vec::new() };
+        Self { is_pending: AtomicBool::new(false), books: Mutex::new(books) }
+    }
+
+    /// Records the event at `position` on `stream`. There must be no schedule, and the positions count up from zero.
+    ///
+    /// # Safety
+    /// The stream is the pool's own.
+    pub(crate) unsafe fn record(
+        &self,
+        scope: &Scope<D>,
+        position: usize,
+        stream: RawStream,
+    ) -> Result<(), Error> {
+        let Books { schedule, events, .. } = &mut *lock(&self.books);
+        assert!(schedule.is_empty(), "a wake still needs the events");
+        if position == events.len() {
+            events.push(SharedEvent::new(scope)?);
+        }
+        // SAFETY: the pool keeps its own stream until its teardown, and never captures it.
+        Ok(unsafe { events[position].record(scope, stream) }?)
+    }
+
+    /// Whether the copies before the event at `position` have finished.
+    pub(crate) fn has_passed(&self, scope: &Scope<D>, position: usize) -> Result<bool, Error> {
+        Ok(scope.query_event(lock(&self.books).events[position].event())?)
     }
 
     /// Whether there is a schedule. Its copies may have finished.
@@ -82,12 +112,12 @@ impl<D: Driver> Arrivals<D> {
 
     /// Tells one schedule from the next.
     pub(crate) fn number(&self) -> u64 {
-        lock(&self.schedule).1
+        lock(&self.books).number
     }
 
     /// The old schedule's copies must have finished.
-    pub(crate) fn replace(&self, new: Schedule<D>) {
-        let (schedule, number) = &mut *lock(&self.schedule);
+    pub(crate) fn replace(&self, new: Schedule) {
+        let Books { schedule, number, .. } = &mut *lock(&self.books);
         // Release: pairs with `is_pending`.
         self.is_pending.store(!new.is_empty(), Ordering::Release);
         (*schedule, *number) = (new, *number + 1);
@@ -102,8 +132,8 @@ impl<D: Driver> Arrivals<D> {
         if !self.is_pending() {
             return Ok(None);
         }
-        let (schedule, _) = &*lock(&self.schedule);
-        schedule.last_for(range).map(|position| wait(schedule.events[position].event())).transpose()
+        let Books { schedule, events, .. } = &*lock(&self.books);
+        schedule.last_for(range).map(|position| wait(events[position].event())).transpose()
     }
 
     pub(crate) fn has_arrived(&self, scope: &Scope<D>, range: &Range<u64>) -> Result<bool, Error> {
