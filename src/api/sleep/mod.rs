@@ -28,7 +28,8 @@ impl<D: Driver> Pool<D> {
     /// before must be queued by now.
     ///
     /// A pool that a [switch](Self::switch_to) has left partly on the device gives up the rest. Its contents stay as
-    /// the switch has left them, whatever `keep_in` is.
+    /// the switch has left them, whatever `keep_in` is. A pool that a failure has left asleep with all its pages goes
+    /// on as one that is awake.
     ///
     /// ```
     /// use cupool::{Backing, Error, GIB, Pool, sim::Sim};
@@ -99,7 +100,7 @@ impl<D: Driver> Pool<D> {
             None => unsafe { Change::fall_asleep(&self.handle, is_checked) }?,
             Some(change) => {
                 let is_lent = change.is_lent() || source.as_ref().is_some_and(Source::is_lent);
-                if is_lent || change.is_in_place() || change.resident_bytes()? == 0 {
+                if is_lent || change.resident_bytes()? == 0 {
                     return Err(Error::Asleep);
                 }
                 (change, 0)
