@@ -140,14 +140,14 @@ impl<D: Driver> Pool<D> {
                 "a switch needs two children of one parent, or two pools with no parent: use `sleep` and `wake`",
             ));
         }
-        let to = Change::of_sleeper(&next.handle)?;
         let mut from = match Change::of_sleeper(&self.handle)? {
             Some(change) => change,
             // SAFETY: the caller's promise.
             None => unsafe { Change::fall_asleep(&self.handle, is_checked) }?.0,
         };
         let source = keep_in.map(pinned_source);
-        match to {
+        // This comes second. Otherwise an opposite switch could put `next` to sleep after it had been found awake.
+        match Change::of_sleeper(&next.handle)? {
             None => {
                 from.evict_all(source)?;
                 from.keep_backup();
