@@ -4,7 +4,7 @@
 //! has only what it still holds. After a switch that can include *lingering* pages, which are mapped only so that the
 //! next wake has less to copy. The backup has their contents too, so any shortage in the family may take them.
 
-use super::tie::{Member, Tie, with_both, with_child};
+use super::tie::{Member, Tie, with_child};
 use crate::backing::Memory;
 use crate::driver::Driver;
 use crate::error::{Error, Failure};
@@ -66,15 +66,17 @@ pub(super) fn take_lingering<D: Driver>(
         }
         Ok(!steps.is_empty())
     });
-    with_both(parent, child, |Tie { parent, child, number }| {
-        let State { memory, children, .. } = &mut *parent.state;
-        if let Some(contents) =
-            child.state.sleep.contents.as_ref().filter(|it| it.fate != Fate::InPlace)
-        {
-            settle_entry((memory, children), *number, (&child.state.memory, contents));
-        }
-        Ok(())
-    })?;
+    // This makes no driver call, so that it also counts the pages that went before a driver's failure.
+    parent.with_state(|State { memory, children, .. }| {
+        child.with_state(|own| {
+            let number = own.share().expect("a child has a parent").number;
+            if let Some(contents) =
+                own.sleep.contents.as_ref().filter(|it| it.fate != Fate::InPlace)
+            {
+                settle_entry((memory, children), number, (&own.memory, contents));
+            }
+        })
+    })??;
     Ok(evicted?)
 }
 
