@@ -62,14 +62,17 @@ impl<D: Driver> Pool<D> {
     }
 
     /// Wakes this pool, and those of its descendants that [`sleep_family`](Self::sleep_family) has put to sleep.
-    /// A child that was asleep before that call stays asleep, since the budget may have no room for it.
+    /// A child that was asleep before that call stays asleep, since the budget may have no room for it. So do its
+    /// descendants, until that child's own `wake_family`.
     ///
     /// # Errors
     /// Those of [`wake`](Self::wake). Some of the pools may then be awake, and a later call wakes the others.
     pub fn wake_family(&self) -> Result<(), Error> {
         self.wake()?;
         for pool in &self.with_descendants()?[1..] {
-            if pool.handle.with_state(|state| state.sleep.is_with_family)? {
+            let is_parent_awake =
+                pool.handle.share()?.is_some_and(|it| it.parent.check_awake().is_ok());
+            if is_parent_awake && pool.handle.with_state(|state| state.sleep.is_with_family)? {
                 pool.wake()?;
             }
         }
