@@ -45,6 +45,15 @@ impl<D: Driver> std::fmt::Debug for Waking<D> {
     }
 }
 
+/// Dropping it corrects the share of a pool that is still asleep, even if one of the caller's handlers has panicked.
+struct Wake<'a, D: Driver>(Change<'a, D>);
+
+impl<D: Driver> Drop for Wake<'_, D> {
+    fn drop(&mut self) {
+        _ = settle(&[&self.0]);
+    }
+}
+
 /// Gets a waking child its share back, with the help of its whole family. In a switch, `donor` is the sibling that
 /// is falling asleep, and the number of bytes that this sibling can hand over later.
 pub(super) fn regain<D: Driver>(
@@ -96,12 +105,9 @@ impl<D: Driver> Pool<D> {
     }
 
     fn wake_with(&self, may_return_early: bool) -> Result<(), Error> {
-        let Some(mut change) = Change::of_sleeper(&self.handle)? else { return Ok(()) };
-        let woken =
-            regain(&self.handle, None).and_then(|()| refill(&mut change, None, may_return_early));
-        if woken.is_err() {
-            _ = (Eviction::undo_wake(&mut change), settle(&[&change]));
-        }
-        woken
+        let Some(mut wake) = Change::of_sleeper(&self.handle)?.map(Wake) else { return Ok(()) };
+        regain(&self.handle, None)
+            .and_then(|()| refill(&mut wake.0, None, may_return_early))
+            .inspect_err(|_| _ = Eviction::undo_wake(&mut wake.0))
     }
 }
