@@ -105,7 +105,8 @@ impl<D: Driver> Pool<D> {
     /// # Errors
     /// Those of `sleep` and [`wake`](Self::wake), and [`Error::Invalid`] for two pools of which neither of the above
     /// is true. After any error nothing is lost and `next` is still asleep. This pool may be asleep too, and you can
-    /// either wake it or call this again.
+    /// either wake it or call this again. If the driver has also refused to take back the pages that `next` had got,
+    /// they linger. Of two pools with no parent, `sleep` on `next` must then free them before this pool can wake.
     pub fn switch_to(&self, next: &Self, keep_in: Option<&Lane<D>>) -> Result<Waking<D>, Error> {
         // SAFETY: the sleep is checked.
         unsafe { self.switch_with(next, keep_in, true) }
