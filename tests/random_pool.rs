@@ -1,7 +1,8 @@
 //! Random programs on the whole pool, and on families of pools, judged by the simulated device.
 //!
-//! A failure names its seed. `SEED=n cargo test --test random_pool seeded_programs`, or `seeded_families`, shrinks
-//! that program and prints its steps. With `INPUT=file` in place of the seed, it does so for a fuzzer's input.
+//! A failure names its seed. `SEED=n cargo test --test random_pool seeded_programs`, or the name of another
+//! test here, shrinks that program and prints its steps. With `INPUT=file` in place of the seed, it does so for a
+//! fuzzer's input.
 
 use std::panic::{self, catch_unwind};
 
@@ -63,6 +64,18 @@ fn seeded_families_pass_the_judge() {
     let run = |bytes: &[u8]| _ = family::run(bytes, Faults::FromInput);
     Model { header_records: family::HEADER_RECORDS, run, run_aloud: family::run_aloud }
         .check(240, 200);
+}
+
+#[test]
+fn seeded_switches_pass_the_judge() {
+    fn switching(bytes: &[u8]) -> Vec<u8> {
+        let mut bytes = bytes.to_vec();
+        bytes.get_mut(family::STYLE_BYTE).into_iter().for_each(|it| *it = family::LEAST_SWITCHING);
+        bytes
+    }
+    let run = |bytes: &[u8]| _ = family::run(&switching(bytes), Faults::FromInput);
+    let run_aloud = |bytes: &[u8]| family::run_aloud(&switching(bytes));
+    Model { header_records: family::HEADER_RECORDS, run, run_aloud }.check(200, 120);
 }
 
 #[test]

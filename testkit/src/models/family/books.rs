@@ -37,6 +37,10 @@ impl World {
             reserved_bytes <= self.settings.budget_bytes,
             "the family is over its root's budget"
         );
+        assert!(
+            self.meter.peak_bytes() <= self.settings.budget_bytes,
+            "the family has had more than its root's budget of the card"
+        );
         assert_eq!(family[0].total_stats().unwrap().reserved_bytes, reserved_bytes);
         let pinned_bytes = self.pinned.as_ref().unwrap().pool().stats().reserved_bytes;
         assert_eq!(self.sim.live().bytes, reserved_bytes + pinned_bytes, "the driver disagrees");
@@ -51,6 +55,26 @@ impl World {
             assert_eq!(stats.requested_bytes, in_items.chain(in_slab).sum());
         }
         self.check_no_overlap();
+        self.check_no_shared_page(&family);
+    }
+
+    /// No byte of the card is mapped at addresses of two pools, whether they are awake or asleep.
+    fn check_no_shared_page(&self, family: &[Pool<Sim>]) {
+        let (unit_bytes, mut all) = (self.settings.unit_bytes, Vec::new());
+        for (number, pool) in family.iter().enumerate() {
+            for run in blocks(&pool.dump().unwrap(), |_| true) {
+                // A sleeping pool may have some of a run's pages and not others.
+                for page in run.start / unit_bytes..run.end.div_ceil(unit_bytes) {
+                    let part =
+                        run.start.max(page * unit_bytes)..run.end.min((page + 1) * unit_bytes);
+                    let physical = self.sim.physical(part.start, bytes_in(&part));
+                    all.extend(physical.into_iter().map(|it| (it, number)));
+                }
+            }
+        }
+        all.sort_by_key(|(it, _)| (it.allocation, it.range.start));
+        let is_shared = all.windows(2).any(|it| it[0].0.overlaps(&it[1].0) && it[0].1 != it[1].1);
+        assert!(!is_shared, "two pools have the same memory mapped");
     }
 
     /// Two mappings of one page are the same memory, so it is the pages that are compared.

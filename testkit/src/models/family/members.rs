@@ -1,7 +1,7 @@
 //! Building and ending the pools of the family.
 
 use cupool::sim::{Live, Sim};
-use cupool::{Backing, Error, Lane, Pool};
+use cupool::{Backing, Error, Lane, Pool, Waking};
 
 use super::graphs::Graph;
 use super::hoard::{ANSWERS, Hoard};
@@ -27,6 +27,8 @@ pub struct Member {
     /// the budget was cut around live buffers, or once a child of its own has given pages to the driver.
     pub is_floor_whole: bool,
     pub rest: Rest,
+    /// Its last wake, if the program has not waited for that wake's copies.
+    pub waking: Option<Waking<Sim>>,
     /// Whether it has launched a graph that its pool cannot wait for.
     pub has_replayed: bool,
 }
@@ -51,6 +53,9 @@ impl World {
             root.freeze().unwrap();
         }
         self.adopt(root, None, Hoard::default());
+        if self.settings.is_switching {
+            return self.add_rivals(header);
+        }
         (0..3).for_each(|_| self.add_child(0, header));
     }
 
@@ -59,7 +64,7 @@ impl World {
     }
 
     /// Lists a new pool, unless it cannot have its lanes.
-    fn adopt(&mut self, pool: Pool<Sim>, parent: Option<String>, hoard: Hoard) {
+    pub(super) fn adopt(&mut self, pool: Pool<Sim>, parent: Option<String>, hoard: Hoard) {
         let lanes = self.streams.iter().map(|stream| pool.lane(stream)).collect();
         let Some(lanes) = self.expect(lanes, |_| false) else { return };
         self.members.push(Member {
@@ -72,6 +77,7 @@ impl World {
             graphs: Vec::new(),
             is_floor_whole: true,
             rest: Rest::Awake,
+            waking: None,
             has_replayed: false,
         });
     }
@@ -141,6 +147,7 @@ impl World {
             return;
         }
         let Some(handles) = this.handles.take() else { return };
+        this.waking = None;
         let is_settled = input.one_in(2);
         note!(self, "drop the handles of {}, settled {is_settled}", this.name);
         if is_settled {
@@ -173,11 +180,12 @@ impl World {
 
     /// A pool's end waits for its work, and keeps the memory of foreign graphs that outlive it.
     fn end_any(&mut self, member: usize, handles_go_first: bool) {
-        let Member { name, handles, hoard, graphs, has_replayed, .. } = self.members.remove(member);
+        let Member { name, handles, hoard, graphs, has_replayed, waking, .. } =
+            self.members.remove(member);
         note!(self, "end {name}, handles first {handles_go_first}");
         self.gates.clear();
         self.end_lasting_fault();
-        drop(graphs);
+        drop((graphs, waking));
         if has_replayed {
             self.sim.synchronize();
         }
@@ -209,6 +217,7 @@ impl World {
         self.sim.heal();
         self.earlier_faults = self.sim.faults_injected();
         self.members[0].graphs.clear();
+        self.members[0].waking = None;
         *self.members[0].hoard.lock() = Default::default();
         self.sim.synchronize();
         let Handles { pool, lanes } = self.handles(0).unwrap();

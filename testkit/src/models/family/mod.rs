@@ -5,7 +5,8 @@
 //! memory passes from one pool to another under queued work, and the device reports any missing wait.
 //!
 //! The input is a list of records of [`RECORD_BYTES`]. The first [`HEADER_RECORDS`] choose the settings and
-//! the first children, and each of the others is one step.
+//! the first children, and each of the others is one step. A *switching* program begins with two children that do
+//! not fit in the budget together, and about a quarter of its steps are switches and the like.
 
 mod books;
 mod bounds;
@@ -13,9 +14,11 @@ mod buffers;
 mod graphs;
 mod hoard;
 mod members;
+mod meter;
 mod settings;
 mod slabs;
 mod sleep;
+mod switches;
 
 use std::mem::ManuallyDrop;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
@@ -26,6 +29,7 @@ use cupool::{Checking, Error, Lane};
 
 use self::hoard::HandlerPanic;
 use self::members::Member;
+use self::meter::Meter;
 use self::settings::Settings;
 use super::note;
 use super::pool::{DRIVER_CALLS, Faults, RECORD_BYTES};
@@ -33,12 +37,17 @@ use crate::input::Input;
 
 /// The records that come before the first step.
 pub const HEADER_RECORDS: usize = 4;
+/// The position of the byte that makes a switching program, if it is at least [`LEAST_SWITCHING`].
+pub const STYLE_BYTE: usize = HEADER_RECORDS * RECORD_BYTES - 1;
+/// See [`STYLE_BYTE`].
+pub const LEAST_SWITCHING: u8 = 224;
 /// Each member has a lane on each stream.
 const STREAMS: usize = 3;
 
 struct World {
     settings: Settings,
     sim: Sim,
+    meter: Arc<Meter>,
     streams: Vec<Arc<SimStream>>,
     /// A stream that waits for nothing and that no pool knows. Its work is finished at once.
     probe: Arc<SimStream>,
@@ -71,9 +80,11 @@ pub fn run_aloud(bytes: &[u8]) {
 
 fn run_with(bytes: &[u8], faults: Faults, is_verbose: bool) -> u64 {
     let (header, steps) = bytes.split_at(bytes.len().min(HEADER_RECORDS * RECORD_BYTES));
+    let is_switching = header.get(STYLE_BYTE).is_some_and(|&it| it >= LEAST_SWITCHING);
     let header = &mut Input(header);
+    let settings = Settings::read(header, is_switching);
     // After a failed check the pools are in no state to be dropped.
-    let mut world = ManuallyDrop::new(World::new(Settings::read(header), faults, is_verbose));
+    let mut world = ManuallyDrop::new(World::new(settings, faults, is_verbose));
     note!(world, "{:?}", world.settings);
     world.start(header);
     if let Faults::At { call, lasting } = faults {
@@ -109,6 +120,7 @@ impl World {
             streams: (0..STREAMS).map(|_| sim.stream()).collect(),
             probe: sim.stream(),
             pinned: Some(Settings::pinned(&sim).lane(&sim.stream()).unwrap()),
+            meter: Meter::watch(&sim),
             settings,
             sim,
             gates: Vec::new(),
@@ -127,6 +139,9 @@ impl World {
     fn step(&mut self, input: &mut Input) {
         let (choice, member) = (input.byte(), input.below(self.members.len()));
         match choice {
+            _ if self.settings.is_switching && choice % 4 == 1 => {
+                self.switching_step(choice / 4, member, input)
+            }
             0..52 => self.allocate(member, input),
             52..64 => self.allocate_ready(member, input),
             64..69 => self.keep_ready(member, input),
@@ -146,7 +161,7 @@ impl World {
             225..228 => self.drop_handles(member, input),
             228..231 => self.end(member, input),
             231..235 => self.sleep(member, input),
-            235..244 => self.wake(input),
+            235..244 => self.wake(choice >= 240, input),
             244..247 => self.change_handler(member, input),
             247..250 => self.trim(member),
             250..252 => self.freeze(member),

@@ -24,6 +24,7 @@ pub struct Settings {
     pub has_faults: bool,
     /// Whether the program ends by dropping everything as it is, with its work still queued.
     pub ends_abruptly: bool,
+    pub is_switching: bool,
 }
 
 /// What the root has when its first children are built.
@@ -37,7 +38,7 @@ pub enum Start {
 }
 
 impl Settings {
-    pub fn read(input: &mut Input) -> Self {
+    pub fn read(input: &mut Input, is_switching: bool) -> Self {
         use Backing::{DriverPool, Pinned, Plain, Virtual};
         use Start::{Empty, Fixed, Frozen, HalfReserved};
         let backing = input
@@ -60,7 +61,7 @@ impl Settings {
         let is_card_short = options & 3 == 3 && start != Fixed;
         Self {
             seed: input.byte(),
-            backing,
+            backing: if is_switching { Virtual } else { backing },
             checking: if options >> 2 & 7 == 7 { Checking::Guards } else { Checking::Off },
             unit_bytes,
             page_bytes,
@@ -70,6 +71,7 @@ impl Settings {
             tight,
             has_faults: options >> 5 & 1 == 1,
             ends_abruptly: options >> 6 == 3,
+            is_switching,
         }
     }
 
@@ -93,7 +95,7 @@ impl Settings {
     /// It has room for all that a program asks of it.
     pub fn pinned(sim: &Sim) -> Pool<Sim> {
         let builder = Pool::builder(sim.clone()).backing(Backing::Pinned).budget(16 * GIB);
-        builder.blocks(64).pages(64).lanes(2).graphs(1).build().unwrap()
+        builder.blocks(1024).pages(256).lanes(2).graphs(1).build().unwrap()
     }
 
     pub fn root(&self, sim: &Sim) -> Builder<Sim> {

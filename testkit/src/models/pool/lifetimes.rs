@@ -44,7 +44,13 @@ impl World {
         let built = self.expect_awake(parent.as_slice(), builder.build(), is_foreseen);
         let Some(pool) = built else { return false };
         let group = self.settings.grouped.then(|| pool.graph_group().unwrap());
-        self.members.push(Member { pool, group, had_exportable: false, rest: Rest::Awake });
+        self.members.push(Member {
+            pool,
+            group,
+            had_exportable: false,
+            rest: Rest::Awake,
+            waking: None,
+        });
         true
     }
 
@@ -212,8 +218,10 @@ impl World {
         note!(self, "free everything");
         self.items.clear();
         self.paged = None;
+        self.members[0].waking = None;
         let (pool, pinned) = (&self.members[0].pool, self.pinned.take());
         pool.wake().or_else(|_| pool.wake()).unwrap();
+        pool.drop_backup().unwrap();
         self.members[0].rest = Rest::Awake;
         drop(pinned);
         for open in &self.lanes {

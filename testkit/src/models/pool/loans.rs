@@ -133,6 +133,10 @@ impl World {
             && is_ready
             && (side == PINNED || !self.is_asleep(0))
         {
+            // The address may have been taken before a sleep, and so this waits for the copies of the wake.
+            if side != PINNED {
+                self.members[0].pool.wake()?;
+            }
             let tag = self.next_tag();
             contents.rewrite(&self.probe, address, lent.loan.blocks(), tag);
             self.probe.synchronize();

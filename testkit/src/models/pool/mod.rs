@@ -21,7 +21,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use cupool::sim::{Fault, Gate, Sim, SimStream};
-use cupool::{Checking, Error, GraphGroup, Lane, Pool};
+use cupool::{Checking, Error, GraphGroup, Lane, Pool, Waking};
 
 pub(super) use self::books::{blocks, bytes_in, is_inside, own_bytes, servable_bytes};
 use self::buffers::Item;
@@ -102,6 +102,8 @@ struct Member {
     /// Whether it has had exportable buffers, which have driver memory of their own.
     had_exportable: bool,
     rest: Rest,
+    /// Its last wake, if the program has not waited for that wake's copies.
+    waking: Option<Waking<Sim>>,
 }
 
 #[derive(Clone)]
@@ -253,8 +255,11 @@ impl World {
             223..227 => self.use_abroad(input),
             227..233 => self.mark(input),
             233..238 => self.poll(input),
-            238..243 => self.sleep(input),
-            243..252 => self.wake(input),
+            238..241 => self.sleep(input),
+            241 => self.change_backup_and_sleep(input),
+            242 => self.switch_and_back(input),
+            choice @ 243..252 => self.wake(choice >= 246, input),
+            252 => self.finish_wakes(),
             _ => self.check_books(),
         }
     }

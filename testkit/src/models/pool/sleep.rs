@@ -3,7 +3,7 @@
 use std::sync::atomic::Ordering::Relaxed;
 
 use cupool::sim::Sim;
-use cupool::{ALIGN, Backing, Checking, Error, Pool};
+use cupool::{ALIGN, Backing, Checking, Error, Pool, Waking};
 
 use super::books::is_inside;
 use super::slabs::Paged;
@@ -23,12 +23,71 @@ impl World {
         self.members[member].rest != Rest::Awake
     }
 
+    fn can_sleep(&self) -> bool {
+        self.settings.backing == Backing::Virtual && self.settings.checking != Checking::PassThrough
+    }
+
+    /// Mostly has the pool keep its backup from now on, and otherwise has it drop the backup.
+    pub(super) fn change_backup_and_sleep(&mut self, input: &mut Input) {
+        let Some(member) = Input(input.0).index(&self.members) else { return };
+        let (pool, keeps) = (&self.members[member].pool, !self.last_tag.is_multiple_of(4));
+        note!(self, "have pool {member} keep its backup: {keeps}");
+        let result = if keeps {
+            pool.keep_backup(self.pinned.as_ref().unwrap())
+        } else {
+            pool.drop_backup()
+        };
+        self.expect_awake(&[member], result, |error| match error {
+            Error::Invalid(_) => !self.can_sleep(),
+            Error::OutOfMemory(_) => self.has_fault_struck(),
+            _ => false,
+        });
+        self.sleep(input);
+    }
+
+    /// Switches from the root to a pool of no family and back, so that pages pass both ways.
+    pub(super) fn switch_and_back(&mut self, input: &mut Input) {
+        let free_pages =
+            (self.settings.device_bytes - self.sim.used_bytes()) / self.settings.unit_bytes;
+        let is_possible = self.can_sleep() && !self.may_meet_faults() && free_pages > 0;
+        if !is_possible || self.members.is_empty() || self.is_asleep(0) {
+            return self.sleep(input);
+        }
+        let bytes = self.settings.unit_bytes * free_pages.min(input.pick(&[1, 3, 8]));
+        note!(self, "switch to a pool of {bytes}, and back");
+        self.end_captures();
+        self.has_slept = true;
+        let (tag, keep_in) = (self.next_tag(), self.pinned.as_ref());
+        let builder = Pool::builder(self.sim.clone()).budget(bytes).blocks(8).lanes(1).graphs(1);
+        let (other, stream) = (builder.build().unwrap(), self.sim.stream());
+        let mut buffer = other.lane(&stream).unwrap().alloc::<u8>(bytes as usize).unwrap();
+        buffer.fill(&stream, tag).and_then(|()| other.sleep(keep_in)).unwrap();
+        self.members[0].waking = None;
+        let root = &self.members[0].pool;
+        // SAFETY: the program launches no graph of a pool that is asleep.
+        let there = unsafe { root.switch_to_unchecked(&other, keep_in) }.unwrap();
+        stream.check(buffer.address(&stream).unwrap(), bytes, tag);
+        let back = other.switch_to(root, keep_in).unwrap();
+        drop((there, buffer, other));
+        self.note_wake(0, Rest::Kept, Some(back));
+    }
+
+    pub(super) fn finish_wakes(&mut self) {
+        note!(self, "finish the wakes");
+        for member in 0..self.members.len() {
+            let finished = self.members[member].waking.take().map(Waking::finish);
+            self.expect(finished.transpose(), |_| false);
+        }
+        self.check_books();
+    }
+
     pub(super) fn sleep(&mut self, input: &mut Input) {
         let Some(member) = input.index(&self.members) else { return };
         let (rest, was_asleep) =
             (input.pick(&[Rest::Kept, Rest::Discarded]), self.is_asleep(member));
-        let is_possible = self.settings.backing == Backing::Virtual
-            && self.settings.checking != Checking::PassThrough;
+        // After a fault a pool may sleep with its contents only in its pages, which `None` would discard.
+        let rest = if was_asleep && self.may_meet_faults() { Rest::Kept } else { rest };
+        let is_possible = self.can_sleep();
         if rest == Rest::Discarded && is_possible {
             self.end_captures();
         }
@@ -43,9 +102,12 @@ impl World {
         let is_foreseen = |error| match error {
             Error::Invalid(_) => !is_possible || (keep_in.is_some() && wrong_lane.is_some()),
             Error::OutOfMemory(_) => self.has_fault_struck(),
+            Error::Asleep => was_asleep,
             _ => false,
         };
-        let given_bytes = self.expect_awake(&[member], result, is_foreseen);
+        let given_bytes = self.expect(result, is_foreseen);
+        // Only a failure leaves these pools with pages for a second sleep to give up.
+        assert!(!was_asleep || given_bytes.is_none() || self.may_meet_faults());
         if was_asleep || (given_bytes.is_none() && !pool.is_asleep()) {
             return;
         }
@@ -55,7 +117,7 @@ impl World {
             self.check_given_back(member, bytes);
         }
         if input.one_in(3) {
-            self.wake_member(member, input);
+            self.wake_member(member, self.last_tag.is_multiple_of(2), input);
         }
     }
 
@@ -75,15 +137,15 @@ impl World {
         }
     }
 
-    pub(super) fn wake(&mut self, input: &mut Input) {
+    pub(super) fn wake(&mut self, returns_early: bool, input: &mut Input) {
         let asleep: Vec<_> = (0..self.members.len()).filter(|&it| self.is_asleep(it)).collect();
         if let Some(index) = input.index(&asleep) {
-            self.wake_member(asleep[index], input);
+            self.wake_member(asleep[index], returns_early, input);
         }
     }
 
-    fn wake_member(&mut self, member: usize, input: &mut Input) {
-        note!(self, "wake pool {member}");
+    fn wake_member(&mut self, member: usize, returns_early: bool, input: &mut Input) {
+        note!(self, "wake pool {member}, returning early: {returns_early}");
         let has_share = member > 0;
         // A child waits for its parent's work, if that holds the budget.
         if has_share {
@@ -91,8 +153,10 @@ impl World {
             self.gates.clear();
         }
         let rival = if input.one_in(4) { self.fill_the_card(input) } else { None };
+        self.members[member].waking = None;
         let pool = &self.members[member].pool;
-        let result = pool.wake();
+        let result =
+            if returns_early { pool.begin_wake().map(Some) } else { pool.wake().map(|()| None) };
         let is_foreseen = |error| match error {
             Error::Asleep => has_share && self.is_asleep(member - 1),
             Error::OutOfMemory(_) => {
@@ -103,11 +167,18 @@ impl World {
             }
             _ => false,
         };
-        let is_awake = self.expect(result, is_foreseen).is_some();
-        assert_eq!(pool.is_asleep(), !is_awake);
+        let woken = self.expect(result, is_foreseen);
+        assert_eq!(pool.is_asleep(), woken.is_none());
         drop(rival);
-        if is_awake {
-            let rest = std::mem::replace(&mut self.members[member].rest, Rest::Awake);
+        if let Some(waking) = woken {
+            self.note_wake(member, self.members[member].rest, waking);
+        }
+    }
+
+    fn note_wake(&mut self, member: usize, rest: Rest, waking: Option<Waking<Sim>>) {
+        (self.members[member].rest, self.members[member].waking) = (Rest::Awake, waking);
+        // A check would tell the host that the copies have finished, and the device could then find no race with them.
+        if rest == Rest::Discarded || self.members[member].waking.is_none() {
             self.check_contents(member, rest);
         }
     }
@@ -138,6 +209,10 @@ impl World {
     fn check_contents(&mut self, member: usize, rest: Rest) {
         for item in self.items.iter().filter(|item| item.member == member) {
             let address = item.printed_address();
+            if let Some(waking) = &self.members[member].waking {
+                let order = || waking.order(address..address + item.bytes(), &self.probe);
+                order().inspect_err(|_| self.sim.heal()).or_else(|_| order()).unwrap();
+            }
             let (history, written_bytes) =
                 (&item.history, item.history.written_bytes.load(Relaxed));
             if rest == Rest::Discarded && !item.is_exportable {
