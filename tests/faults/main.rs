@@ -4,6 +4,7 @@ mod copies;
 mod family;
 mod pages;
 mod sleep;
+mod switches;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
