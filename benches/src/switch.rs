@@ -108,15 +108,25 @@ impl Bench {
         Ok(self.root.companion(Backing::Pinned).build()?.lane(&self.stream)?)
     }
 
-    /// The copy's source is one pinned buffer, and its destination one buffer.
-    fn one_copy_ms(&self) -> Result<f64> {
-        let source = self.pinned_lane()?.alloc::<u8>(MODEL_BYTES as usize)?;
-        let mut target = self.root.lane(&self.stream)?.alloc::<u8>(MODEL_BYTES as usize)?;
-        let mut copy = || {
-            target.copy_from(&self.stream, &source)?;
-            Ok(self.stream.synchronize()?)
-        };
-        median(5, || milliseconds(&mut copy))
+    /// Times one copy to the GPU, and then one each way at once. Each is between two whole buffers.
+    fn measure_copies(&self) -> Result {
+        let (host, side) = (self.pinned_lane()?, self.context.new_stream()?);
+        let on_device = |stream| self.root.lane(stream)?.alloc::<u8>(MODEL_BYTES as usize);
+        let (source, mut target) =
+            (host.alloc::<u8>(MODEL_BYTES as usize)?, on_device(&self.stream)?);
+        let (mut kept, leaving) =
+            (host.pool().lane(&side)?.alloc(source.len())?, on_device(&side)?);
+        for (column, goes_both_ways) in [("unchanged", false), ("changed", true)] {
+            let mut copy = || {
+                target.copy_from(&self.stream, &source)?;
+                if goes_both_ways {
+                    kept.copy_from(&side, &leaving)?;
+                }
+                Ok(self.stream.synchronize().and(side.synchronize())?)
+            };
+            row("switch", "(plain copies)", column, median(5, || milliseconds(&mut copy))?);
+        }
+        Ok(())
     }
 
     /// Loads two models under a parent of `budget_bytes`, and times their switches.
@@ -174,7 +184,7 @@ pub fn run() -> Result {
     let (stream, root) = (context.new_stream()?, Pool::device(&context).build()?);
     let bench = Bench { context, stream, root };
     for kind in ["growing", "fixed"] {
-        row("switch", "(one copy)", "unchanged", bench.one_copy_ms()?);
+        bench.measure_copies()?;
         bench.root.trim()?;
         bench.measure(kind, POOL_BYTES, LLAMA)?;
         bench.measure(&format!("{kind}, two shapes"), POOL_BYTES, QWEN)?;

@@ -385,6 +385,32 @@ def test_a_queued_wake_orders_what_is_waited_for_and_what_is_new(run: Run) -> No
     assert run(code).splitlines() == ["7 6 5 4 3 2 1 0 True"] * 2
 
 
+@needs("torch")
+@pytest.mark.gpu
+def test_a_forward_pass_during_a_queued_wake_is_right(run: Run) -> None:
+    """It follows the manual's example, with matrix products that use cuBLAS's workspace."""
+    code = """
+        torch.manual_seed(0)
+        torch.set_grad_enabled(False)
+        with torch.device("cuda"):
+            layers = [torch.nn.Linear(8192, 8192, dtype=torch.bfloat16) for _ in range(16)]
+            first = torch.randn(4, 8192, dtype=torch.bfloat16)
+        expected = torch.nn.Sequential(*layers)(first).cpu()
+        for _ in range(3):
+            pool.sleep(keep=True)
+            pool.wake(wait=False)
+            torch._C._cuda_clearCublasWorkspaces()
+            pool.wait_for(x := first)
+            for layer in layers:
+                for tensor in layer.parameters():
+                    pool.wait_for(tensor)
+                x = layer(x)
+            pool.wake()
+            print(torch.equal(x.cpu(), expected))
+    """
+    assert run(code).split() == ["True"] * 3
+
+
 @needs("torch", "cupy")
 @pytest.mark.gpu
 def test_pytorch_and_cupy_take_turns_and_their_graphs_still_work(run: Run) -> None:

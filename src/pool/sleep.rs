@@ -1,7 +1,9 @@
 //! What a sleeping pool remembers for its wake.
 
+use std::ops::Range;
+
 use super::Backup;
-use crate::backing::Ranges;
+use crate::backing::{Memory, Ranges};
 
 #[derive(Default)]
 pub(crate) struct Sleep {
@@ -33,7 +35,20 @@ pub(crate) struct Contents {
     pub(crate) own: Ranges,
     /// The parts of `own` that may be in use.
     pub(crate) used: Ranges,
+    /// The memory of the lanes' small heaps.
+    pub(crate) small: Ranges,
     /// The pages that have been unmapped, or may have been. The other pages still have their contents.
     pub(crate) evicted: Ranges,
     pub(crate) fate: Fate,
+}
+
+impl Contents {
+    /// Cuts the pages inside `ranges` into steps, in the order in which they are saved and loaded. That is the order of
+    /// their addresses, except that the steps with small blocks come first. A model's norms and biases are small blocks,
+    /// and its first layer could not run while those were still to come.
+    pub(crate) fn steps(&self, memory: &Memory, ranges: &Ranges) -> Vec<Range<u64>> {
+        let mut steps = memory.steps(ranges);
+        steps.sort_by_key(|step| self.small.overlapping(step).is_empty());
+        steps
+    }
 }

@@ -6,6 +6,7 @@
 use super::unseen::refuse_unseen_work;
 use crate::KIB;
 use crate::backing::{Checking, Memory, Page, Ranges, Supply};
+use crate::block::Walk;
 use crate::driver::{Driver, RawStream, Scope};
 use crate::error::{Error, Failure};
 use crate::family;
@@ -188,12 +189,16 @@ fn survey<D: Driver>(shared: &Shared<D>, memory: &Memory) -> Contents {
     let runs = memory.pages().all().chunk_by(|one, next| one.range().end == next.range().start);
     let own: Ranges = runs.flat_map(|run| memory.own_parts(Page::extent(run))).collect();
     let mut holes: Vec<_> = memory.unowned().runs().iter().map(|run| run.start..run.end).collect();
+    let mut small = Ranges::default();
     for core in shared.cores() {
-        let heaps = core.heaps();
+        let (mut heaps, mut walk) = (core.heaps(), Walk::default());
+        while heaps.heap(Class::Small).walk(&mut walk, |_, range| small.insert(&range)) {
+            heaps = core.claim_again(heaps);
+        }
         for heap in Class::BOTH.map(|class| heaps.heap(class)) {
             let binned = heap.largest_first(LEAST_HOLE_BYTES, None).map(|(_, hole)| hole);
             holes.extend(heap.tail().into_iter().chain(binned).map(|(_, range)| range));
         }
     }
-    Contents { used: own.without(&Ranges::from_iter(holes)), own, ..Contents::default() }
+    Contents { used: own.without(&Ranges::from_iter(holes)), own, small, ..Contents::default() }
 }

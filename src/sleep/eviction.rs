@@ -30,7 +30,8 @@ impl<'a, 'b, D: Driver> Eviction<'a, 'b, D> {
         bytes: u64,
     ) -> Result<Self, Error> {
         let steps = change.pool.with_state(|state| {
-            state.memory.steps(&state.memory.last_resident(&change.contents.own, bytes))
+            let (memory, contents) = (&state.memory, &change.contents);
+            contents.steps(memory, &memory.last_resident(&contents.own, bytes))
         })?;
         let event_count = match change.is_in_place() {
             true => change.save(source, &steps)?,

@@ -57,7 +57,10 @@ impl<'a, 'b, D: Driver> Load<'a, 'b, D> {
             enlarge_pages(Holdings::with_graphs(pool).0);
             let has_unseen_work =
                 pool.state.graphs.has_foreign() || pool.shared.config.checking != Checking::Off;
-            Ok((pool.state.memory.steps(&change.contents.evicted), has_unseen_work))
+            Ok((
+                change.contents.steps(&pool.state.memory, &change.contents.evicted),
+                has_unseen_work,
+            ))
         })?;
         let schedule = (may_return_early && !has_unseen_work).then(Schedule::default);
         Ok((Self { stream: change.open_stream()?, change, schedule }, steps))

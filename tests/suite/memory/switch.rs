@@ -337,13 +337,17 @@ mod calls {
                     count(rig, names, || drop(from.pool.switch_to(&to.pool, Some(host)).unwrap()))
                 };
                 _ = (switch(&a, &b), switch(&b, &a));
-                assert_eq!(
-                    [switch(&a, &b), switch(&b, &a)],
-                    [[3, 0, 0]; 2],
-                    "one copy in for each layer"
-                );
+                a.pool.sleep(Some(host)).unwrap();
+                let [copies_in] = count(rig, ["copy"], || b.pool.wake().unwrap());
+                switch(&b, &a);
+                assert_eq!(switch(&a, &b), [copies_in, 0, 0]);
+                switch(&b, &a);
                 a.change(rig, 1);
-                assert_eq!(switch(&a, &b), [4, 0, 0]);
+                let copies_out = switch(&a, &b)[0] - copies_in;
+                assert!(
+                    (1..=copies_in / 2).contains(&copies_out),
+                    "one layer of three has changed"
+                );
             });
         });
     }
@@ -366,11 +370,13 @@ mod calls {
     #[test]
     fn work_on_a_buffer_waits_for_that_buffer_alone() {
         run(|rig| {
-            let (model, host) = (Model::load(rig, rig.pool(MODEL), [1, 2, 3]), host_lane(rig));
+            let (model, host) = (Model::load(rig, rig.pool(2 * MODEL), [1, 2, 3]), host_lane(rig));
             let stream = model.lane.stream();
-            let last = model.layers[2].address(stream).unwrap();
+            let (last, norm) =
+                (model.layers[2].address(stream).unwrap(), rig.filled(&model.lane, 256, 4));
             model.pool.sleep(Some(&host)).unwrap();
             let _waking = model.pool.begin_wake().unwrap();
+            rig.check(stream, norm.as_view(), 4);
             rig.check(stream, model.layers[0].as_view(), 1);
             assert_eq!(rig.sim.violations(), []);
             // The device judges by order alone, so this read races only if the stream is not behind the last copy.
