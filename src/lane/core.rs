@@ -11,8 +11,8 @@ use crate::error::Error;
 use crate::meter::{Action, LaneCounters, Recorder};
 use crate::stream::{Awaited, StreamId, Streams};
 use crate::sync::{
-    AtomicBool, AtomicUsize, Caller, Claim, Claimed, Counted, Occupancy, Occupant, Ordering, Table,
-    Teardown, Word,
+    AtomicBool, AtomicU64, AtomicUsize, Caller, Claim, Claimed, Counted, Occupancy, Occupant,
+    Ordering, Table, Teardown, Word,
 };
 
 /// A lane's place in its pool's table.
@@ -39,7 +39,7 @@ pub(crate) struct LaneCore<D: Driver, P> {
     records: Records,
     driver: D,
     /// The handle of the stream whose uses of its blocks need no record, or zero.
-    home: Word,
+    home: AtomicU64,
     /// Whether allocations and frees must leave the warm path.
     takes_slow_path: AtomicBool,
     /// Whether the slow path must end at the pool's lock, whose holder is after this lane's memory.
@@ -91,7 +91,7 @@ impl<D: Driver, P: PoolOfLanes<D>> LaneCore<D, P> {
                 heaps: Claim::new(Heaps::new(&records, small_bytes)),
                 records,
                 driver: driver.clone(),
-                home: Word::default(),
+                home: AtomicU64::new(0),
                 takes_slow_path: AtomicBool::new(false),
                 is_paused: AtomicBool::new(false),
                 is_being_served: AtomicBool::new(false),
@@ -270,7 +270,8 @@ impl<D: Driver, P: PoolOfLanes<D>> LaneCore<D, P> {
     pub(crate) fn set_asleep(&self, is_asleep: bool) {
         self.workers.set_closed(is_asleep);
         let is_shut = is_asleep || self.is_loading.get() != 0;
-        self.home.set(if is_shut { 0 } else { self.waking_home.get() });
+        // Release: pairs with `is_home`.
+        self.home.store(if is_shut { 0 } else { self.waking_home.get() }, Ordering::Release);
     }
 
     /// Has the next `set_home` or `set_asleep` send every use of its blocks to the slow path, where a use waits for a
@@ -297,7 +298,8 @@ impl<D: Driver, P: PoolOfLanes<D>> LaneCore<D, P> {
 
     #[inline(always)]
     pub(crate) fn is_home(&self, stream: &D::Stream) -> bool {
-        self.driver.locate(stream) == (RawStream(self.home.get()), Place::Here)
+        // Acquire: pairs with `set_asleep`, so a use that waits for nothing is behind the host's wait for a wake's copies.
+        self.driver.locate(stream) == (RawStream(self.home.load(Ordering::Acquire)), Place::Here)
     }
 
     pub(crate) fn takes_slow_path(&self) -> bool {
