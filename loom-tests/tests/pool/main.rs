@@ -10,4 +10,5 @@ mod lifetimes;
 mod resizing;
 mod slabs;
 mod sleep;
+mod switches;
 mod views;
