@@ -41,7 +41,9 @@ impl World {
             0..30 => self.switch(member, input),
             30..36 => self.wake(true, input),
             36..39 => self.sleep(member, input),
-            39..46 => self.write_unseen(member, input),
+            39..46 => {
+                (member..self.members.len()).for_each(|it| self.write_unseen(it, input.byte()))
+            }
             46..50 => self.change_backup(member, input),
             50..53 => self.finish_wake(member),
             53..59 => self.read_all(input),
@@ -72,6 +74,9 @@ impl World {
         let may_split_pages =
             is_inside(&pool) && pool.stats().floor_bytes < pool.stats().budget_bytes;
         let is_promised = is_swap && !may_split_pages && !self.is_card_short();
+        if member.is_multiple_of(2) {
+            self.write_unseen(from, self.last_tag);
+        }
         let has_switched = self.switch_pair(from, to, choice, false);
         if has_switched && input.one_in(3) {
             // The second pool has all that the first has given up, so the first must be able to wake.
@@ -115,22 +120,21 @@ impl World {
     }
 
     /// Gives a buffer a new tag through its old address, with no word to the pool.
-    fn write_unseen(&mut self, member: usize, input: &mut Input) {
-        let tag = self.next_tag();
+    fn write_unseen(&mut self, member: usize, choice: u8) {
+        let (tag, this) = (self.next_tag(), &self.members[member]);
         // A graph checks for the tag that it was captured with.
-        let is_fit =
-            |it: &usize| !self.members[*it].is_asleep() && self.members[*it].graphs.is_empty();
-        for member in (member..self.members.len()).filter(is_fit) {
-            let items = &mut self.members[member].hoard.lock().items;
-            let Some(item) = input.index(items).map(|it| &mut items[it]) else { continue };
-            note!(self, "overwrite tag {} with tag {tag}, unseen", item.tag);
-            self.gates.clear();
-            self.sim.synchronize();
-            self.probe.check(item.address, item.buffer.bytes(), item.tag);
-            self.probe.write(item.address, item.buffer.bytes(), tag);
-            self.probe.synchronize();
-            item.tag = tag;
+        if this.is_asleep() || !this.graphs.is_empty() {
+            return;
         }
+        let items = &mut this.hoard.lock().items;
+        let Some(item) = Input(&[choice]).index(items).map(|it| &mut items[it]) else { return };
+        note!(self, "overwrite tag {} with tag {tag}, unseen", item.tag);
+        self.gates.clear();
+        self.sim.synchronize();
+        self.probe.check(item.address, item.buffer.bytes(), item.tag);
+        self.probe.write(item.address, item.buffer.bytes(), tag);
+        self.probe.synchronize();
+        item.tag = tag;
     }
 
     fn read_all(&mut self, input: &mut Input) {
