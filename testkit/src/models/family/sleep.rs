@@ -146,9 +146,12 @@ impl World {
             return;
         }
         assert!(pools.iter().all(|it| it.1.is_asleep()));
-        assert!(
-            member > 0 || self.sim.used_bytes() == 0 || pools.iter().any(|it| is_inside(&it.1))
-        );
+        // A page that two pools share stays, and so does one that a child has given back to a sleeping parent.
+        let may_have_children = |it: usize| it == 0 || self.built_count > 0;
+        let may_keep_pages = pools.iter().zip(&were_awake).any(|((member, pool), &was_awake)| {
+            is_inside(pool) || (!was_awake && may_have_children(*member))
+        });
+        assert!(member > 0 || may_keep_pages || self.sim.used_bytes() == 0, "a page has stayed");
         if !input.one_in(4) && self.wake_family(member) && were_awake.iter().all(|&it| it) {
             assert!(pools.iter().all(|it| !it.1.is_asleep()), "a pool has been left asleep");
         }
