@@ -385,7 +385,7 @@ impl<D: BorrowStream> Allocator<D> {
 
     /// As [`Pool::wake_family`].
     pub fn wake_family(&self) -> Result {
-        self.with_family(|sleeper| sleeper.wake_family(&self.pool))
+        self.with_family(|_| Ok(self.pool.wake_family()?))
     }
 
     /// Holds every sleeper in the family, finishes their wakes, and gives `change` this pool's.

@@ -28,15 +28,13 @@ impl From<Option<Range<u64>>> for Keep {
 /// method must be given the same pool.
 pub struct Sleeper<D: Driver> {
     waking: Option<Waking<D>>,
-    /// Where the members' contents are, from a family's sleep until its wake.
-    family_lane: Option<Lane<D>>,
     pin: fn(&Pool<D>) -> Result<Lane<D>>,
 }
 
 impl<D: Driver> Sleeper<D> {
     /// `pin` gives the pool a [`pinned_lane`].
     pub fn new(pin: fn(&Pool<D>) -> Result<Lane<D>>) -> Self {
-        Self { waking: None, family_lane: None, pin }
+        Self { waking: None, pin }
     }
 
     /// The wake that has begun and has not been finished, if any.
@@ -95,18 +93,9 @@ impl<D: Driver> Sleeper<D> {
     /// # Safety
     /// As for [`Pool::sleep_family_unchecked`].
     pub unsafe fn sleep_family(&mut self, pool: &Pool<D>, is_kept: bool) -> Result<u64> {
-        let new_lane = self.prepare(pool, is_kept && self.family_lane.is_none())?;
-        self.family_lane = self.family_lane.take().or(new_lane);
+        self.prepare(pool, false)?;
         // SAFETY: the caller's promise.
-        Ok(unsafe { pool.sleep_family_unchecked(self.family_lane.as_ref().filter(|_| is_kept)) }?)
-    }
-
-    /// As [`Pool::wake_family`].
-    pub fn wake_family(&mut self, pool: &Pool<D>) -> Result {
-        pool.wake_family()?;
-        // A member that keeps its backup would otherwise keep the others' memory pinned too.
-        _ = self.family_lane.take().map(|lane| lane.pool().trim_to(0));
-        Ok(())
+        unsafe { pool.sleep_family_in(|it| is_kept.then(|| (self.pin)(it)).transpose(), false) }
     }
 
     /// As [`Pool::begin_wake`].

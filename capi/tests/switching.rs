@@ -272,3 +272,31 @@ fn a_family_sleeps_and_wakes_but_for_a_member_that_slept_before() {
         });
     }
 }
+
+#[test]
+fn each_members_own_wake_unpins_its_contents() {
+    run(|sim| {
+        let parent = Model::new(sim);
+        let child = parent.child();
+        _ = (parent.filled(4 * MIB, 1), child.filled(8 * MIB, 2));
+        // SAFETY: nothing uses the memory until the wake.
+        unsafe { parent.pool.sleep_family(true) }.unwrap();
+        parent.pool.wake().unwrap();
+        assert_eq!(pinned_bytes(sim), 8 * MIB);
+        child.pool.wake().unwrap();
+        assert_eq!(pinned_bytes(sim), 0);
+    });
+}
+
+#[test]
+fn a_sleep_into_too_little_memory_leaves_the_backup_as_it_was() {
+    run(|sim| {
+        let model = Model::new(sim);
+        model.filled(4 * MIB, 1);
+        model.pool.keep_backup().unwrap();
+        // SAFETY: no byte is lent.
+        let refusal = unsafe { model.pool.sleep(Keep::In(0..0)) };
+        assert_eq!(refusal, Err(Error::KeepTooSmall { needed_bytes: 4 * MIB, given_bytes: 0 }));
+        assert_eq!(pinned_bytes(sim), 4 * MIB);
+    });
+}

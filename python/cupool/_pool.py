@@ -149,7 +149,8 @@ class Pool(_Unique):
     def _sleep(self, keep: Keep | bool, needed: ctypes.c_uint64) -> int:
         given = ctypes.c_uint64()
         with self._change():
-            if self.is_asleep:
+            # A switch that has failed can leave pages behind, and a second sleep gives them up.
+            if self.is_asleep and (self._keep or not isinstance(keep, bool)):
                 raise Error("the pool is asleep already")
             self._finish_wake()
             if keep is True:

@@ -130,7 +130,7 @@ def test_the_callers_memory_is_held_until_the_wake(run: Run) -> None:
             keep.free()
         with raises(ValueError, match="another sleeping pool"):
             other.sleep(keep)
-        with raises(cupool.Error, match="asleep already"):
+        with raises(cupool.Error, match="is asleep"):
             pool.sleep(None)
         watch = weakref.ref(keep)
         del keep

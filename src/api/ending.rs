@@ -10,9 +10,12 @@ use crate::sync::Watch;
 /// it alive. A pool stays as it is while a child may still need its memory.
 pub(super) fn give_up_free_memory<D: Driver>(pool: &Watch<Shared<D>>) {
     let Some(pool) = pool.keep() else { return };
-    // Nobody can put it to sleep again, unless by way of its parent's `children`.
-    let is_loaded = || pool.check_awake().is_ok() && !pool.streams.arrivals().is_pending();
-    _ = pool.with_state(|state| is_loaded().then(|| std::mem::take(&mut state.sleep.backup)));
+    // While a wake's copies are still reading the backup, the end of that wake frees it.
+    _ = pool.with_state(|State { sleep, .. }| {
+        sleep.backup.is_lasting = false;
+        let is_idle = pool.check_awake().is_ok() && !pool.streams.arrivals().is_pending();
+        is_idle.then(|| sleep.backup.take())
+    });
     let is_due = pool.with_state(|state| is_kept(&pool, state) && state.children.is_empty());
     if is_due == Ok(true) {
         // A drop has nobody to report to. What stays goes at a shortage in the family, or with the last buffer.

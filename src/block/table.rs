@@ -133,8 +133,8 @@ impl Record {
         self.set_mark(ON_LARGE_PAGES, is_on_large_pages);
     }
 
-    /// As `set_on_large_pages`, for a live block whose lane's claim the caller holds. A reader that begins to track
-    /// the block at the same moment may undo this, and the large pages then go into the heap with the block.
+    /// As `set_on_large_pages`, for a live block whose lane's claim the caller holds. Another thread's `set_tracked`
+    /// at the same moment can overwrite the mark. That is safe: the block is then freed into its heap and not onto the shelf.
     pub(crate) fn note_large_pages(&self) {
         // Relaxed: the claim orders it before the block's merge. One step, so that it cannot undo the other mark.
         self.marks.fetch_or(ON_LARGE_PAGES, Ordering::Relaxed);

@@ -83,7 +83,7 @@ pub(super) fn take_lingering<D: Driver>(
 /// How much of a waking child's share to ask its parent for.
 #[derive(Clone, Copy)]
 pub(crate) enum Portion {
-    /// All that the child lacks, but for so many bytes that a sibling can hand over.
+    /// All that the child lacks, less this number of bytes, which a sibling will hand over.
     AllBut(u64),
     /// As much as the parent has unspent.
     Unspent,
@@ -127,7 +127,8 @@ pub(crate) fn regain_share<D: Driver>(
     })
 }
 
-/// What a child's entry has that the child does not hold, and what the entry lacks of the child's share.
+/// Two figures of a child: the budget that its parent has set aside for it and that it has not spent, and the budget
+/// that it must get back before it can wake.
 pub(crate) fn idle_and_lacking_bytes<D: Driver>(child: &Member<D>) -> Result<(u64, u64), Error> {
     let Some(Share { parent, number }) = child.share()? else { return Ok((0, 0)) };
     parent.with_state(|state| {

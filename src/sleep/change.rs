@@ -26,8 +26,8 @@ pub(crate) struct Change<'a, D: Driver> {
     pub(super) pool: &'a Handle<D>,
     pub(super) contents: Contents,
     pub(super) backup: Backup,
-    /// Whether the pool is asleep once the change is dropped. It is not while its pages have its contents and no
-    /// copy can be reading them, unless it was asleep before.
+    /// Whether the pool is asleep once the change is dropped. A sleep sets this before its first copy, and clears it
+    /// again if it fails cleanly. A wake clears it when all its copies are queued.
     pub(super) ends_asleep: bool,
 }
 

@@ -83,7 +83,8 @@ impl<'a, 'b, D: Driver> Eviction<'a, 'b, D> {
     }
 
     /// Makes room for a step of a pool that is waking. Pages of the sizes that the step needs pass straight to it. If
-    /// the step needs any others, the rest are released, so that the two pools never hold more than at the end.
+    /// the step needs any others, the rest are released, so that the two pools together never hold more
+    /// memory than they do before or after the switch.
     pub(crate) fn supply(&mut self, to: &Handle<D>, step: &Range<u64>) -> Result<(), Error> {
         let (mut sizes, later_bytes) = to.with_state(|state| {
             let sizes = Vec::from_iter(state.memory.absent_sizes(step));

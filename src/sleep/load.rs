@@ -28,7 +28,7 @@ fn enlarge_pages<D: Driver>(Holdings { shared, memory, lanes, .. }: Holdings<D>)
     if memory.pages().is_even() || memory.budget().is_frozen() {
         return;
     }
-    // A freed block's large pages leave its lane, which a reservation's memory may not.
+    // A lane gives up the large pages of a freed block. A lane with a reservation must keep its memory, so it gets none.
     for &lane in lanes.ordinary().iter().filter(|&&lane| lanes.reservation_bytes(lane) == 0) {
         // A sleeping lane's frees are all remote, so under its claim a block that is not free stays so.
         let (heaps, mut walk) = (shared.core(lane).heaps(), Walk::default());

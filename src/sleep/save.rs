@@ -75,18 +75,24 @@ impl<D: Driver> Change<'_, D> {
     /// still in place.
     pub(super) fn save(
         &mut self,
-        source: Option<Source>,
+        mut source: Option<Source>,
         steps: &[Range<u64>],
     ) -> Result<usize, Error> {
         self.backup.finish(&self.pool.driver)?;
-        let is_lent = source.as_ref().is_some_and(Source::is_lent);
-        drop(if is_lent { Some(self.backup.take()) } else { self.backup.take_unless_lasting() });
+        drop(self.backup.take_unless_lasting());
+        if let Some(source) = source.as_mut().filter(|it| it.is_lent) {
+            // The caller's memory may be too small, and a backup that the pool keeps then stays as it is.
+            let bytes = self.contents.used.bytes();
+            let piece = (bytes > 0).then(|| source.get(bytes)).transpose()?;
+            drop(self.backup.take());
+            self.backup.is_lent = true;
+            piece.into_iter().for_each(|piece| self.backup.add(piece));
+        }
         let was_asleep = std::mem::replace(&mut self.ends_asleep, true);
         let Some(source) = source else {
             self.contents.fate = Fate::Discarded;
             return Ok(0);
         };
-        self.backup.is_lent = is_lent;
         let event_count = self.queue_copies(source, steps);
         match event_count {
             Ok(_) => self.contents.fate = Fate::Saved,

@@ -92,7 +92,7 @@ pub unsafe extern "C" fn cupool_wait_for_contents(
 }
 
 /// Puts `pool` to sleep as `cupool_sleep_to_backup` does, and wakes `next`, with copies both ways at once.
-/// `flags` is zero or `CUPOOL_DISCARD`. `pool` may be asleep already, and has the last error.
+/// `flags` is zero or `CUPOOL_DISCARD`. `pool` may be asleep already. An error is recorded on `pool`.
 ///
 /// If the two are children of one parent, `pool` gives up only the memory that `next` needs. Otherwise neither
 /// may have a parent, and it gives up all. A failure may leave `pool` asleep, but loses nothing that was to be
@@ -145,7 +145,7 @@ pub unsafe extern "C" fn cupool_sleep_family(pool: Option<&PoolHandle>, flags: u
     })
 }
 
-/// Wakes the pools that `cupool_sleep_family` put to sleep, and returns once their contents are back. The
+/// Wakes `pool` and what `cupool_sleep_family` put to sleep, and returns once their contents are back. The
 /// pinned memory goes back to the system, but for the backups that some of them keep.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn cupool_wake_family(pool: Option<&PoolHandle>) -> Status {

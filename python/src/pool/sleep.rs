@@ -15,9 +15,7 @@ impl<D: Device> FrameworkPool<D> {
     /// # Safety
     /// As for [`Sleeper::sleep`](cupool_capi::Sleeper::sleep).
     pub unsafe fn sleep(&self, keep: impl Into<Keep>) -> Result<u64> {
-        self.lock()?.check_awake()?;
         self.after_wait(Purpose::SLEEP, |blocks| {
-            blocks.check_awake()?;
             // SAFETY: the caller's promise.
             change(blocks, |it| unsafe { it.sleeper.sleep(&it.pool, keep.into()) })
         })

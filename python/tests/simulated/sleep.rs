@@ -277,3 +277,20 @@ fn the_observer_follows_a_wake_that_enlarges_pages_which_pytorchs_pool_never_doe
         assert_eq!(pool.usage().unwrap().reserved_bytes.all.current, 0);
     }
 }
+
+#[test]
+fn a_second_sleep_gives_up_what_a_failed_switch_has_left() {
+    let sim = Sim::new(512 * MIB);
+    let [large, small] = [(); 2].map(|()| Rig::new(&sim, Config::default()));
+    large.filled(&large.main, 448 * MIB, 1);
+    back_up(&large);
+    let block = small.filled(&small.main, 64 * MIB, 2);
+    let rival = cupool::Pool::builder(sim.clone()).budget(384 * MIB).fixed().build().unwrap();
+    assert!(begin_switch(&small, &large).is_err());
+    assert_eq!(discard(&small), Ok(64 * MIB));
+    assert!(is_asleep(discard(&small)));
+    small.pool.wake().unwrap();
+    small.main.check(block, 64 * MIB, 2);
+    drop((rival, large, small));
+    sim.assert_clean();
+}

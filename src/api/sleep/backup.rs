@@ -69,7 +69,7 @@ impl<D: Driver> Pool<D> {
     }
 
     /// Frees the backup that [`keep_backup`](Self::keep_backup) or a [switch](Self::switch_to) has left, into
-    /// its pinned pool. From now on each wake frees the backup again.
+    /// its pinned pool. Each wake then frees the backup, until one of those two is called again.
     ///
     /// # Errors
     /// [`Error::Asleep`], since a sleeping pool needs its backup.

@@ -25,7 +25,7 @@ impl<D: Driver> Pool<D> {
     /// [wake the family](Self::wake_family).
     pub fn sleep_family(&self, keep_in: Option<&Lane<D>>) -> Result<u64, Error> {
         // SAFETY: the sleep is checked.
-        unsafe { self.sleep_family_with(keep_in, true) }
+        unsafe { self.sleep_family_in(|_| Ok(keep_in.cloned()), true) }
     }
 
     /// As [`sleep_family`](Self::sleep_family), for a program that keeps cudarc's work away from the pools itself.
@@ -34,23 +34,26 @@ impl<D: Driver> Pool<D> {
     /// As for [`sleep_unchecked`](Self::sleep_unchecked), for each of the pools.
     pub unsafe fn sleep_family_unchecked(&self, keep_in: Option<&Lane<D>>) -> Result<u64, Error> {
         // SAFETY: the caller's promise.
-        unsafe { self.sleep_family_with(keep_in, false) }
+        unsafe { self.sleep_family_in(|_| Ok(keep_in.cloned()), false) }
     }
 
+    /// As [`sleep_family`](Self::sleep_family), for an adapter that gives each member a pinned pool of its own.
+    ///
     /// # Safety
     /// Unless the sleep `is_checked`, as for [`sleep_family_unchecked`](Self::sleep_family_unchecked).
-    unsafe fn sleep_family_with(
+    #[doc(hidden)]
+    pub unsafe fn sleep_family_in<E: From<Error>>(
         &self,
-        keep_in: Option<&Lane<D>>,
+        mut lane_for: impl FnMut(&Self) -> Result<Option<Lane<D>>, E>,
         is_checked: bool,
-    ) -> Result<u64, Error> {
+    ) -> Result<u64, E> {
         let (pools, mut released_bytes) = (self.with_descendants()?, 0);
         pools.iter().try_for_each(|pool| check_can_sleep(&pool.handle))?;
         // Children go first, since each gives its parent the free memory above its floor.
         for pool in pools.iter().rev() {
-            let was_awake = !pool.is_asleep();
+            let (was_awake, keep_in) = (!pool.is_asleep(), lane_for(pool)?);
             // SAFETY: the caller's promise.
-            let slept = unsafe { pool.sleep_with(keep_in.map(pinned_source), is_checked) };
+            let slept = unsafe { pool.sleep_with(keep_in.as_ref().map(pinned_source), is_checked) };
             pool.handle
                 .with_state(|it| it.sleep.is_with_family |= was_awake && pool.is_asleep())?;
             released_bytes += match slept {

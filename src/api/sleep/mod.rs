@@ -28,8 +28,8 @@ impl<D: Driver> Pool<D> {
     /// before must be queued by now.
     ///
     /// A pool that a [switch](Self::switch_to) has left partly on the device gives up the rest. Its contents stay as
-    /// the switch has left them, whatever `keep_in` is. A pool that a failure has left asleep with all its pages goes
-    /// on as one that is awake.
+    /// the switch has left them, whatever `keep_in` is. If an earlier sleep failed before it had saved the
+    /// contents, this call saves them.
     ///
     /// ```
     /// use cupool::{Backing, Error, GIB, Pool, sim::Sim};

@@ -31,16 +31,13 @@ impl<D: Driver> Switch<'_, D> {
         let (from, to) = (self.from.pool(), self.to.pool());
         let (budget_bytes, page_bytes) = match to.share()? {
             Some(share) => self.find_needs(&share.parent)?,
-            // No shortage of the second pool could take lingering pages from the first.
+            // Only a family can take lingering pages back, so a pool with no parent gives up all of its pages.
             None => (0, u64::MAX),
         };
-        let is_kept = source.is_some();
         let eviction = Eviction::new(&mut self.from, source, page_bytes)?;
         family::hand_over(from, to, budget_bytes)?;
         refill(&mut self.to, Some(eviction), true)?;
-        if is_kept {
-            self.from.keep_backup();
-        }
+        self.from.keep_backup();
         self.to.keep_backup();
         Ok(())
     }
@@ -79,7 +76,8 @@ impl<D: Driver> Pool<D> {
     ///
     /// Of two children of one parent, this pool gives up only as many pages as `next` needs. The others *linger*, so
     /// that the switch back has less to copy. Any shortage in the family takes lingering pages, and so does `sleep`. Of two
-    /// pools with no parent, this pool gives up all its pages. So it does if `next` is awake already.
+    /// pools with no parent, this pool gives up all its pages. If `next` is awake already, the call is a
+    /// plain sleep.
     ///
     /// ```
     /// use cupool::{Backing, MIB, Pool, sim::Sim};
@@ -103,8 +101,8 @@ impl<D: Driver> Pool<D> {
     /// ```
     ///
     /// # Errors
-    /// Those of `sleep` and [`wake`](Self::wake), and [`Error::Invalid`] for two pools of which neither of the above
-    /// is true. After any error nothing is lost and `next` is still asleep. This pool may be asleep too, and you can
+    /// Those of `sleep` and [`wake`](Self::wake), and [`Error::Invalid`] unless the two are siblings or both
+    /// have no parent. After any error nothing that was to be kept is lost, and `next` is still asleep. This pool may be asleep too, and you can
     /// either wake it or call this again. If the driver has also refused to take back the pages that `next` had got,
     /// they linger. Of two pools with no parent, `sleep` on `next` must then free them before this pool can wake.
     pub fn switch_to(&self, next: &Self, keep_in: Option<&Lane<D>>) -> Result<Waking<D>, Error> {

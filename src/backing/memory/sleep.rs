@@ -14,7 +14,7 @@ use crate::driver::{Driver, DriverResult, Scope};
 /// overlap the copies of another. A step takes about a millisecond to copy.
 const STEP_BYTES: u64 = 64 * MIB;
 
-/// A family whose budget is less than so many steps has smaller ones.
+/// In a small family, steps are made smaller until its budget has this many.
 const LEAST_STEPS: u64 = 4;
 
 impl Memory {

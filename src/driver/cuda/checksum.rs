@@ -22,7 +22,7 @@ const THREADS: u32 = 1024;
 
 /// The kernel's module. It is loaded by the first checksum and then kept, since unloading it waits for the device.
 pub(super) struct Module {
-    /// A driver of its own, so that the one which owns the module can be dropped.
+    /// A separate `Cuda` for the same context. A clone of the module's owner would make a cycle of references.
     driver: Cuda,
     calls: Modules,
     handle: Handle,
