@@ -114,7 +114,7 @@ section_serving() { stdout=$rows step serving "$bench" serving; }
 
 section_switch() {
     stdout=$rows step pinning "$bench" pinning
-    stdout=$rows step switch "$bench" switch
+    limit=$((limit + 60)) stdout=$rows step switch "$bench" switch
 }
 
 section_family() { stdout=$rows step family "$bench" family; }

@@ -23,6 +23,12 @@ impl<'a> StreamRef<'a> {
         (Self(handle, PhantomData), place)
     }
 
+    /// # Safety
+    /// The stream is alive for `'a`.
+    pub(crate) unsafe fn from_raw(stream: RawStream) -> Self {
+        Self(stream, PhantomData)
+    }
+
     /// The handle of a stream that must be of the driver's own context.
     pub(crate) fn local<D: Driver>(driver: &D, stream: &'a D::Stream) -> Result<Self, Error> {
         match Self::locate(driver, stream) {
@@ -186,14 +192,6 @@ pub(crate) struct SharedEvent<D: Driver> {
 impl<D: Driver> SharedEvent<D> {
     pub(crate) fn new(scope: &Scope<D>) -> DriverResult<Self> {
         Ok(Self { event: scope.create_event()?, driver: scope.driver.clone() })
-    }
-
-    /// Puts the event behind all that `stream` has queued so far.
-    ///
-    /// # Safety
-    /// The stream is alive, is of the scope's context, and is never captured.
-    pub(crate) unsafe fn record(&self, scope: &Scope<D>, stream: RawStream) -> DriverResult {
-        scope.record_event(&self.event, StreamRef(stream, PhantomData))
     }
 
     /// The driver of its context.

@@ -6,7 +6,7 @@ use super::Change;
 use super::change::set_asleep;
 use crate::backing::{Checking, Memory, bytes_in};
 use crate::block::{Flags, Walk};
-use crate::driver::{Driver, RawStream, Scope};
+use crate::driver::{Driver, RawStream, Scope, StreamRef};
 use crate::error::{Error, Failure};
 use crate::lane::Class;
 use crate::policy::suits_large_pages;
@@ -100,8 +100,9 @@ impl<'a, 'b, D: Driver> Load<'a, 'b, D> {
             && !contents.used.overlapping(range).is_empty()
         {
             let position = schedule.add(contents.used.within(range));
-            // SAFETY: the stream is the pool's own.
-            unsafe { pool.streams.arrivals().record(&scope, position, stream)? };
+            // SAFETY: the pool keeps its own stream until its teardown.
+            let stream = unsafe { StreamRef::from_raw(stream) };
+            pool.streams.arrivals().record(&scope, position, stream)?;
         }
         Ok(())
     }

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use super::Change;
 use crate::backing::{Ranges, bytes_in};
-use crate::driver::{Driver, RawStream, Scope};
+use crate::driver::{Driver, RawStream, Scope, StreamRef};
 use crate::error::Error;
 use crate::pool::{Backup, Fate, Piece, Place, Sum, leaves};
 
@@ -121,8 +121,9 @@ impl<D: Driver> Change<'_, D> {
         };
         for (position, step) in steps.iter().enumerate() {
             changed.within(step).try_for_each(&mut copy)?;
-            // SAFETY: the stream is the pool's own.
-            unsafe { self.pool.streams.arrivals().record(&scope, position, stream)? };
+            // SAFETY: the pool keeps its own stream until its teardown.
+            let stream = unsafe { StreamRef::from_raw(stream) };
+            self.pool.streams.arrivals().record(&scope, position, stream)?;
         }
         let rest = changed.without(&steps.iter().cloned().collect::<Ranges>());
         rest.runs().iter().cloned().try_for_each(copy)?;

@@ -12,7 +12,7 @@
 
 use std::ops::Range;
 
-use crate::driver::{Driver, Event, RawStream, Scope, SharedEvent};
+use crate::driver::{Driver, Event, Scope, SharedEvent, StreamRef};
 use crate::error::Error;
 use crate::sync::{AtomicBool, Mutex, Ordering, lock, pause};
 
@@ -79,23 +79,20 @@ impl<D: Driver> Arrivals<D> {
         Self { is_pending: AtomicBool::new(false), books: Mutex::new(books) }
     }
 
-    /// Records the event at `position` on `stream`. There must be no schedule, and the positions count up from zero.
-    ///
-    /// # Safety
-    /// The stream is the pool's own.
-    pub(crate) unsafe fn record(
+    /// Records the event at `position` on the pool's own stream. There must be no schedule, and the positions count up
+    /// from zero.
+    pub(crate) fn record(
         &self,
         scope: &Scope<D>,
         position: usize,
-        stream: RawStream,
+        stream: StreamRef,
     ) -> Result<(), Error> {
         let Books { schedule, events, .. } = &mut *lock(&self.books);
         assert!(schedule.is_empty(), "a wake still needs the events");
         if position == events.len() {
             events.push(SharedEvent::new(scope)?);
         }
-        // SAFETY: the pool keeps its own stream until its teardown, and never captures it.
-        Ok(unsafe { events[position].record(scope, stream) }?)
+        Ok(scope.record_event(events[position].event(), stream)?)
     }
 
     /// Whether the copies before the event at `position` have finished.
