@@ -88,7 +88,7 @@ impl Ranges {
         }
     }
 
-    pub(super) fn remove(&mut self, range: &Range<u64>) {
+    pub(crate) fn remove(&mut self, range: &Range<u64>) {
         let runs = self.overlapping(range);
         let Some((first, last)) = runs.first().zip(runs.last()) else { return };
         let (rests, positions) =

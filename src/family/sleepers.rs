@@ -10,6 +10,7 @@ use crate::driver::Driver;
 use crate::error::{Error, Failure};
 use crate::miss::{self, Miss};
 use crate::pool::{Children, Contents, Fate, Locked, Share, Sleep, State};
+use crate::stream::ALL_ADDRESSES;
 
 /// Makes a sleeping child's entry say what the child holds.
 fn settle_entry<D: Driver>(
@@ -53,9 +54,14 @@ pub(super) fn take_lingering<D: Driver>(
     // The contents stay in the child's state throughout, so a wake on another thread only waits for the lock.
     let evicted = child.locked(|Locked { scope, state, .. }| {
         let State { memory, sleep: Sleep { contents, backup, .. }, .. } = &mut **state;
-        let Some(contents) = contents.as_mut().filter(|it| it.fate != Fate::InPlace) else {
+        let Some(contents) = contents.as_mut() else {
             return Ok(false);
         };
+        // The driver may have failed a sleep before all its copies were queued.
+        if contents.fate == Fate::Saved && backup.has_unsaved() {
+            // SAFETY: the pool is asleep, and unmaps only what it has saved.
+            unsafe { backup.save(scope, &ALL_ADDRESSES, memory.open_own_stream(scope)?)? };
+        }
         backup.finish(scope.driver())?;
         let steps = memory.steps(&memory.last_resident(&contents.own, bytes));
         for step in &steps {
@@ -70,9 +76,7 @@ pub(super) fn take_lingering<D: Driver>(
     parent.with_state(|State { memory, children, .. }| {
         child.with_state(|own| {
             let number = own.share().expect("a child has a parent").number;
-            if let Some(contents) =
-                own.sleep.contents.as_ref().filter(|it| it.fate != Fate::InPlace)
-            {
+            if let Some(contents) = own.sleep.contents.as_ref() {
                 settle_entry((memory, children), number, (&own.memory, contents));
             }
         })

@@ -34,9 +34,11 @@ pub(crate) type Sum = (Range<u64>, u128);
 #[derive(Default)]
 pub(crate) struct Backup {
     pieces: Vec<Piece>,
-    /// These two are in address order. A leaf is listed only once all its copies have been queued.
+    /// These two are in address order.
     places: Vec<Place>,
     sums: Vec<Sum>,
+    /// The addresses that have places, and whose copies have yet to be queued.
+    unsaved: Ranges,
     seed: Option<u64>,
     /// Whether the backup stays after a wake.
     pub(crate) is_lasting: bool,
@@ -60,8 +62,8 @@ impl Backup {
         self.pieces.iter().map(|(range, _)| bytes_in(range)).sum()
     }
 
-    pub(crate) fn add(&mut self, piece: Piece) {
-        self.pieces.push(piece);
+    pub(crate) fn add(&mut self, pieces: impl IntoIterator<Item = Piece>) {
+        self.pieces.extend(pieces);
     }
 
     /// The key of its checksums. It is random, so that no particular change of the contents goes unnoticed every time.
@@ -72,31 +74,64 @@ impl Backup {
     /// Forgets every leaf that is not among `sums` with the same checksum. Returns the leaves that are left.
     pub(crate) fn keep_unchanged(&mut self, sums: &[Sum]) -> Ranges {
         let position = |start| sums.binary_search_by_key(&start, |(leaf, _)| leaf.start);
+        self.sums.retain(|old| self.unsaved.overlapping(&old.0).is_empty());
         self.sums.retain(|old| position(old.0.start).is_ok_and(|it| sums[it] == *old));
         let unchanged: Ranges = self.sums.iter().map(|(leaf, _)| leaf.clone()).collect();
         self.places = unchanged.runs().iter().flat_map(|run| self.places_of(run)).collect();
         unchanged
     }
 
-    /// The runs of its memory that no leaf has.
-    pub(crate) fn free_runs(&self) -> Vec<Range<u64>> {
+    /// Gives places to the `changed` memory, for which there must be room. Once that memory has been
+    /// [saved](Self::save), the backup holds the leaves of `sums`.
+    pub(crate) fn place(&mut self, changed: Ranges, sums: Vec<Sum>) {
         let taken: Ranges =
             self.places.iter().map(|(range, host)| *host..host + bytes_in(range)).collect();
-        self.pieces.iter().flat_map(|(piece, _)| taken.gaps_in(piece.clone())).collect()
+        let mut free_runs = self.pieces.iter().flat_map(|(piece, _)| taken.gaps_in(piece.clone()));
+        let mut free = 0..0;
+        for mut range in changed.runs().iter().cloned() {
+            while !range.is_empty() {
+                if free.is_empty() {
+                    free = free_runs.next().expect("the backup has room for all the memory in use");
+                }
+                let bytes = bytes_in(&free).min(bytes_in(&range));
+                self.places.push((range.start..range.start + bytes, free.start));
+                (range.start, free.start) = (range.start + bytes, free.start + bytes);
+            }
+        }
+        self.places.sort_by_key(|(range, _)| range.start);
+        (self.sums, self.unsaved) = (sums, changed);
     }
 
-    /// Notes that the copies to `places` are queued, after which the backup holds the leaves of `sums`.
-    pub(crate) fn note_saved(&mut self, places: Vec<Place>, sums: Vec<Sum>) {
-        self.places.extend(places);
-        self.places.sort_by_key(|(range, _)| range.start);
-        self.sums = sums;
+    pub(crate) fn has_unsaved(&self) -> bool {
+        !self.unsaved.runs().is_empty()
+    }
+
+    /// Queues the copies that `range` still needs.
+    ///
+    /// # Safety
+    /// The pool has been asleep since the last [`place`](Self::place), and has unmapped only what has been saved.
+    /// `stream` is the pool's own.
+    pub(crate) unsafe fn save(
+        &mut self,
+        scope: &Scope<impl Driver>,
+        range: &Range<u64>,
+        stream: RawStream,
+    ) -> Result<(), Error> {
+        self.busy = Some(stream);
+        for (part, host) in self.unsaved.within(range).flat_map(|run| self.places_of(&run)) {
+            // SAFETY: by the caller's promise the pages are mapped and nothing writes them. The place is the backup's.
+            unsafe { scope.driver().copy(host, part.start, bytes_in(&part), stream)? };
+        }
+        self.unsaved.remove(range);
+        Ok(())
     }
 
     /// Where the backup has the bytes of `range`.
-    pub(crate) fn places_of(&self, range: &Range<u64>) -> impl Iterator<Item = Place> {
+    pub(crate) fn places_of(&self, range: &Range<u64>) -> impl Iterator<Item = Place> + use<'_> {
         let later = &self.places[self.places.partition_point(|(it, _)| it.end <= range.start)..];
-        later.iter().take_while(|(it, _)| it.start < range.end).map(|(whole, host)| {
-            let part = overlap(whole, range);
+        let (range, end) = (range.clone(), range.end);
+        later.iter().take_while(move |(it, _)| it.start < end).map(move |(whole, host)| {
+            let part = overlap(whole, &range);
             (part.clone(), host + (part.start - whole.start))
         })
     }

@@ -15,7 +15,7 @@ mod origin;
 mod shared;
 mod sleep;
 
-pub(crate) use self::backup::{Backup, Piece, Place, Sum, leaves};
+pub(crate) use self::backup::{Backup, Piece, Sum, leaves};
 pub(crate) use self::children::{Child, Children, Rank};
 pub(crate) use self::config::{Capacities, Config};
 pub use self::handlers::{Event, Recall, Report};

@@ -20,10 +20,10 @@ pub(crate) struct Sleep {
 /// What has become of a sleeping pool's contents.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 pub(crate) enum Fate {
-    /// Only the pages have them, so no page may go.
+    /// Only the pages have them. That is so only while a sleep is beginning, or a wake is ending.
     #[default]
     InPlace,
-    /// The backup has them all, once its copies have finished.
+    /// The backup has a place for them all, and a page goes only once its copies have finished.
     Saved,
     /// They read as zeros after the wake.
     Discarded,

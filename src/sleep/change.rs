@@ -26,14 +26,12 @@ pub(crate) struct Change<'a, D: Driver> {
     pub(super) pool: &'a Handle<D>,
     pub(super) contents: Contents,
     pub(super) backup: Backup,
-    /// Whether the pool is asleep once the change is dropped. A sleep sets this before its first copy, and clears it
-    /// again if it fails cleanly. A wake clears it when all its copies are queued.
-    pub(super) ends_asleep: bool,
 }
 
+/// The pool is awake afterwards if its contents are in place.
 impl<D: Driver> Drop for Change<'_, D> {
     fn drop(&mut self) {
-        let is_asleep = self.ends_asleep;
+        let is_asleep = !self.is_in_place();
         let is_over = !is_asleep && !self.pool.streams.arrivals().is_pending();
         let _ended = is_over.then(|| self.backup.take_unless_lasting());
         let contents = std::mem::take(&mut self.contents);
@@ -74,7 +72,7 @@ impl<'a, D: Driver> Change<'a, D> {
             Some(contents) => Ok(Some((contents, std::mem::take(&mut sleep.backup)))),
             None => pool.check_awake().map(|()| None).map_err(|_| BUSY),
         })??;
-        Ok(taken.map(|(contents, backup)| Self { pool, contents, backup, ends_asleep: true }))
+        Ok(taken.map(|(contents, backup)| Self { pool, contents, backup }))
     }
 
     /// Shuts out all uses of a pool that is awake, and waits for the earlier ones. Also returns the bytes of the
@@ -111,7 +109,7 @@ impl<'a, D: Driver> Change<'a, D> {
             set_asleep(pool.shared, pool.state, true);
             Ok(std::mem::take(&mut pool.state.sleep.backup))
         })?;
-        let mut change = Self { pool, contents: Contents::default(), backup, ends_asleep: false };
+        let mut change = Self { pool, contents: Contents::default(), backup };
         await_work(pool)?;
         // That wait has covered the copies of an earlier wake, if nobody had finished that wake.
         change.backup.busy = None;

@@ -5,24 +5,31 @@ use std::ops::Range;
 
 use super::{Change, Source, settle};
 use crate::backing::bytes_in;
-use crate::driver::{Driver, Scope};
+use crate::driver::{Driver, RawStream, Scope, StreamRef};
 use crate::error::Error;
-use crate::pool::Handle;
+use crate::pool::{Fate, Handle};
+use crate::stream::ALL_ADDRESSES;
 use crate::sync::pause;
+
+/// The copies of so many steps are queued at a time. The driver's calls that map pages wait behind queued copies to the
+/// host, so with all the copies queued at once, a switch would load little before it had saved nearly everything.
+const STEPS_AHEAD: usize = 2;
 
 /// The pages that a pool is about to give up.
 pub(crate) struct Eviction<'a, 'b, D: Driver> {
     change: &'a mut Change<'b, D>,
-    /// The steps that are still mapped, and the positions of the events behind their copies to the backup,
-    /// if they have any.
+    /// The steps that are still mapped.
     steps: VecDeque<Range<u64>>,
+    /// The pool's own stream, if anything has to be saved.
+    stream: Option<RawStream>,
+    /// The positions of the events behind the copies of the first of those steps.
     events: Range<usize>,
     /// The steps that are unmapped, and may have pages left.
     unmapped: Vec<Range<u64>>,
 }
 
 impl<'a, 'b, D: Driver> Eviction<'a, 'b, D> {
-    /// Picks pages of at least `bytes`, or all, and saves the contents unless an earlier call has. The pages at the
+    /// Picks pages of at least `bytes`, or all, and plans the save unless an earlier call has. The pages at the
     /// highest addresses go first, so that a model keeps the layers that it needs first.
     pub(crate) fn new(
         change: &'a mut Change<'b, D>,
@@ -33,18 +40,20 @@ impl<'a, 'b, D: Driver> Eviction<'a, 'b, D> {
             let (memory, contents) = (&state.memory, &change.contents);
             contents.steps(memory, &memory.last_resident(&contents.own, bytes))
         })?;
-        let event_count = match change.is_in_place() {
-            true => change.save(source, &steps)?,
-            false => change.backup.finish(&change.pool.driver).map(|()| 0)?,
-        };
-        Ok(Self { change, steps: steps.into(), events: 0..event_count, unmapped: Vec::new() })
+        if change.is_in_place() {
+            change.plan_save(source)?;
+        }
+        change.backup.finish(&change.pool.driver)?;
+        let must_save = change.contents.fate == Fate::Saved && change.backup.has_unsaved();
+        let stream = must_save.then(|| change.open_stream()).transpose()?;
+        Ok(Self { change, steps: steps.into(), stream, events: 0..0, unmapped: Vec::new() })
     }
 
     /// Gives up again the pages that a wake has mapped before it failed.
     pub(crate) fn undo_wake(change: &'a mut Change<'b, D>) -> Result<(), Error> {
         change.backup.finish(&change.pool.driver)?;
         let steps = change.pool.with_state(|it| it.memory.steps(&change.contents.evicted))?.into();
-        Self { change, steps, events: 0..0, unmapped: Vec::new() }.release_rest()
+        Self { change, steps, stream: None, events: 0..0, unmapped: Vec::new() }.release_rest()
     }
 
     pub(crate) fn pool(&self) -> &'b Handle<D> {
@@ -56,18 +65,34 @@ impl<'a, 'b, D: Driver> Eviction<'a, 'b, D> {
         self.steps.iter().map(bytes_in).sum()
     }
 
+    /// Queues the copies of the next steps, and waits for those of the first.
+    fn save_next(&mut self, stream: RawStream) -> Result<(), Error> {
+        let Change { pool, backup, .. } = &mut *self.change;
+        let (scope, arrivals) = (Scope::enter(&pool.driver)?, pool.streams.arrivals());
+        for step in self.steps.iter().take(STEPS_AHEAD).skip(self.events.len()) {
+            // SAFETY: the pool is asleep, unmaps a step only after this call, and keeps its stream until its teardown.
+            unsafe {
+                backup.save(&scope, step, stream)?;
+                arrivals.record(&scope, self.events.end, StreamRef::from_raw(stream))?;
+            }
+            self.events.end += 1;
+        }
+        let mut round = 0;
+        while !arrivals.has_passed(&scope, self.events.start)? {
+            pause(round);
+            round += 1;
+        }
+        self.events.start += 1;
+        Ok(())
+    }
+
     /// Unmaps the next step, once it has been saved. Says whether there was one.
     fn unmap_next(&mut self) -> Result<bool, Error> {
-        let (Some(step), pool) = (self.steps.pop_front(), self.change.pool) else {
+        let (Some(step), pool) = (self.steps.front().cloned(), self.change.pool) else {
             return Ok(false);
         };
-        if let Some(saved) = self.events.next() {
-            let (scope, mut round) = (Scope::enter(&pool.driver)?, 0);
-            while !pool.streams.arrivals().has_passed(&scope, saved)? {
-                pause(round);
-                round += 1;
-            }
-        }
+        self.stream.map_or(Ok(()), |stream| self.save_next(stream))?;
+        self.steps.pop_front();
         self.change.contents.evicted.insert(&step);
         self.unmapped.push(step.clone());
         // SAFETY: the pool refuses every use. Its earlier work, and the copies of this step, have been waited for.
@@ -106,13 +131,16 @@ impl<'a, 'b, D: Driver> Eviction<'a, 'b, D> {
         if sizes.is_empty() { Ok(()) } else { self.release_unmapped() }
     }
 
-    /// Gives the driver all the pages that are left.
+    /// Gives the driver all the steps that are left, and queues the copies of the pages that stay.
     pub(crate) fn release_rest(&mut self) -> Result<(), Error> {
         self.release_unmapped()?;
         while self.unmap_next()? {
             self.release_unmapped()?;
         }
-        Ok(())
+        let Some(stream) = self.stream else { return Ok(()) };
+        let scope = Scope::enter(&self.change.pool.driver)?;
+        // SAFETY: as in `save_next`.
+        unsafe { self.change.backup.save(&scope, &ALL_ADDRESSES, stream) }
     }
 }
 

@@ -132,7 +132,7 @@ impl<'a, 'b, D: Driver> Load<'a, 'b, D> {
                 rewritten.inspect_err(|_| change.backup.busy = Some(stream))
             })?;
         }
-        (change.contents.fate, change.ends_asleep) = (Fate::InPlace, false);
+        change.contents.fate = Fate::InPlace;
         Ok(())
     }
 }

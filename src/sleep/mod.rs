@@ -16,8 +16,8 @@
 //! | part | file |
 //! |---|---|
 //! | shutting out uses and other threads' sleeps, and listing the memory | `change.rs` |
-//! | copying what has changed to the backup | `save.rs` |
-//! | unmapping the pages, and releasing or passing them | `eviction.rs` |
+//! | finding what has changed, and giving it room in the backup | `save.rs` |
+//! | saving and unmapping the pages, and releasing or passing them | `eviction.rs` |
 //! | mapping pages, and copying the contents back | `load.rs` |
 //! | the work that a safe sleep cannot see, and so refuses | `unseen.rs` |
 //!

@@ -1,12 +1,10 @@
-//! Copying to a pool's backup what has changed since the last sleep.
-
-use std::ops::Range;
+//! Finding what has changed since a pool's last sleep, and giving it room in the backup.
 
 use super::Change;
-use crate::backing::{Ranges, bytes_in};
-use crate::driver::{Driver, RawStream, Scope, StreamRef};
+use crate::backing::bytes_in;
+use crate::driver::{Driver, RawStream, Scope};
 use crate::error::Error;
-use crate::pool::{Backup, Fate, Piece, Place, Sum, leaves};
+use crate::pool::{Fate, Piece, Sum, leaves};
 
 /// Where a backup gets its memory.
 pub(crate) struct Source<'a> {
@@ -31,104 +29,41 @@ impl<'a> Source<'a> {
         self.is_lent
     }
 
-    pub(crate) fn get(&mut self, lacking_bytes: u64) -> Result<Piece, Error> {
-        (self.get)(lacking_bytes)
-    }
-}
-
-/// Finds places in a backup. It adds a piece only when all the others are full, so the copies to one piece run
-/// while the next piece is being pinned.
-struct Placer<'a, 'b> {
-    backup: &'a mut Backup,
-    source: Source<'b>,
-    /// The run that is filled next comes last.
-    free_runs: Vec<Range<u64>>,
-    unplaced_bytes: u64,
-    places: Vec<Place>,
-}
-
-impl Placer<'_, '_> {
-    /// Finds a place for the start of `range`, and cuts that part off the range.
-    fn place(&mut self, range: &mut Range<u64>) -> Result<Place, Error> {
-        let mut run = match self.free_runs.pop() {
-            Some(run) => run,
-            None => {
-                let piece = self.source.get(self.unplaced_bytes)?;
-                let run = piece.0.clone();
-                self.backup.add(piece);
-                run
-            }
-        };
-        let bytes = bytes_in(&run).min(bytes_in(range));
-        let place = (range.start..range.start + bytes, run.start);
-        (range.start, run.start) = (range.start + bytes, run.start + bytes);
-        self.unplaced_bytes -= bytes;
-        self.free_runs.extend(Some(run).filter(|run| !run.is_empty()));
-        self.places.push(place.clone());
-        Ok(place)
+    /// Pieces that have `bytes` between them.
+    pub(crate) fn get(&mut self, mut bytes: u64) -> Result<Vec<Piece>, Error> {
+        let mut pieces = Vec::new();
+        while bytes > 0 {
+            let piece = (self.get)(bytes)?;
+            bytes -= bytes_in(&piece.0);
+            pieces.push(piece);
+        }
+        Ok(pieces)
     }
 }
 
 impl<D: Driver> Change<'_, D> {
-    /// Queues the copies of all that has changed, those in `steps` first. Records an event behind the copies of each
-    /// step, and returns the number of events. With no `source`, the contents are discarded. After an error they are
-    /// still in place.
-    pub(super) fn save(
-        &mut self,
-        mut source: Option<Source>,
-        steps: &[Range<u64>],
-    ) -> Result<usize, Error> {
+    /// Decides the fate of the contents. With a `source`, all that has changed gets a place in the backup. No copy
+    /// is queued yet, and after an error the contents are still in place.
+    pub(super) fn plan_save(&mut self, source: Option<Source>) -> Result<(), Error> {
         self.backup.finish(&self.pool.driver)?;
         drop(self.backup.take_unless_lasting());
-        if let Some(source) = source.as_mut().filter(|it| it.is_lent) {
-            // The caller's memory may be too small, and a backup that the pool keeps then stays as it is.
-            let bytes = self.contents.used.bytes();
-            let piece = (bytes > 0).then(|| source.get(bytes)).transpose()?;
+        let Some(mut source) = source else {
+            self.contents.fate = Fate::Discarded;
+            return Ok(());
+        };
+        let kept_bytes = if source.is_lent { 0 } else { self.backup.bytes() };
+        let pieces = source.get(self.contents.used.bytes().saturating_sub(kept_bytes))?;
+        if source.is_lent {
             drop(self.backup.take());
             self.backup.is_lent = true;
-            piece.into_iter().for_each(|piece| self.backup.add(piece));
         }
-        let was_asleep = std::mem::replace(&mut self.ends_asleep, true);
-        let Some(source) = source else {
-            self.contents.fate = Fate::Discarded;
-            return Ok(0);
-        };
-        let event_count = self.queue_copies(source, steps);
-        match event_count {
-            Ok(_) => self.contents.fate = Fate::Saved,
-            // No use may begin under copies that are still running.
-            Err(_) => {
-                self.ends_asleep = self.backup.finish(&self.pool.driver).is_err() || was_asleep
-            }
-        }
-        event_count
-    }
-
-    fn queue_copies(&mut self, source: Source, steps: &[Range<u64>]) -> Result<usize, Error> {
-        let (scope, stream) = (Scope::enter(&self.pool.driver)?, self.open_stream()?);
-        let sums = if self.backup.is_lent { Vec::new() } else { self.checksums(stream) };
+        self.backup.add(pieces);
+        let (_scope, stream) = (Scope::enter(&self.pool.driver)?, self.open_stream()?);
+        let sums = if source.is_lent { Vec::new() } else { self.checksums(stream) };
         let changed = self.contents.used.without(&self.backup.keep_unchanged(&sums));
-        let free_runs = self.backup.free_runs().into_iter().rev().collect();
-        let (backup, unplaced_bytes) = (&mut self.backup, changed.bytes());
-        let mut placer = Placer { backup, source, free_runs, unplaced_bytes, places: Vec::new() };
-        let mut copy = |mut range: Range<u64>| {
-            while !range.is_empty() {
-                let (part, host) = placer.place(&mut range)?;
-                // SAFETY: the pages are mapped and nothing else uses them, and the place is the backup's.
-                unsafe { scope.driver().copy(host, part.start, bytes_in(&part), stream)? };
-            }
-            Ok::<_, Error>(())
-        };
-        for (position, step) in steps.iter().enumerate() {
-            changed.within(step).try_for_each(&mut copy)?;
-            // SAFETY: the pool keeps its own stream until its teardown.
-            let stream = unsafe { StreamRef::from_raw(stream) };
-            self.pool.streams.arrivals().record(&scope, position, stream)?;
-        }
-        let rest = changed.without(&steps.iter().cloned().collect::<Ranges>());
-        rest.runs().iter().cloned().try_for_each(copy)?;
-        placer.backup.note_saved(placer.places, sums);
-        Ok(steps.len())
+        self.backup.place(changed, sums);
+        self.contents.fate = Fate::Saved;
+        Ok(())
     }
 
     /// The checksum of each leaf in use. If the driver cannot give them, as on a card too full for the kernel's

@@ -1,7 +1,6 @@
 //! Pinning a backup, and keeping it from one sleep to the next.
 
 use crate::api::{Lane, Pool};
-use crate::backing::bytes_in;
 use crate::driver::Driver;
 use crate::error::Error;
 use crate::policy::PINNED_SEGMENT_BYTES;
@@ -54,17 +53,12 @@ impl<D: Driver> Pool<D> {
     /// Unless the pool is awake and of a kind that can sleep, or if `keep_in` has no room. The pool is then as it was.
     pub fn keep_backup(&self, keep_in: &Lane<D>) -> Result<(), Error> {
         check_can_sleep(&self.handle)?;
-        let (mut source, mut pieces) = (pinned_source(keep_in), Vec::new());
         let pinned_bytes = self.with_backup(|backup| backup.bytes())?;
-        let mut lacking_bytes = used_bytes(&self.handle)?.saturating_sub(pinned_bytes);
-        while lacking_bytes > 0 {
-            let piece = source.get(lacking_bytes)?;
-            lacking_bytes -= bytes_in(&piece.0);
-            pieces.push(piece);
-        }
+        let lacking_bytes = used_bytes(&self.handle)?.saturating_sub(pinned_bytes);
+        let mut pieces = pinned_source(keep_in).get(lacking_bytes)?;
         self.with_backup(|backup| {
             backup.is_lasting = true;
-            pieces.drain(..).for_each(|piece| backup.add(piece));
+            backup.add(pieces.drain(..));
         })
     }
 

@@ -28,8 +28,7 @@ impl<D: Driver> Pool<D> {
     /// before must be queued by now.
     ///
     /// A pool that a [switch](Self::switch_to) has left partly on the device gives up the rest. Its contents stay as
-    /// the switch has left them, whatever `keep_in` is. If an earlier sleep failed before it had saved the
-    /// contents, this call saves them.
+    /// the switch has left them, whatever `keep_in` is. So does a pool whose sleep the driver has failed.
     ///
     /// ```
     /// use cupool::{Backing, Error, GIB, Pool, sim::Sim};
@@ -50,8 +49,8 @@ impl<D: Driver> Pool<D> {
     ///
     /// # Errors
     /// Unless the pool is of a GPU's `Virtual` pages, if it is asleep and has nothing more to give, or if `keep_in`
-    /// has no room. The pool is then as it was. If the driver refuses to take a page back, or to wait for the copy,
-    /// the pool is asleep all the same, and has lost nothing.
+    /// has no room. The pool is then as it was. After an error of the driver
+    /// the pool may be asleep all the same, and has lost nothing.
     ///
     /// It is also refused if cudarc could queue work on the pages meanwhile: if any other thread has ever
     /// passed one of the pool's buffers to cudarc, or while a graph that you captured yourself uses one.

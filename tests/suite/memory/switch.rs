@@ -352,6 +352,18 @@ mod calls {
         });
     }
 
+    /// On a GPU, mapping a page waits behind the copies to the host that are queued.
+    #[test]
+    fn the_first_page_goes_before_the_last_steps_copies_are_queued() {
+        run(|rig| {
+            let (model, host) = (Model::load(rig, rig.pool(MODEL), [1, 2, 3]), host_lane(rig));
+            let (sim, (sender, copies_so_far)) = (rig.sim.clone(), std::sync::mpsc::channel());
+            rig.sim.before_page_call(move || sender.send(sim.calls("copy")).unwrap());
+            model.pool.sleep(Some(&host)).unwrap();
+            assert!(2 * copies_so_far.recv().unwrap() <= rig.sim.calls("copy"));
+        });
+    }
+
     #[test]
     fn a_sleeping_pools_addresses_reach_no_memory_that_has_passed_on() {
         run(|rig| {
