@@ -7,7 +7,7 @@ use crate::backing::ViewKind;
 use crate::block::{ALIGN, BlockId, Flags, Walk};
 use crate::driver::Driver;
 use crate::lane::Class;
-use crate::pool::{Child, Core, Fate, Shared, State};
+use crate::pool::{Child, Core, Shared, State};
 
 fn bytes_in<'a>(ranges: impl IntoIterator<Item = &'a Range<u64>>) -> u64 {
     ranges.into_iter().map(|range| range.end - range.start).sum()
@@ -93,10 +93,8 @@ fn audit_entry<D: Driver>(entry: &Child<D>) {
     _ = child.with_state(|State { memory, sleep, .. }| {
         let share_bytes = memory.budget().share_bytes();
         let (least_bytes, lingering_bytes) = match &sleep.contents {
-            Some(contents) if contents.fate != Fate::InPlace => {
-                (memory.held_bytes(), memory.resident_bytes(&contents.own))
-            }
-            _ => (share_bytes, 0),
+            Some(contents) => (memory.held_bytes(), memory.resident_bytes(&contents.own)),
+            None => (share_bytes, 0),
         };
         assert!((least_bytes..=share_bytes).contains(&entry.bytes), "a child's entry is wrong");
         assert_eq!(entry.lingering_bytes, lingering_bytes, "a parent has lost lingering pages");

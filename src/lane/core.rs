@@ -274,8 +274,8 @@ impl<D: Driver, P: PoolOfLanes<D>> LaneCore<D, P> {
         self.home.store(if is_shut { 0 } else { self.waking_home.get() }, Ordering::Release);
     }
 
-    /// Has the next `set_home` or `set_asleep` send every use of its blocks to the slow path, where a use waits for a
-    /// wake's copies. The caller has the pool's lock.
+    /// While a lane is loading it has no home stream, so each use of its blocks takes the slow path and waits there for
+    /// the wake's copies. This takes effect at the next `set_home` or `set_asleep`. The caller has the pool's lock.
     pub(crate) fn set_loading(&self, is_loading: bool) {
         self.is_loading.set(is_loading.into());
     }

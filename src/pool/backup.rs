@@ -72,7 +72,7 @@ impl Backup {
     }
 
     /// Forgets every leaf that is not among `sums` with the same checksum. Returns the leaves that are left.
-    pub(crate) fn keep_unchanged(&mut self, sums: &[Sum]) -> Ranges {
+    fn keep_unchanged(&mut self, sums: &[Sum]) -> Ranges {
         let position = |start| sums.binary_search_by_key(&start, |(leaf, _)| leaf.start);
         self.sums.retain(|old| self.unsaved.overlapping(&old.0).is_empty());
         self.sums.retain(|old| position(old.0.start).is_ok_and(|it| sums[it] == *old));
@@ -81,9 +81,10 @@ impl Backup {
         unchanged
     }
 
-    /// Gives places to the `changed` memory, for which there must be room. Once that memory has been
-    /// [saved](Self::save), the backup holds the leaves of `sums`.
-    pub(crate) fn place(&mut self, changed: Ranges, sums: Vec<Sum>) {
+    /// Gives a place to each part of `used` that has changed since the last sleep. `sums` are the present checksums of
+    /// its leaves, and a leaf with no checksum counts as changed. The backup must be as large as `used`.
+    pub(crate) fn place(&mut self, used: &Ranges, sums: Vec<Sum>) {
+        let changed = used.without(&self.keep_unchanged(&sums));
         let taken: Ranges =
             self.places.iter().map(|(range, host)| *host..host + bytes_in(range)).collect();
         let mut free_runs = self.pieces.iter().flat_map(|(piece, _)| taken.gaps_in(piece.clone()));
@@ -136,7 +137,8 @@ impl Backup {
         })
     }
 
-    /// Takes all the memory out. Drop the result with no lock held, since it may be the last of a pinned pool.
+    /// Takes all the memory out. Drop the result with no lock held: its pieces may be all that keeps a pinned pool
+    /// alive, and that pool's teardown blocks.
     pub(crate) fn take(&mut self) -> Self {
         let taken = std::mem::take(self);
         (self.is_lasting, self.busy) = (taken.is_lasting, taken.busy);

@@ -11,8 +11,8 @@ use crate::pool::{Fate, Handle};
 use crate::stream::ALL_ADDRESSES;
 use crate::sync::pause;
 
-/// The copies of so many steps are queued at a time. The driver's calls that map pages wait behind queued copies to the
-/// host, so with all the copies queued at once, a switch would load little before it had saved nearly everything.
+/// How many steps may have their copies to the host queued at a time. The driver's calls that map pages wait behind
+/// such copies. If all of them were queued at once, a switch could hardly load anything until the save was over.
 const STEPS_AHEAD: usize = 2;
 
 /// The pages that a pool is about to give up.
@@ -22,7 +22,8 @@ pub(crate) struct Eviction<'a, 'b, D: Driver> {
     steps: VecDeque<Range<u64>>,
     /// The pool's own stream, if anything has to be saved.
     stream: Option<RawStream>,
-    /// The positions of the events behind the copies of the first of those steps.
+    /// One event for each step whose copies are queued, by its position in the pool's `Arrivals`. Those steps are at
+    /// the front of `steps`.
     events: Range<usize>,
     /// The steps that are unmapped, and may have pages left.
     unmapped: Vec<Range<u64>>,
@@ -49,7 +50,7 @@ impl<'a, 'b, D: Driver> Eviction<'a, 'b, D> {
         Ok(Self { change, steps: steps.into(), stream, events: 0..0, unmapped: Vec::new() })
     }
 
-    /// Gives up again the pages that a wake has mapped before it failed.
+    /// Evicts the pages that a failed wake had already mapped.
     pub(crate) fn undo_wake(change: &'a mut Change<'b, D>) -> Result<(), Error> {
         change.backup.finish(&change.pool.driver)?;
         let steps = change.pool.with_state(|it| it.memory.steps(&change.contents.evicted))?.into();

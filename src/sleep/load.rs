@@ -46,8 +46,8 @@ fn enlarge_pages<D: Driver>(Holdings { shared, memory, lanes, .. }: Holdings<D>)
 }
 
 impl<'a, 'b, D: Driver> Load<'a, 'b, D> {
-    /// Also returns the steps to restore. A wake that `may_return_early` still waits for its copies if the pool
-    /// has work that no event could hold back: a foreign graph's launch, or its own checks of guard zones.
+    /// Begins a load, and returns it with the steps that need pages. Even a wake that `may_return_early` waits for
+    /// its copies if the pool has a foreign graph or a checking mode, since the pool cannot make that work wait.
     pub(crate) fn new(
         change: &'a mut Change<'b, D>,
         may_return_early: bool,

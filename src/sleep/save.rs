@@ -45,7 +45,6 @@ impl<D: Driver> Change<'_, D> {
     /// Decides the fate of the contents. With a `source`, all that has changed gets a place in the backup. No copy
     /// is queued yet, and after an error the contents are still in place.
     pub(super) fn plan_save(&mut self, source: Option<Source>) -> Result<(), Error> {
-        self.backup.finish(&self.pool.driver)?;
         drop(self.backup.take_unless_lasting());
         let Some(mut source) = source else {
             self.contents.fate = Fate::Discarded;
@@ -60,8 +59,7 @@ impl<D: Driver> Change<'_, D> {
         self.backup.add(pieces);
         let (_scope, stream) = (Scope::enter(&self.pool.driver)?, self.open_stream()?);
         let sums = if source.is_lent { Vec::new() } else { self.checksums(stream) };
-        let changed = self.contents.used.without(&self.backup.keep_unchanged(&sums));
-        self.backup.place(changed, sums);
+        self.backup.place(&self.contents.used, sums);
         self.contents.fate = Fate::Saved;
         Ok(())
     }

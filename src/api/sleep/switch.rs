@@ -10,8 +10,8 @@ use crate::family::{self, Portion};
 use crate::pool::Handle;
 use crate::sleep::{Change, Eviction, Source, settle};
 
-/// If the card limits a switch and the budget does not, one part in so many of the card is left free, for the libraries
-/// that allocate outside any pool.
+/// A switch evicts enough to leave the card's size divided by this free, even if the budget would let more pages
+/// linger. Libraries that allocate outside any pool need that room.
 const CARD_MARGIN: u64 = 64;
 
 /// Dropping it corrects both pools' shares, even if one of the caller's handlers has panicked.
